@@ -1,0 +1,137 @@
+"""Everything that differs between torch releases."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import re
+import sys
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch.nn.parallel import DistributedDataParallel
+
+from repros.harness.signatures import IN_PLACE
+from repros.versions import within
+
+
+def torch_since(version: str) -> bool:
+    return within(torch.__version__, since=version)
+
+
+def missing_on_cpu(dtype: str, scaler: bool) -> str | None:
+    """What this release lacks to train in `dtype` on the CPU."""
+    if scaler and not torch_since("2.3"):
+        return "needs torch 2.3 or later for GradScaler on the CPU"
+    if dtype == "float16" and not torch_since("2.2"):
+        return "needs torch 2.2 or later for float16 on the CPU"
+    return None
+
+
+def grad_scaler(device: torch.device, scale: float) -> Any:
+    if not hasattr(getattr(torch, "amp", None), "GradScaler"):
+        return torch.cuda.amp.GradScaler(init_scale=scale)
+    return torch.amp.GradScaler(device.type, init_scale=scale)
+
+
+def no_buffer_sync() -> dict[str, bool]:
+    """The DDP argument that stops the broadcast before each forward."""
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    return {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+
+
+def make_exact() -> None:
+    """Turn TF32 off and make cuDNN repeatable, so that tolerances can stay tight on a GPU."""
+    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.benchmark = False
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def lazy_modules() -> list[str]:
+    """What torch imports on the first optimizer, checkpoint or DDP call. None of it touches CUDA."""
+    return ["torch._dynamo"] if torch_since("2.1") else []
+
+
+# The rest serves `repros explain`, from torch 2.1. It is private API, which has no public equivalent.
+
+
+def version_error(tensor: torch.Tensor, made_by: str | None, expected: int) -> RuntimeError:
+    """The error of autograd's version check, which any saved-tensor hook turns off."""
+    kind = f"{tensor.device.type.upper()}BFloat16Type" if tensor.dtype == torch.bfloat16 else tensor.type()
+    origin = ""
+    if made_by is not None:
+        made_by = re.sub(r"Backward0$|Backward(?=\d*$)", "", made_by) if torch_since("2.13") else made_by
+        origin = f", which is output {tensor.output_nr} of {made_by},"
+    if torch.is_anomaly_enabled():
+        hint = "the backtrace further above shows the operation that failed to compute its gradient."
+    else:
+        hint = (
+            "enable anomaly detection to find the operation that failed to compute its gradient, "
+            f"with torch.autograd.set_detect_anomaly(True{', check_nan=False' * torch_since('2.11')})."
+        )
+    shape = "[nested]" if tensor.is_nested else list(tensor.shape)
+    return RuntimeError(
+        f"{IN_PLACE}: [{kind} {shape}]{origin} is at version {tensor._version}; "
+        f"expected version {expected} instead. Hint: {hint}"
+    )
+
+
+def pop_dispatch_mode() -> None:
+    torch._C._pop_torch_dispatch_stack(*_ANY_MODE)
+
+
+_ANY_MODE = (None,) if torch_since("2.2") else ()
+
+
+def is_custom_op(operator: Any) -> bool:
+    """Whether `torch.library.custom_op` made it."""
+    return operator.name() in getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", ())
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    setter: Any = torch._C._autograd._unsafe_set_version_counter
+    # Not by trial: the TypeError would print the tensor, and that rebuilds a view's grad_fn.
+    if "arg0: torch.Tensor," in setter.__doc__:
+        setter(tensor, version)
+    else:
+        setter((tensor,), (version,))
+
+
+def borrows_memory(storage: Any) -> bool:
+    """Whether something outside torch, such as NumPy, may own or see `storage`. Old releases cannot say."""
+    return _HAS_RESIZABLE and not storage.resizable()
+
+
+_HAS_RESIZABLE = hasattr(getattr(torch, "UntypedStorage", None), "resizable")
+
+
+def innermost_hooks() -> tuple[Any, Any] | None:
+    """The saved-tensor hooks in force. Raises LookupError if there are some that this release cannot show."""
+    autograd: Any = torch._C._autograd
+    if hasattr(autograd, "_top_saved_tensors_default_hooks"):
+        hooks: tuple[Any, Any] | None = autograd._top_saved_tensors_default_hooks(False)
+        return hooks
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("hooks are in force"):
+            return None
+    except RuntimeError:
+        raise LookupError from None
+
+
+def checkpoint_input_keeper() -> Any:
+    """The class that saves a non-reentrant checkpoint's inputs, where no autograd Function does that."""
+    frame = torch.utils.checkpoint._CheckpointFrame
+    return frame if hasattr(frame, "get_inputs") else None
+
+
+def never_compile(function: Any) -> Any:
+    """Keep torch.compile out of `function` and all it calls, at no cost per call where that is possible."""
+    frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    if frames is not None and hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        return function
+    # Not torch._disable_dynamo, whose cache is a cycle that would keep a checkpoint's inputs alive.
+    return importlib.import_module("torch._dynamo").disable(function)

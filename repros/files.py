@@ -1,0 +1,103 @@
+"""Reading what users hand us, and writing without ever leaving half a file."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from repros.errors import WrongCall
+
+MIB = 1 << 20
+FORMAT = 1
+
+# UTF-32 comes first because its little-endian mark starts with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def decode(data: bytes) -> str:
+    """Text as any editor or shell may have saved it."""
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return data.decode(encoding, "replace")
+    head = data[:4096]
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if abs(even - odd) > len(head) / 4:  # UTF-16 with no mark: ASCII leaves every other byte zero
+        return data.decode("utf-16-be" if even > odd else "utf-16-le", "replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        repaired = data.decode("utf-8-sig", "ignore")
+        return data.decode("cp1252", "replace") if repaired.isascii() else data.decode("utf-8-sig", "replace")
+
+
+def read_stream(stream: BinaryIO, name: str, limit: int) -> bytes:
+    data = stream.read(limit + 1)
+    if len(data) > limit:
+        raise WrongCall(f"{name} is over the limit of {limit // MIB} MiB. Pass a smaller part of it.")
+    return data
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        with path.open("rb") as stream:
+            return read_stream(stream, str(path), limit)
+    except OSError as error:
+        raise WrongCall(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def tail(path: Path, limit: int) -> str:
+    """The last `limit` bytes of a log."""
+    with path.open("rb") as stream:
+        stream.seek(max(0, path.stat().st_size - limit))
+        return stream.read(limit).decode(errors="replace")
+
+
+def _draft(path: Path) -> Path:
+    return path.with_name(f".repros-{uuid.uuid4().hex}.tmp")
+
+
+def check_writable(*paths: Path | None) -> None:
+    """Refuse a bad output path now, not after the work."""
+    for path in filter(None, paths):
+        try:
+            if path.exists() and not path.is_file():
+                raise WrongCall(f"Cannot write {path}: it is not a regular file. Name a file.")
+            if path.exists() and not os.access(path, os.W_OK):
+                raise WrongCall(f"Cannot write {path}: it is read-only. Choose another path.")
+            draft = _draft(path.resolve())
+            draft.touch()
+            draft.unlink()
+        except OSError as error:
+            raise WrongCall(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
+
+
+def check_apart(output: Path | None, inputs: Iterable[str | Path]) -> None:
+    """Refuse an output path that names one of the command's own inputs."""
+    if output and os.path.isfile(output) and any(os.path.isfile(each) and output.samefile(each) for each in inputs):
+        raise WrongCall(f"Writing {output} would overwrite an input of this command. Choose another path.")
+
+
+def write_text(path: Path, text: str) -> None:
+    target = path.resolve()  # replace what a link points at, not the link
+    draft = _draft(target)
+    try:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        draft.replace(target)
+    except OSError as error:
+        raise WrongCall(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, fields: dict[str, Any]) -> None:
+    write_text(path, json.dumps({"format": FORMAT, **fields}, indent=1) + "\n")

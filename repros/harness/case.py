@@ -1,0 +1,146 @@
+"""A case as data: its variants, where they run and what each is expected to do."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from repros.harness.setups import CHECKPOINTS, DTYPES, Setup
+from repros.harness.signatures import Signature
+from repros.versions import release, within
+
+Training = Callable[..., None]  # takes a Run
+NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
+
+
+def _check_name(name: str) -> None:
+    if not NAME.fullmatch(name):
+        raise ValueError(f"{name!r} is not a usable name: use lower-case letters, digits and hyphens")
+
+
+@dataclass(frozen=True)
+class Package:
+    """A package that a variant needs. `module` is imported once, ahead of the ranks."""
+
+    name: str
+    since: str | None = None
+    module: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.since} or later" if self.since else self.name
+
+
+@dataclass(frozen=True)
+class Fails:
+    """Expect `signature` from release `since` of `package` up to, but not in, `before`.
+
+    `where` narrows that by any field of the setup, or by `device`.
+    """
+
+    signature: Signature
+    since: str | None = None
+    before: str | None = None
+    package: str = "torch"
+    where: Mapping[str, object] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.signature, Signature):
+            raise ValueError(f"Fails takes a signature such as Raises(...), not {self.signature!r}")
+        for bound in filter(None, (self.since, self.before)):
+            release(bound)
+        if unknown := set(self.where) - {"device", *vars(Setup())}:
+            raise ValueError(f"where= takes device or a field of Setup, not {sorted(unknown)}")
+
+    def covers(self, setup: Setup, device: str) -> bool:
+        facts = {"device": device, **vars(setup)}
+        return all(facts[name] == value for name, value in self.where.items())
+
+    def affects(self, packages: Mapping[str, str]) -> bool:
+        return self.package in packages and within(packages[self.package], self.since, self.before)
+
+    @property
+    def releases(self) -> str:
+        bounds = [f">={self.since}"] * bool(self.since) + [f"<{self.before}"] * bool(self.before)
+        return f"{self.package}{','.join(bounds)}" if bounds else f"every {self.package}"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to run a case. It is expected clean wherever none of `fails` applies."""
+
+    role: str
+    name: str
+    summary: str
+    train: Training
+    setups: Sequence[Setup]
+    fails: Sequence[Fails] = ()
+    reference: Training | None = None  # None means the case's
+    needs: Sequence[Package] = ()
+    cuda_only: bool = False
+
+    def __post_init__(self) -> None:
+        _check_name(self.name)
+        if not self.setups or len({setup.id for setup in self.setups}) < len(self.setups):
+            raise ValueError(f"variant {self.name} needs a list of setups, each named once")
+        for setup in self.setups:
+            if setup.dtype not in DTYPES or setup.checkpoint not in CHECKPOINTS or setup.ranks < 0:
+                raise ValueError(f"{setup}: dtype is one of {tuple(DTYPES)}, checkpoint one of {CHECKPOINTS}")
+        if not all(isinstance(fails, Fails) for fails in self.fails):
+            raise ValueError(f"variant {self.name} must wrap each signature in Fails(...)")
+        if self.role == "failure" and not self.fails:
+            raise ValueError(f"failure {self.name} needs a signature: add [Fails(...)]")
+        if self.role == "fix" and self.fails:
+            raise ValueError(f"fix {self.name} may not be expected to fail: make it a control")
+
+    def expected_failure(self, setup: Setup, device: str, packages: Mapping[str, str]) -> Fails | None:
+        return next((f for f in self.fails if f.covers(setup, device) and f.affects(packages)), None)
+
+
+failure = partial(Variant, "failure")
+fix = partial(Variant, "fix")
+control = partial(Variant, "control")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One public report. Its file's docstring tells the story."""
+
+    name: str
+    title: str
+    report: str
+    reference: Training  # the same mathematics with no in-place write; run with no DDP or checkpoint
+    variants: Sequence[Variant]
+    well_conditioned: bool = False  # also judge against float64
+    clues: Sequence[str] = ()  # words in a traceback that point to this case
+
+    def __post_init__(self) -> None:
+        _check_name(self.name)
+        names = [variant.name for variant in self.variants]
+        if len(set(names)) < len(names):
+            raise ValueError(f"case {self.name} uses a variant name twice: rename one")
+        if not any(v.name == "reported" and v.role == "failure" for v in self.variants):
+            raise ValueError(f'case {self.name} needs a variant failure("reported", ...)')
+
+    def variant(self, name: str) -> Variant:
+        return next(variant for variant in self.variants if variant.name == name)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One variant in one setup: the unit that gets a verdict."""
+
+    path: Path
+    case: Case
+    variant: Variant
+    setup: Setup
+
+    @property
+    def id(self) -> str:
+        return f"{self.variant.role}-{self.variant.name}-{self.setup.id}"
+
+    @property
+    def reference(self) -> Training:
+        return self.variant.reference or self.case.reference

@@ -1,0 +1,42 @@
+"""Find out what this interpreter can run on. This touches CUDA, so it runs in a process of its own."""
+
+from __future__ import annotations
+
+import platform
+
+import torch
+
+from repros.harness.results import Machine
+from repros.versions import OLDEST_TORCH, installed, within
+
+LIBRARIES = ("torchvision", "timm", "diffusers")
+
+
+def probe(device: str) -> Machine | str:
+    """The machine, or why `device` cannot be used."""
+    packages = {"torch": str(torch.__version__)}
+    packages |= {name: version for name in LIBRARIES if (version := installed(name))}
+    if not within(packages["torch"], since=OLDEST_TORCH):
+        return f"torch {packages['torch']} is too old. Install {OLDEST_TORCH} or later."
+    if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
+        return Machine(packages, platform.python_version(), "cpu")
+    if not torch.cuda.is_available():
+        return (
+            f"--device cuda, but torch {packages['torch']} finds no usable GPU. "
+            "Check the driver, the build and CUDA_VISIBLE_DEVICES, or pass --device cpu."
+        )
+    gpus = range(torch.cuda.device_count())
+    try:
+        for gpu in gpus:  # is_available() is also true on a card that this build has no kernels for
+            ones = torch.ones(2, 2, device=f"cuda:{gpu}")
+            (ones @ ones).sum().item()
+    except RuntimeError as error:
+        return f"torch {packages['torch']} cannot run a kernel on this GPU ({error}). Use a build that suits it."
+    return Machine(
+        packages,
+        platform.python_version(),
+        "cuda",
+        torch.cuda.get_device_name(0),
+        [torch.cuda.mem_get_info(gpu)[0] for gpu in gpus],
+        bfloat16=all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in gpus),
+    )

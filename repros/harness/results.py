@@ -1,0 +1,88 @@
+"""What a run found, in the shape that result files keep."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from repros.harness.placement import place
+from repros.harness.setups import Setup
+
+OUTCOMES = ("reproduced", "clean", "error", "skipped")
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The interpreter and the device that a worker found."""
+
+    packages: dict[str, str]
+    python: str
+    device: str
+    device_name: str = ""
+    free_gpu_memory: list[int] = field(default_factory=list)
+    bfloat16: bool = True
+
+    def __str__(self) -> str:
+        gpus = len(self.free_gpu_memory)
+        device = f"cuda ({gpus} x {self.device_name})" if gpus else "cpu"
+        backend = "nccl (gloo when ranks share a GPU)" if gpus == 1 else place(2, gpus).backend
+        versions = ", ".join(f"{name} {version}" for name, version in self.packages.items())
+        return f"{device}, {backend}, Python {self.python}, {versions}"
+
+
+@dataclass(frozen=True)
+class Result:
+    case: str
+    variant: str
+    role: str
+    setup: Setup
+    outcome: str
+    expected: str
+    detail: str = ""
+    seconds: float = 0.0
+    signature: str = ""  # the failure that was expected, if one was
+    backend: str = ""
+    traceback: str = ""
+    rerun: str = ""
+    findings: list[dict[str, Any]] = field(default_factory=list)  # only when run under `explain`
+
+    @property
+    def surprise(self) -> bool:
+        return self.outcome not in (self.expected, "skipped")
+
+    @property
+    def name(self) -> str:
+        return f"{self.case}:{self.variant} [{self.setup.id}]"
+
+    def account(self) -> str:
+        """What was expected, what was seen, and how to see it again."""
+        expected = f"{self.expected} ({self.signature})" if self.signature else self.expected
+        lines = [f"expected: {expected}", f"seen:     {self.outcome} ({self.detail})"]
+        return "\n".join(filter(None, [*lines, self.traceback.rstrip(), self.rerun and f"rerun:    {self.rerun}"]))
+
+
+@dataclass
+class Batch:
+    """The results from one environment: one entry of `runs` in a result file."""
+
+    packages: dict[str, str]
+    python: str
+    device: str
+    results: list[Result] = field(default_factory=list)
+    device_name: str = ""
+    untested: str = ""  # why this release could not be tested, or not to the end
+    label: str = ""  # what was asked for, such as "2.11.0 diffusers==0.36.0"
+
+    @classmethod
+    def on(cls, machine: Machine, label: str = "") -> Batch:
+        return cls(machine.packages, machine.python, machine.device, device_name=machine.device_name, label=label)
+
+    @property
+    def ran(self) -> bool:
+        return any(result.outcome != "skipped" for result in self.results)
+
+
+def exit_code(batches: list[Batch]) -> int:
+    if any(result.surprise for batch in batches for result in batch.results):
+        return 1
+    return 3 if any(batch.untested for batch in batches) or not any(b.ran for b in batches) else 0

@@ -1,0 +1,51 @@
+"""Where a variant runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+CHECKPOINTS = ("none", "reentrant", "non-reentrant")
+SIZES = ("small", "reported")
+DEVICES = ("auto", "cpu", "cuda")
+
+# The relative L2 error allowed per tensor. In half precision that is about two units in the last place.
+TOLERANCE = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 2e-2}
+# Against float64, the rounding of the whole forward counts too.
+TOLERANCE_FP64 = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
+
+
+@dataclass(frozen=True)
+class Setup:
+    dtype: str = "float32"  # anything narrower means autocast
+    ranks: int = 0  # 0 means no DDP
+    scaler: bool = False
+    checkpoint: str = "none"
+    size: str = "small"
+
+    @property
+    def id(self) -> str:
+        """The name that test ids and `--setup` use, such as `fp16-2ranks-scaler-reentrant`."""
+        parts = [DTYPES.get(self.dtype, self.dtype)]
+        if self.ranks:
+            parts.append(f"{self.ranks}rank{'s' * (self.ranks > 1)}")
+        if self.scaler:
+            parts.append("scaler")
+        if self.checkpoint != "none":
+            parts.append(self.checkpoint.replace("-", ""))
+        return "-".join(parts)
+
+    @property
+    def full_stack(self) -> bool:
+        return self.dtype == "float16" and self.ranks > 1 and self.scaler and self.checkpoint != "none"
+
+
+PLAIN = Setup()
+ONE_RANK = Setup(ranks=1)
+TWO_RANKS = Setup(ranks=2)
+FP16 = Setup("float16", scaler=True)
+BF16 = Setup("bfloat16")
+REENTRANT = Setup(checkpoint="reentrant")
+NON_REENTRANT = Setup(checkpoint="non-reentrant")
+FULL = Setup("float16", ranks=2, scaler=True, checkpoint="non-reentrant")
+FULL_REENTRANT = Setup("float16", ranks=2, scaler=True, checkpoint="reentrant")
