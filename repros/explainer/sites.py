@@ -1,0 +1,97 @@
+"""Where in the user's code something happened. This runs for every saved tensor, so it does little."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sysconfig
+import weakref
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+_USER, _LIBRARY, _MACHINERY, _GENERATED, _COMPILER = range(5)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_MODULE_SEARCH_DEPTH = 8  # frames above the user's line, for helpers that `forward` calls
+
+user_roots: list[str] = [_PACKAGE + "cases" + os.sep]  # the user's code, even if installed
+_kinds: dict[str, int] = {}
+_MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
+
+
+class Site(NamedTuple):
+    """`file` is empty inside compiled code, whose lines cannot be known."""
+
+    file: str
+    line: int
+    module: weakref.ref[torch.nn.Module] | None = None
+    inside: tuple[str, int] | None = None  # the line of an installed library that the user's line led to
+
+
+def _classify(code: CodeType, module_name: str) -> int:
+    path = code.co_filename
+    if path.startswith(tuple(user_roots)):
+        return _USER
+    if path.startswith("<eval_with_key>") or module_name.startswith(("torch._inductor", "torch._functorch._aot")):
+        return _GENERATED
+    if module_name == "torch._dynamo.eval_frame":
+        return _COMPILER
+    if path.startswith((_TORCH, _PACKAGE, "<frozen")):
+        return _MACHINERY
+    if f"{os.sep}site-packages{os.sep}" in path or f"{os.sep}dist-packages{os.sep}" in path:
+        return _LIBRARY
+    return _MACHINERY if path.startswith(_STDLIB) else _USER
+
+
+def _kind(frame: FrameType) -> int:
+    kind = _kinds[frame.f_code.co_filename] = _classify(frame.f_code, str(frame.f_globals.get("__name__")))
+    return kind
+
+
+def is_machinery(frame: FrameType) -> bool:
+    return _kind(frame) not in (_USER, _LIBRARY)
+
+
+def locate(frame: FrameType | None, stop: FrameType | None = None, outer: Site | None = None) -> Site | None:
+    """The innermost line of the user's code from `frame` up to `stop`, or else `outer`'s line."""
+    module = inside = None
+    generated = False
+    while frame is not None and frame is not stop:
+        code = frame.f_code
+        kind = _kinds.get(code.co_filename)
+        if kind is None:
+            kind = _kind(frame)
+        if kind == _MACHINERY:
+            if code is _MODULE_CALL_CODE and module is None:
+                module = weakref.ref(frame.f_locals["self"])
+        elif kind == _USER:
+            return Site(code.co_filename, frame.f_lineno, module or _enclosing_module(frame), inside)
+        elif kind == _LIBRARY:
+            inside = inside or (code.co_filename, frame.f_lineno)
+        elif kind == _GENERATED:
+            generated = True
+        elif generated:
+            return Site("", 0)
+        frame = frame.f_back
+    if outer is not None:
+        return Site(outer.file, outer.line, module, inside)
+    return Site(*inside, module) if inside else None
+
+
+def _enclosing_module(start: FrameType) -> weakref.ref[torch.nn.Module] | None:
+    # Only torch's frame is asked for its locals: asking the user's would keep their tensors alive.
+    frame = start.f_back
+    for _ in range(_MODULE_SEARCH_DEPTH):
+        if frame is None:
+            break
+        if frame.f_code is _MODULE_CALL_CODE:
+            return weakref.ref(frame.f_locals["self"])
+        frame = frame.f_back
+    return None
+
+
+def quoted(file: str, line: int) -> dict[str, Any]:
+    return {"file": file, "line": line, "source": linecache.getline(file, line).strip()}
