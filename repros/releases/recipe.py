@@ -1,0 +1,111 @@
+"""What goes into one environment, and the exact versions that this comes to."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from repros.releases.index import Release
+from repros.releases.pythons import Python
+from repros.releases.uv import Untestable, Uv
+
+GRACE = timedelta(days=14)  # a matching torchvision can follow torch by some days
+_TIED_TO_TORCH = ("torch", "torchvision")
+
+
+def cutoff(release: Release) -> datetime | None:
+    return release.date + GRACE if release.date else None
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """A release, and the companions to resolve as of its date."""
+
+    release: Release
+    companions: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    anchors: tuple[Anchor, ...]  # the subject last, after the torch that is held fixed, if any
+    named: tuple[str, ...]  # the user's requirements, which no date limits
+    pre: bool
+    torch_backend: str | None
+
+    @property
+    def subject(self) -> Release:
+        return self.anchors[-1].release
+
+    @property
+    def requirements(self) -> list[str]:
+        return [*(each for anchor in self.anchors for each in (anchor.release.pin, *anchor.companions)), *self.named]
+
+    @property
+    def uv_options(self) -> list[str]:
+        return ["--torch-backend", self.torch_backend] if self.torch_backend else []
+
+
+def _name(line: str) -> str:
+    return re.split(r"[=\s\[]", line)[0]
+
+
+def _compile(uv: Uv, requirements: Iterable[str], output: Path, options: Sequence[str | Path]) -> list[str]:
+    quiet = ["--quiet", "--no-header", "--no-annotate"]
+    uv("pip", "compile", "-", "--output-file", output, *quiet, *options, stdin="\n".join(requirements))
+    return output.read_text(encoding="utf-8").splitlines()
+
+
+def _resolve_on(uv: Uv, recipe: Recipe, python: Python, wheels_only: str) -> list[str]:
+    """Resolve each anchor as of its date, then everything with no date but those versions preferred.
+
+    A dependency thus moves past the date only when a package that is exempt from it needs that.
+    """
+    options = ["--python", python.request, "--only-binary", wheels_only]
+    # Not "allow": --pre is for the subject, and for what only a pre-release satisfies.
+    options += ["--prerelease", "if-necessary"] if recipe.pre else []
+    preferred: dict[str, str] = {}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "held").write_text("\n".join(_TIED_TO_TORCH))
+        for position, anchor in enumerate(recipe.anchors):
+            if (date := cutoff(anchor.release)) is None:
+                continue
+            dated = ["--exclude-newer", date.isoformat(), "--exclude-newer-package", f"{anchor.release.package}=false"]
+            dated += ["--excludes", str(folder / "held")] if position else []
+            pins = _compile(uv, [anchor.release.pin, *anchor.companions], folder / str(position), options + dated)
+            if len(recipe.anchors) == 1 and not recipe.named and not recipe.uv_options:
+                return pins  # nothing is exempt, so a second pass would repeat them
+            preferred = {_name(pin): pin for pin in pins} | preferred
+        (folder / "all").write_text("\n".join(preferred.values()), encoding="utf-8")
+        fresh = [f"--upgrade-package={Requirement(each).name}" for each in recipe.named]
+        return _compile(uv, recipe.requirements, folder / "all", [*options, *fresh, *recipe.uv_options])
+
+
+def _attempts(recipe: Recipe, pythons: Iterable[Python]) -> Iterator[tuple[Python, str]]:
+    """Wheels for everything on any Python come before building a small package from source."""
+    suitable = []
+    for python in pythons:
+        if all(anchor.release.runs_on(python.minor) for anchor in recipe.anchors):
+            suitable.append(python)
+            if Path(python.request).is_absolute() or len(suitable) == 1:  # a download is not worth a mere retry
+                yield python, ":all:"
+    for python in suitable:
+        yield python, "torch,torchvision,numpy"
+
+
+def resolve(uv: Uv, recipe: Recipe, pythons: Iterable[Python]) -> tuple[Python, list[str]]:
+    """The first Python for which the whole recipe resolves, and the pinned requirements."""
+    first_failure = None
+    for python, wheels_only in _attempts(recipe, pythons):
+        try:
+            return python, _resolve_on(uv, recipe, python, wheels_only)
+        except Untestable as failure:
+            first_failure = first_failure or Untestable(f"it does not resolve on {python}: {failure}")
+    wanted = " and ".join(str(anchor.release) for anchor in recipe.anchors)
+    raise first_failure or Untestable(f"no Python at hand has a wheel of {wanted} for this platform. Try --python.")
