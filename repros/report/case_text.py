@@ -1,0 +1,67 @@
+"""Cases for a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from repros.harness.case import Case, Variant
+from repros.harness.catalog import CaseFile
+from repros.report.plain import one_line
+from repros.report.terminal import say, table
+
+_HEADINGS = {"failure": "Failures", "fix": "Fixes", "control": "Controls"}
+
+
+def affected(case: Case) -> str:
+    return ", ".join(dict.fromkeys(fails.releases for fails in case.variant("reported").fails))
+
+
+def print_list(console: Console, cases: Sequence[Case]) -> None:
+    listing = table("case", "affects", "fault")
+    listing.columns[0].no_wrap = listing.columns[1].no_wrap = True
+    for case in cases:
+        listing.add_row(Text(case.name, "bold"), Text(affected(case)), Text(one_line(case.title)))
+    console.print(listing)
+
+
+def print_matches(console: Console, matches: Sequence[tuple[Case, Variant, str]]) -> None:
+    for case, variant, reason in matches:
+        say(console, case.name if variant.name == "reported" else f"{case.name}:{variant.name}", "bold")
+        _indented(console, f"{case.title}: {reason}.", 2)
+    say(console, f"\nNext: repros show {matches[0][0].name}, or repros explain YOUR_SCRIPT for the line.", "dim")
+
+
+def _indented(console: Console, text: str, indent: int, style: str = "") -> None:
+    console.print(Padding.indent(Text(one_line(text), style), indent))
+
+
+def _print_variant(console: Console, variant: Variant) -> None:
+    needs = [*map(str, variant.needs), *["CUDA"] * variant.cuda_only]
+    _indented(console, variant.name + (f" (needs {', '.join(needs)})" if needs else ""), 2, "cyan")
+    _indented(console, variant.summary, 4)
+    for fails in variant.fails:
+        where = "".join(f", {name}={value}" for name, value in fails.where.items())
+        _indented(console, f"{fails.releases}{where}: {fails.signature}", 4, "yellow")
+    _indented(console, "setups: " + ", ".join(setup.id for setup in variant.setups), 4, "dim")
+
+
+def print_case(console: Console, found: CaseFile, only: str | None) -> None:
+    case = found.case
+    say(console, f"{case.name}: {case.title}", "bold")
+    say(console, f"Report:  {case.report}\nAffects: {affected(case)}\n")
+    say(console, "Cause", "bold")
+    for paragraph in found.story.split("\n\n"):
+        _indented(console, paragraph, 2)
+        console.print()
+    say(console, f"Faulty lines, in {found.source.path}", "bold")
+    for number, line in found.marked_lines.items():
+        say(console, f"  {number:>4}  {line}")
+    for role, heading in _HEADINGS.items():
+        if variants := [each for each in case.variants if each.role == role and only in (None, each.name)]:
+            say(console, f"\n{heading}", "bold")
+            for variant in variants:
+                _print_variant(console, variant)

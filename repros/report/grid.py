@@ -1,0 +1,128 @@
+"""Results arranged as cases by releases, for every renderer."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from packaging.version import InvalidVersion, Version
+
+from repros.harness.results import Batch, Result
+
+SYMBOLS = {"surprise": "!", "reproduced": "●", "clean": "○", "skipped": "-", "untested": "?"}
+LEGEND = "  ".join(f"{symbol} {status}" for status, symbol in SYMBOLS.items())
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    batch: Batch
+
+    @property
+    def environment(self) -> str:
+        batch = self.batch
+        packages = [f"{name} {version}" for name, version in batch.packages.items()]
+        device = f"{batch.device} ({batch.device_name})" if batch.device_name else batch.device
+        return ", ".join(filter(None, [*packages, batch.python and f"Python {batch.python}", device]))
+
+
+@dataclass(frozen=True)
+class Cell:
+    column: Column
+    results: list[Result]
+
+    @property
+    def status(self) -> str:
+        if any(result.surprise for result in self.results):
+            return "surprise"
+        deciding = [result for result in self.results if result.role == "failure"] or self.results
+        outcomes = {result.outcome for result in deciding}
+        return next((each for each in ("reproduced", "clean", "skipped") if each in outcomes), "untested")
+
+    @property
+    def symbol(self) -> str:
+        return SYMBOLS[self.status]
+
+
+@dataclass(frozen=True)
+class Grid:
+    columns: list[Column]
+    rows: dict[str, list[Cell]]
+
+    @property
+    def surprises(self) -> list[tuple[Column, Result]]:
+        return [(column, result) for column in self.columns for result in column.batch.results if result.surprise]
+
+    @property
+    def untested(self) -> list[Column]:
+        return [column for column in self.columns if column.batch.untested]
+
+    @property
+    def headline(self) -> str:
+        results = [result for column in self.columns for result in column.batch.results]
+        devices = " and ".join(sorted({column.batch.device for column in self.columns if column.batch.ran}))
+        where = count(len(self.columns), "environment") + (f" on {devices}" if devices else "")
+        return f"{where}: {tally(results)}" + (f", {len(self.untested)} untested" if self.untested else "")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def tally(results: Sequence[Result]) -> str:
+    outcomes = Counter("surprise" if result.surprise else result.outcome for result in results)
+    parts = [f"{outcomes[name]} {name}" for name in ("reproduced", "clean", "skipped") if outcomes[name]]
+    return ", ".join([*parts, count(outcomes["surprise"], "surprise")])
+
+
+def _row(result: Result) -> str:
+    """Fixes and controls share the row of `reported`; every other failure has its own."""
+    return (
+        f"{result.case}:{result.variant}" if result.role == "failure" and result.variant != "reported" else result.case
+    )
+
+
+def _title(batch: Batch) -> str:
+    return batch.label or batch.packages.get("torch", "unknown").partition("+")[0]
+
+
+def _order(batch: Batch) -> tuple[Version, str]:
+    try:
+        return Version(batch.packages.get("torch", "")), _title(batch)
+    except InvalidVersion:
+        return Version("9999"), _title(batch)
+
+
+def _merged(batches: Iterable[Batch]) -> list[Batch]:
+    """One batch per environment. A repeated trial counts once, and a surprise is never hidden by a repeat."""
+    merged: dict[object, Batch] = {}
+    for batch in batches:
+        key = (_title(batch), frozenset(batch.packages.items()), batch.python, batch.device, batch.device_name)
+        both = [*merged[key].results, *batch.results] if key in merged else batch.results
+        kept = {(r.case, r.variant, r.setup): r for r in both}
+        kept |= {(r.case, r.variant, r.setup): r for r in both if r.surprise}
+        merged[key] = replace(batch, results=list(kept.values()))
+    return sorted(merged.values(), key=_order)
+
+
+def _distinct_title(batch: Batch, batches: Sequence[Batch]) -> str:
+    def facts(each: Batch) -> list[str]:
+        packages = [f"{name} {version}" for name, version in each.packages.items()]
+        return [each.device, each.device_name, each.python and f"py{each.python}", *packages]
+
+    namesakes = [facts(other) for other in batches if _title(other) == _title(batch)]
+    return " ".join([_title(batch), *(f for f in facts(batch) if f and any(f not in other for other in namesakes))])
+
+
+def arrange(batches: Iterable[Batch]) -> Grid:
+    merged = _merged(batches)
+    columns = [Column(_distinct_title(batch, merged), batch) for batch in merged]
+    rows: dict[str, list[Cell]] = {}
+    for index, batch in enumerate(merged):
+        for result in batch.results:
+            if _row(result) not in rows:
+                rows[_row(result)] = [Cell(column, []) for column in columns]
+            rows[_row(result)][index].results.append(result)
+    order = sorted(rows, key=lambda name: (all(cell.status != "surprise" for cell in rows[name]), name.split(":")))
+    return Grid(columns, {name: rows[name] for name in order})
