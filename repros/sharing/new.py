@@ -1,0 +1,27 @@
+"""Start a case file from the template."""
+
+from __future__ import annotations
+
+import importlib.util
+from pathlib import Path
+
+from repros import files
+from repros.errors import WrongCall
+from repros.harness import catalog
+from repros.harness.case import NAME
+
+
+def write_case(name: str, folder: Path) -> Path:
+    name = name.removesuffix(".py").replace("_", "-")
+    if not NAME.fullmatch(name) or len(name) > 80:
+        raise WrongCall(f"{name!r} cannot name a case. Use up to 80 lower-case letters, digits and hyphens.")
+    if any(found.case.name == name for found in catalog.built_in()):
+        raise WrongCall(f"There is a built-in case named {name}. Choose another name.")
+    path = folder / f"{name.replace('-', '_')}.py"
+    if path.exists():
+        raise WrongCall(f"{path} exists already. Choose another name, or move that file.")
+    if importlib.util.find_spec(path.stem) is not None:
+        raise WrongCall(f"{path} would hide the module {path.stem} from scripts beside it. Choose another name.")
+    template = Path(__file__).with_name("template.py").read_text(encoding="utf-8")
+    files.write_text(path, template.replace('"new-case"', f'"{name}"'))
+    return path
