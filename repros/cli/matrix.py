@@ -1,0 +1,108 @@
+"""`repros matrix`, `repros report` and `repros releases`."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from repros.cli import options
+
+
+def matrix(
+    context: typer.Context,
+    torch: options.Versions,
+    selectors: options.Selectors = None,
+    device: options.Device = options.Devices.auto,
+    size: options.Size = options.Sizes.small,
+    setup: options.SetupId = None,
+    match: options.Match = None,
+    timeout: options.Timeout = None,
+    json: options.Json = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume an interrupted run.")] = False,
+    named: options.With = None,
+    index: options.Index = None,
+    pre: options.Pre = False,
+    torch_backend: options.TorchBackend = None,
+    python: options.Python = None,
+    cache_gb: options.CacheGb = None,
+) -> None:
+    """Run cases, or a command after `--`, on several torch releases."""
+    from repros import files
+    from repros.cli.screen import out, status
+    from repros.harness import catalog
+    from repros.harness.results import Batch, exit_code
+    from repros.harness.suite import DEFAULT_TIMEOUT
+    from repros.releases.environments import Environments, Options
+    from repros.releases.matrix import UNFINISHED, Matrix
+    from repros.report import grid, result_file, terminal
+
+    command = options.command_in(context, bool(selectors), match, timeout)
+    trials = [] if command else catalog.select(selectors or (), size.value, setup)
+    files.check_writable(json)
+    files.check_apart(json, command.arguments if command else {trial.path for trial in trials})
+    saved_at = 0.0
+
+    def on_progress(batch: Batch) -> None:
+        nonlocal saved_at
+        finished = batch.untested != UNFINISHED
+        if finished:
+            terminal.say(out, f"torch {batch.label}: {'untested' if batch.untested else grid.tally(batch.results)}")
+        else:
+            show(f"running on torch {batch.label} | {grid.tally(batch.results)}")
+        if json and (finished or time.monotonic() - saved_at > 5):  # the whole file is rewritten each time
+            result_file.save(json, batches)
+            saved_at = time.monotonic()
+
+    with status() as show:
+        how = Options(device.value, named or (), index or (), pre, torch_backend, python, cache_gb)
+        environments = Environments(how, show)
+        chosen = environments.torch_releases(torch)
+        terminal.say(out, f"{grid.count(len(chosen), 'torch release')} on {environments.device.type}", "bold")
+        job = Matrix(environments, command or trials, timeout or DEFAULT_TIMEOUT, on_progress, resume=not fresh)
+        batches = [job.blank(release) for release in chosen]
+        try:
+            job.run(chosen, batches)
+        finally:
+            if json and any(batch.results for batch in batches):
+                result_file.save(json, batches)
+    terminal.print_grid(out, grid.arrange(batches))
+    raise typer.Exit(exit_code(batches))
+
+
+def report(
+    paths: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Result files from run or matrix.")],
+    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write Markdown for a job summary.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained page.")] = None,
+) -> None:
+    """Merge result files into one table of cases by releases."""
+    from repros import files
+    from repros.cli.screen import out
+    from repros.errors import WrongCall
+    from repros.harness.results import exit_code
+    from repros.report import grid, page, result_file, terminal
+    from repros.report import markdown as markdown_report
+
+    taken = {path.resolve() for path in paths}
+    for output in filter(None, (markdown, html)):
+        if output.resolve() in taken:
+            raise WrongCall(f"{output} is named twice, and would be overwritten. Choose another path.")
+        taken.add(output.resolve())
+    files.check_writable(markdown, html)
+    table = grid.arrange(batch for path in paths for batch in result_file.load(path))
+    if markdown:
+        files.write_text(markdown, markdown_report.render(table))
+    if html:
+        files.write_text(html, page.render(table))
+    terminal.print_grid(out, table)
+    raise typer.Exit(exit_code([column.batch for column in table.columns]))
+
+
+def releases(torch: options.Versions = "minors", index: options.Index = None, pre: options.Pre = False) -> None:
+    """Print the torch releases that --torch would choose, one per line."""
+    from repros.releases.environments import Environments, Options
+
+    for release in Environments(Options("cpu", indexes=index or (), pre=pre)).torch_releases(torch):
+        print(release.version)

@@ -1,0 +1,90 @@
+"""Options that several commands share, so that each is spelled once."""
+
+from __future__ import annotations
+
+import math
+import re
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from repros.errors import WrongCall
+
+if TYPE_CHECKING:
+    from repros.releases.command import Command
+
+
+class Devices(str, Enum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+class Sizes(str, Enum):
+    small = "small"
+    reported = "reported"
+
+
+def _positive(value: float | None) -> float | None:
+    if value is not None and not (0 < value <= 1e6 and math.isfinite(value)):
+        raise typer.BadParameter("give a number above 0 and up to a million")
+    return value
+
+
+def _building(*names: str, **options: Any) -> Any:
+    return typer.Option(*names, rich_help_panel="Environments", **options)
+
+
+Selectors = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[CASE[:VARIANT]]...", help="Case names or case files; by default every case."),
+]
+Device = Annotated[Devices, typer.Option(help="auto takes CUDA when there is a GPU.")]
+Size = Annotated[Sizes, typer.Option(help="reported uses the report's own tensor sizes.")]
+SetupId = Annotated[str | None, typer.Option("--setup", metavar="ID", help="Only this setup, such as fp32-1rank.")]
+Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the results here.")]
+Timeout = Annotated[
+    float | None,
+    typer.Option(metavar="SECONDS", callback=_positive, help="Limit for a setup (default 120) or a command (1800)."),
+]
+Match = Annotated[str | None, typer.Option(metavar="REGEX", help="A failure counts only if its output matches.")]
+Versions = Annotated[
+    str, typer.Option("--torch", metavar="VERSIONS", help="A list, a specifier such as '>=2.4', minors or latest.")
+]
+With = Annotated[list[str] | None, _building("--with", metavar="REQUIREMENT", help="Install this too. Repeatable.")]
+Index = Annotated[list[str] | None, _building("--index", metavar="URL", help="Look here before the configured index.")]
+Pre = Annotated[bool, _building("--pre", help="Include pre-releases and nightlies.")]
+TorchBackend = Annotated[str | None, _building(metavar="NAME", help="uv's choice of build: cpu, cu126, auto, ...")]
+Python = Annotated[str | None, _building(metavar="VERSION|PATH", help="Use this Python for every release.")]
+CacheGb = Annotated[float | None, _building(metavar="GB", callback=_positive, help="Disk budget (default 25).")]
+
+
+class WithCommand(TyperCommand):
+    """Keeps what follows `--` apart from the case names before it."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--" in args:
+            args, ctx.meta["command"] = args[: args.index("--")], args[args.index("--") + 1 :]
+        return super().parse_args(ctx, args)
+
+
+def command_in(context: typer.Context, has_case: bool, match: str | None, timeout: float | None) -> Command | None:
+    from repros.releases.command import DEFAULT_TIMEOUT, Command
+
+    arguments = context.meta.get("command")
+    if arguments is None:
+        if match is not None:
+            raise WrongCall("--match is for a command after `--`; a case has its own signature. Leave it out.")
+        return None
+    if has_case or not arguments:
+        raise WrongCall("Give either a case, or a command after `--`, such as `-- python train.py`.")
+    try:
+        pattern = None if match is None else re.compile(match, re.MULTILINE)
+    except re.error as error:
+        raise WrongCall(f"--match is not a regular expression: {error}. Put a backslash before [ and (.") from None
+    command = Command(arguments, pattern, timeout or DEFAULT_TIMEOUT)
+    command.check()
+    return command
