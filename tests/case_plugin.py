@@ -1,0 +1,113 @@
+"""Turns `@pytest.mark.case(NAME)` into one test per variant and setup, and gathers their results."""
+
+from dataclasses import asdict, replace
+
+import pytest
+
+from repros import files
+from repros.errors import WrongCall
+from repros.explainer.findings import Explanation, describe
+from repros.harness import catalog
+from repros.versions import OLDEST_TORCH_TO_EXPLAIN, within
+
+RECORD = pytest.StashKey[dict]()
+
+
+def marks_of(trial):
+    setup = trial.setup
+    names = {
+        trial.variant.role: True,
+        "ddp": setup.ranks,
+        "fp16": setup.dtype == "float16",
+        "bf16": setup.dtype == "bfloat16",
+        "checkpoint": setup.checkpoint != "none",
+        "full_stack": setup.full_stack,
+    }
+    return [getattr(pytest.mark, name) for name, applies in names.items() if applies]
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("case"):
+        trials = catalog.select(marker.args, metafunc.config.option.size)
+        metafunc.parametrize("trial", [pytest.param(t, id=t.id, marks=marks_of(t)) for t in trials])
+
+
+@pytest.fixture
+def result(trial, suite, request):
+    found = suite.run(trial)
+    request.node.stash[RECORD] = {"result": asdict(found)}
+    if found.outcome == "skipped":
+        pytest.skip(found.detail)
+    return found
+
+
+@pytest.fixture
+def check_cause(trial, suite, result, request):
+    """Run the trial again under `explain`: a reproduced failure must be `kind`, on a `# FAULT` line."""
+
+    def check(kind):
+        __tracebackhide__ = True
+        if not within(suite.machine.packages["torch"], since=OLDEST_TORCH_TO_EXPLAIN):
+            request.node.stash[RECORD]["unexplained"] = True
+            return
+        explained, explanation = suite.run(trial, explain=True), Explanation()
+        for finding in explained.findings:
+            explanation.add(finding)
+        request.node.stash[RECORD]["findings"] = explanation.findings
+        assert explained.outcome == result.outcome, f"explain changed the outcome:\n{explained.account()}"
+        wanted = {kind} if kind and result.outcome == "reproduced" else set()
+        assert {finding["kind"] for finding in explanation.findings} == wanted, str(explanation)
+        for finding in explanation.findings:
+            blamed = finding.get("write") or finding.get("checkpoint") or finding.get("lookup") or {}
+            assert "# FAULT" in blamed.get("source", ""), describe(finding)
+
+    return check
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.when == "teardown":
+        report.repros = item.stash.get(RECORD, None)  # xdist carries this to the controller
+    return report
+
+
+class Gatherer:
+    def __init__(self):
+        self.records, self.ran, self.skipped = {}, False, False
+
+    def pytest_runtest_logreport(self, report):
+        self.ran |= report.when == "call" and not report.skipped
+        self.skipped |= report.skipped
+        if record := getattr(report, "repros", None):
+            self.records[report.nodeid] = record
+
+    def pytest_terminal_summary(self, terminalreporter, config):
+        for name, record in sorted(self.records.items()) if config.option.explain else ():
+            for finding in record.get("findings", ()):
+                terminalreporter.write_sep("-", name)
+                terminalreporter.write_line(describe(finding))
+        if any("unexplained" in record for record in self.records.values()):
+            terminalreporter.write_line(f"repros: causes not checked, as explain needs torch {OLDEST_TORCH_TO_EXPLAIN}")
+        if self.skipped and not self.ran:
+            terminalreporter.write_line("repros: everything was skipped, so nothing was tested", red=True)
+
+    def pytest_sessionfinish(self, session):
+        config = session.config
+        if self.skipped and not self.ran and session.exitstatus == 0:
+            session.exitstatus = 3
+        if config.option.json and self.records:
+            from repros.report import result_file
+
+            results = [result_file.parse_result(record["result"]) for _, record in sorted(self.records.items())]
+            stopped = "pytest was interrupted" if session.exitstatus == pytest.ExitCode.INTERRUPTED else ""
+            result_file.save(config.option.json, [replace(config.repros_batch, results=results, untested=stopped)])
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        try:
+            files.check_writable(config.option.json)
+        except WrongCall as error:
+            raise pytest.UsageError(str(error)) from None
+        config.pluginmanager.register(Gatherer())

@@ -1,0 +1,122 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from repros.harness import catalog
+
+ROOT = Path(__file__).parent.parent.parent
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["list"], ["show", "uniformer-dpe"], ["export", "uniformer-dpe"]])
+def test_these_do_not_import_torch(cli, arguments):
+    cli.write("torch/__init__.py", "raise SystemExit('torch was imported')")
+    done = cli(*arguments)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_list_names_every_case(cli):
+    assert [line.split()[0] for line in cli("list").stdout.splitlines()[1:]] == [
+        f.case.name for f in catalog.built_in()
+    ]
+
+
+def test_show_tells_the_whole_story(cli):
+    shown = " ".join(cli("show", "poseguider-batchnorm").stdout.split())
+    for part in (
+        "Open-AnimateAnyone/issues/37",
+        "torch<2.12",
+        "DDP broadcasts",
+        "model(views[1])",
+        "sync-batchnorm (needs CUDA)",
+    ):
+        assert part in shown
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--json", "absent/out.json"],
+        ["--json", "."],
+        ["absent"],
+        ["--setup", "fp8"],
+        ["--timeout", "nan"],
+        ["--device", "tpu"],
+    ],
+)
+def test_a_wrong_run_is_refused_before_any_work(cli, arguments):
+    done = cli("run", *arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "importing torch" not in done.stderr
+
+
+def test_a_case_file_is_never_overwritten_and_never_hides_a_module(cli):
+    assert cli("new", "mine").returncode == 0
+    text = (cli.folder / "mine.py").read_text()
+    assert cli("run", "mine.py", "--json", "mine.py").returncode == 2
+    assert (cli.folder / "mine.py").read_text() == text
+    assert "would hide the module random" in cli("new", "random").stderr
+
+
+def test_run_writes_the_documented_json(cli):
+    setup = "fp16-scaler"
+    done = cli(
+        "run",
+        "uniformer-dpe:reported",
+        "--setup",
+        setup,
+        "--size",
+        "reported",
+        "--device",
+        "cpu",
+        "--json",
+        "out.json",
+        "-v",
+    )
+    assert done.returncode == 0
+    assert done.stdout.startswith("cpu, gloo, Python")
+    document = json.loads((cli.folder / "out.json").read_text())
+    (batch,) = document["runs"]
+    (result,) = batch["results"]
+    assert (document["format"], batch["device"], batch["python"]) == (1, "cpu", sys.version.split()[0])
+    assert result["setup"] == {"dtype": "float16", "ranks": 0, "scaler": True, "checkpoint": "none", "size": "reported"}
+    assert [result[name] for name in ("case", "variant", "role", "outcome", "expected")] == [
+        "uniformer-dpe",
+        "reported",
+        "failure",
+        "reproduced",
+        "reproduced",
+    ]
+    assert "HalfTensor [4, 768, 8, 14, 14]" in result["detail"]
+    assert "HalfTensor [4, 768, 8, 14, 14]" in done.stdout
+
+
+def run_pytest(cli, *arguments):
+    variables = {name: value for name, value in cli.variables.items() if not name.startswith("PYTEST_XDIST_WORKER")}
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+
+
+def test_pytest_in_parallel_explains_and_writes_results(cli):
+    cli.variables["PYTEST_XDIST_AUTO_NUM_WORKERS"] = "1"
+    results, junit = cli.folder / "out.json", cli.folder / "junit.xml"
+    selection = ["tests/test_uniformer_dpe.py", "-m", "failure and full_stack", "-k", "reported"]
+    done = run_pytest(cli, *selection, "-n", "auto", "--explain", "--json", results, "--junitxml", junit)
+    assert done.returncode == 0, done.stdout
+    assert "1 worker [2 items]" in done.stdout
+    assert "tokens[1:] = tokens[1:] + as_patches(position)" in done.stdout
+    assert "test_uniformer_dpe[failure-reported-fp16-2ranks-scaler-reentrant]" in junit.read_text()
+    assert "2 reproduced, 0 surprises" in cli("report", results).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--device", "cuda", "-n", "auto"], "finds no usable GPU"), (["-k", "sync-batchnorm"], "everything was skipped")],
+)
+def test_pytest_fails_when_it_has_no_answer(cli, arguments, message):
+    cli.variables["CUDA_VISIBLE_DEVICES"] = ""
+    done = run_pytest(cli, "tests/test_poseguider_batchnorm.py", *arguments)
+    assert done.returncode == 3
+    assert message in done.stdout + done.stderr

@@ -1,0 +1,140 @@
+import json
+import signal
+
+import pytest
+
+FAULTY = """\
+import os, sys, torch
+y = torch.ones(2, requires_grad=True).exp()
+y.data.add_(1)
+y.sum().backward()
+"""
+
+TWO_RANKS = """\
+import os, sys, tempfile, torch
+import torch.distributed as dist
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(2))
+        self.register_buffer("scale", torch.ones(2))
+
+    def forward(self, x):
+        self.scale += x
+        return self.weight * self.scale  # line 12
+
+def train(rank, store):
+    dist.init_process_group("gloo", init_method="file://" + store, rank=rank, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(Scaled())
+    for step in range(2):
+        first = model(torch.full((2,), rank + 1.0))
+        second = model(torch.full((2,), 5.0))  # line 19
+        (first + second).sum().backward()
+
+if __name__ == "__main__":
+    if "RANK" in os.environ:
+        train(int(os.environ["RANK"]), sys.argv[1])
+    else:
+        torch.multiprocessing.spawn(train, (sys.argv[1],), 2)
+"""
+
+
+def findings_of(cli):
+    document = json.loads((cli.folder / "out.json").read_text())
+    assert document["format"] == 1
+    return document["findings"]
+
+
+def test_a_script_runs_as_it_would_under_python(cli):
+    cli.write("sub/neighbour.py", "")
+    script = cli.write(
+        "sub/train.py",
+        "import sys, neighbour, __main__\n"
+        "print(sys.argv, __name__, __main__.__file__, input(), 'torch' in sys.modules, 'typer' in sys.modules)\n"
+        "sys.exit(7)",
+    )
+    done = cli("explain", "--json", "out.json", "sub/train.py", "--json", "-h", "--", "a b", stdin=b"typed\n")
+    assert done.stdout == f"['sub/train.py', '--json', '-h', '--', 'a b'] __main__ {script} typed False False\n"
+    assert done.returncode == 7
+    assert "no fault found" in done.stderr
+    assert findings_of(cli) == []
+
+
+def test_a_traceback_shows_only_the_scripts_frames(cli):
+    cli.write("train.py", "def step():\n    raise KeyError('x')\nstep()")
+    done = cli("explain", "train.py")
+    assert done.returncode == 1
+    assert done.stderr.count('  File "') == done.stderr.count("train.py") == 2
+
+
+def test_a_script_that_is_killed_dies_the_same_way(cli):
+    cli.write("train.py", "import os; os.kill(os.getpid(), 9)")
+    assert cli("explain", "train.py").returncode == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_reaches_the_script(cli, number):
+    handler = f"signal.signal({int(number)}, lambda *_: sys.exit(5))"
+    cli.write("train.py", f"import signal, sys, time\n{handler}\ntime.sleep(0.2)\nprint(flush=True)\ntime.sleep(60)")
+    with cli.start("explain", "train.py", start_new_session=True) as process:
+        process.stdout.readline()
+        process.send_signal(number)
+        process.communicate()
+    assert process.returncode == 5
+
+
+def test_a_module_that_ends_abruptly_keeps_its_finding(cli):
+    cli.write("package/__init__.py", "")
+    script = cli.write("package/train.py", FAULTY + "print(sys.argv[1:], __package__, flush=True)\nos._exit(0)")
+    done = cli("explain", "--json", "out.json", "-m", "package.train", "-m")
+    assert (done.returncode, done.stdout) == (1, "['-m'] package\n")
+    (finding,) = findings_of(cli)
+    assert (finding["kind"], finding["silent"], finding["rank"]) == ("overwritten", True, 0)
+    assert (finding["saved"]["file"], finding["saved"]["line"]) == (str(script), 2)
+    assert (finding["write"]["line"], finding["write"]["op"]) == (3, "aten.add_.Tensor")
+    assert finding["advice"] in " ".join(done.stderr.split())
+
+
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0"]
+
+
+@pytest.mark.parametrize("launcher", [[], [*TORCHRUN, "--monitor-interval=0.1"]], ids=["spawn", "torchrun"])
+def test_ranks_are_followed_and_a_fault_is_told_once(cli, launcher):
+    cli.variables["GLOO_SOCKET_IFNAME"] = "lo"
+    cli.write("train.py", TWO_RANKS)
+    done = cli("explain", "--json", "out.json", "train.py", cli.folder / "store", before=launcher)
+    assert done.returncode == 1
+    findings = findings_of(cli)
+    broadcast = next(finding for finding in findings if "broadcast" in (finding["cause"] or ""))
+    assert (broadcast["saved"]["line"], broadcast["write"]["line"]) == (12, 19)
+    assert broadcast["name"] == "Scaled.scale"
+    assert done.stderr.count("overwritten: backward read") == len(findings)
+    assert len({(finding["saved"]["line"], finding["write"]["line"]) for finding in findings}) == len(findings)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Name what to run"),
+        (["absent.py"], "no script at absent.py"),
+        (["python", "train.py"], "Leave out `python`"),
+        (["-m", "absent.module"], "no module named"),
+        (["-m", "json.absent"], "no module named"),
+        (["--json", "absent/out.json", "train.py"], "Cannot write"),
+        (["--json", "train.py", "train.py"], "would overwrite"),
+    ],
+)
+def test_a_wrong_call_runs_nothing(cli, arguments, message):
+    cli.write("train.py", "print('ran')")
+    done = cli("explain", *arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
+
+
+def test_an_old_torch_is_refused(cli):
+    cli.write("torch-2.0.1.dist-info/METADATA", "Name: torch\nVersion: 2.0.1\n")
+    cli.write("train.py", "print('ran')")
+    done = cli("explain", "train.py")
+    assert (done.returncode, done.stdout) == (3, "")
+    assert "needs torch 2.1 or later, and this Python has 2.0.1" in done.stderr

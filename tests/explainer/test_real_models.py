@@ -1,0 +1,18 @@
+from pathlib import Path
+
+import pytest
+
+from repros.harness import catalog
+
+TRIALS = [
+    t for t in catalog.select([str(Path(__file__).with_name("real_models_case.py"))]) if t.variant.role == "control"
+]
+
+
+@pytest.mark.parametrize("trial", TRIALS, ids=lambda trial: trial.id)
+def test_three_steps_under_ddp_autocast_and_checkpointing_raise_no_alarm(trial, suite):
+    result = suite.run(trial, explain=True)
+    if result.outcome == "skipped":
+        pytest.skip(result.detail)
+    assert result.findings == []
+    assert result.outcome == "clean", result.account()  # the gradients of an unwatched reference

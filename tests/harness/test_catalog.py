@@ -1,0 +1,92 @@
+from pathlib import Path
+
+import pytest
+
+from repros.errors import WrongCall
+from repros.harness import catalog, declaration
+from repros.versions import within
+
+CASES = catalog.built_in()
+TEMPLATE = (catalog.CASES.parent / "sharing" / "template.py").read_text()
+
+
+@pytest.mark.parametrize("found", CASES, ids=lambda found: found.case.name)
+def test_a_built_in_case_is_complete(found):
+    case, path = found.case, found.source.path
+    assert path.stem == case.name.replace("-", "_")
+    assert (Path(__file__).parent.parent / f"test_{path.name}").exists()
+    assert found.story and case.report.startswith("https://")
+    assert any("# FAULT" in line for line in found.marked_lines.values())
+    assert {variant.role for variant in case.variants} == {"failure", "fix", "control"}
+    assert not case.variant("reported").needs
+    for variant in case.variants:
+        if variant.role == "fix" or variant.name == "reported":
+            assert {setup.full_stack for setup in variant.setups} == {True, False}, variant.name
+
+
+@pytest.mark.parametrize("found", CASES, ids=lambda found: found.case.name)
+def test_reading_a_declaration_agrees_with_importing_it(found):
+    def outline(case):
+        return [(v.name, v.role, v.setups, [(f.releases, str(f.signature)) for f in v.fails]) for v in case.variants]
+
+    assert outline(declaration.imported(found.source)) == outline(found.case)
+
+
+@pytest.mark.parametrize(
+    ("selector", "message"),
+    [
+        ("uniformer-dep", "Did you mean uniformer-dpe?"),
+        ("Flux2", "Did you mean flux2-checkpoint?"),
+        ("uniformer-dpe:clon", "Did you mean clone"),
+        ("zzz", "Choose from: autocast-cache"),
+        ("absent.py", "Cannot read"),
+    ],
+)
+def test_a_wrong_name_suggests_the_nearest(selector, message):
+    with pytest.raises(WrongCall) as error:
+        catalog.select([selector])
+    assert message in str(error.value)
+
+
+def test_a_trial_named_twice_runs_once():
+    assert len(catalog.select(["uniformer-dpe", "uniformer-dpe:clone"])) == len(catalog.select(["uniformer-dpe"]))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-le", "\n"), ("cp1252", "\r")]
+)
+def test_a_case_file_reads_however_it_was_saved(tmp_path, encoding, newline):
+    path = tmp_path / "my case.py"
+    path.write_bytes(TEMPLATE.replace("One line on", "Café:").replace("\n", newline).encode(encoding))
+    found, _ = catalog.find(f"{path}:reported")
+    assert found.case.title == "Café: what fails"
+    assert len(found.marked_lines) == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("CASE = Case(", "OTHER = Case(", "has no `CASE = Case"),
+        ("def train(", "def train((", "is not valid Python"),
+        ('"reported"', '"first"', 'needs a variant failure\\("reported"'),
+        ('"write-first"', '"out-of-place"', "uses a variant name twice"),
+        ('node="Sigmoid"))', 'node="Sigmoid"), before="soon")', "'soon' is not a version"),
+        ('node="Sigmoid"))', 'node="Sigmoid"), where={"gpu": 1})', "where= takes device"),
+        ("partial(train, activation=written_out)", "train(None)", "cannot call train"),
+        ("import Callable", "import Callable\n" + "#" * 2**20, "over the limit of 1 MiB"),
+    ],
+    ids=range(8),
+)
+def test_a_broken_case_file_says_what_to_mend(tmp_path, old, new, message):
+    path = tmp_path / "broken.py"
+    path.write_text(TEMPLATE.replace(old, new))
+    with pytest.raises(WrongCall, match=message):
+        catalog.find(str(path))
+
+
+@pytest.mark.parametrize(
+    ("version", "inside"),
+    [("2.9.1+cu128", True), ("2.2", True), ("2.1.2", False), ("2.12.0.dev20260101", False), ("2.12.0a0+git1", False)],
+)
+def test_version_ranges(version, inside):
+    assert within(version, since="2.2", before="2.12") == inside

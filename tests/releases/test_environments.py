@@ -1,0 +1,90 @@
+"""Real uv against the local index."""
+
+import subprocess
+import sys
+
+import pytest
+
+from repros.harness.case import Package
+from repros.releases import pythons
+from repros.releases.cache import Entry
+from repros.releases.device import Device
+from repros.releases.environments import Environments, Options
+from repros.releases.uv import Untestable
+from tests.releases.opening import opened
+
+
+def contents(version, needs=(), **options):
+    with opened(version, needs, **options) as environment:
+        return dict(Entry(environment.path).distributions)
+
+
+def test_companions_are_of_the_releases_day_unless_the_user_named_them(index):
+    index.add("torch", "2.0.0", date="2023-01-01")
+    for name in ("numpy", "timm", "helper"):
+        index.add(name, "1.0", date="2022-01-01")
+        index.add(name, "2.0", date="2025-01-01", requires=["helper>=2"] * (name == "timm"))
+    index.add("diffusers", "1.0", date="2025-01-01")
+    needs = [Package("timm"), Package("diffusers")]
+    assert contents("2.0.0", needs) == {"torch": "2.0.0", "numpy": "1.0", "timm": "1.0"}
+    assert contents("2.0.0", needs, named=["timm"]) == {
+        "torch": "2.0.0",
+        "numpy": "1.0",
+        "timm": "2.0",
+        "helper": "2.0",
+    }
+
+
+def test_a_dated_pre_release_gets_its_own_companion(index):
+    for day in ("01", "02"):
+        version = f"2.9.0.dev202501{day}"
+        index.add("torch", version, date=f"2025-01-{day}")
+        index.add("torchvision", f"0.24.0.dev202501{day}", date=f"2025-01-{day}", requires=[f"torch=={version}"])
+    found = contents("2.9.0.dev20250101", [Package("torchvision")], pre=True)
+    assert found == {"torch": "2.9.0.dev20250101", "torchvision": "0.24.0.dev20250101"}
+
+
+def test_the_python_suits_the_companions_too(index):
+    uv = Environments(Options()).cache.uv
+    other = next((p for p in pythons.candidates(uv) if p.minor != sys.version_info[:2] and "/" in p.request), None)
+    if other is None:
+        pytest.skip("needs a second Python of 3.10 or later")
+    index.add("torch", "2.0.0")
+    index.add("torchvision", "0.15.0", tag=f"cp3{other.minor[1]}-none-any")
+    with opened("2.0.0", [Package("torchvision")]) as environment:
+        assert environment.python.startswith(f"3.{other.minor[1]}.")
+
+
+@pytest.mark.parametrize(
+    ("wheel", "cause"),
+    [
+        ({"source": None}, "does not install"),
+        ({"requires": ["absent"]}, "does not resolve"),
+        ({"tag": "cp27-none-any"}, "no Python at hand has a wheel"),
+        ({"source": "__version__ = '1.0'"}, "gives version 1.0, not 2.0.0"),
+        ({"source": "raise OSError('libcudnn.so')"}, "does not import: OSError: libcudnn.so"),
+        ({"source": "import os; os._exit(4)"}, "importing it crashed"),
+    ],
+)
+def test_a_release_that_cannot_be_used_is_untestable_with_its_cause(index, wheel, cause):
+    index.add("torch", "2.0.0", **wheel)
+    with pytest.raises(Untestable, match=cause):
+        contents("2.0.0")
+
+
+def test_a_release_with_no_kernel_for_the_gpu_does_not_fall_back(index):
+    index.add("torch", "2.0.0", "def ones(*shape, device): raise RuntimeError('no kernel image')")
+    assert contents("2.0.0") == {"torch": "2.0.0"}
+    with pytest.raises(Untestable, match="cannot run a kernel on this GPU: no kernel image"):
+        contents("2.0.0", device=Device("cuda", "a card"))
+
+
+def test_nothing_of_the_callers_leaks_in(index, cli, monkeypatch):
+    index.add("torch", "2.0.0")
+    monkeypatch.setenv("PYTHONPATH", str(cli.write("elsewhere/stray.py", "").parent))
+    look = "from importlib.util import find_spec as f; print([n for n in ('torch', 'stray', 'pytest') if f(n)])"
+    with opened("2.0.0") as environment:
+        assert subprocess.check_output(["python", "-c", look], env=environment.variables) == b"['torch']\n"
+    cli.write("torch/__init__.py", "")  # as in a checkout of PyTorch
+    with pytest.raises(Untestable, match="Run from another folder"):
+        contents("2.0.0")

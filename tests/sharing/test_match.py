@@ -1,0 +1,97 @@
+import json
+import textwrap
+
+import pytest
+
+from repros import files
+from repros.harness import Overwritten, Raises, catalog
+from repros.harness.signatures import IN_PLACE
+from repros.sharing.match import matches
+
+CASES = [found.case for found in catalog.built_in()]
+LOG = f"""\
+Traceback (most recent call last):
+  File "/home/é/train.py", line 9, in <module>
+RuntimeError: {IN_PLACE}: [torch.cuda.HalfTensor [2, 1024, 16, 7, 7]], which is output 0 of AsStridedBackward0, \
+is at version 2; expected version 0 instead. Hint: enable anomaly detection.
+"""
+
+
+def best(text):
+    return next((match.case.name for match in matches(text, CASES)), None)
+
+
+def wrapped(prefix="", suffix=""):
+    lines = [part for line in LOG.splitlines() for part in textwrap.wrap(line, 23, drop_whitespace=False)]
+    return "".join(f"{prefix}{line}{suffix}\n" for line in lines)
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        LOG.encode(),
+        LOG.encode("utf-16"),
+        LOG.encode("utf-16-be"),
+        LOG.encode("cp1252"),
+        wrapped().replace("\n", "\r\n").encode("utf-8-sig"),
+        wrapped("[rank3]: ").encode(),
+        wrapped("\x1b[1;31m[default0]:[rank12]:", "\x1b[0m").encode(),
+        wrapped("2026-01-02T03:04:05.678Z E   ").encode(),
+        wrapped("│ ", " │").encode(),
+        json.dumps({"stderr": wrapped()}).encode(),
+    ],
+    ids=["utf-8", "utf-16", "no mark", "cp1252", "crlf", "ranks", "colour", "pytest in ci", "boxed", "json"],
+)
+def test_a_log_matches_however_it_arrives(log):
+    assert best(files.decode(log)) == "uniformer-dpe"
+
+
+@pytest.mark.parametrize(
+    ("text", "case"),
+    [
+        ("[torch.cuda.FloatTensor [2048]] is at version 5; expected version 4", "poseguider-batchnorm"),
+        ("[torch.cuda.LongTensor [1, 128]] is at version 3; expected version 2", "poseguider-batchnorm"),
+        ("[torch.FloatTensor [1, 512, 4, 4]] is at version 2; expected version 1", "step-before-backward"),
+        (
+            "[torch.FloatTensor [256, 1]], which is output 0 of TBackward, is at version 2; expected version 1",
+            "step-before-backward",
+        ),
+        (
+            "[CUDABFloat16Type [8, 64, 7, 7]], which is output 0 of Relu, is at version 1; expected version 0",
+            "inplace-activation",
+        ),
+        ("UserWarning: None of the inputs have requires_grad=True. Gradients will be None", "frozen-checkpoint-input"),
+        ("AttributeError: 'Tensor' object has no attribute 'main_grad'", "hook-attributes"),
+        ("mark a variable ready only once", "ddp-ready-twice"),
+        ("AttributeError: 'NoneType' object has no attribute 'label'", None),
+        ("RuntimeError: CUDA out of memory", None),
+        ("the", None),
+    ],
+)
+def test_other_shapes_dtypes_and_devices(text, case):
+    assert best(text) == case
+
+
+@pytest.mark.parametrize("name", [case.name for case in CASES])
+def test_a_cases_real_error_finds_it_first(name, suite):
+    trial = catalog.select_variant(name)[0]
+    expected = trial.variant.expected_failure(trial.setup, suite.machine.device, suite.machine.packages)
+    if expected is None or not isinstance(expected.signature, Raises | Overwritten):
+        pytest.skip("it raises nothing on this release")
+    assert best(suite.run(trial).detail) == name
+
+
+def test_the_command_reads_standard_input(cli):
+    done = cli("list", "--match", "-", stdin=LOG.encode("utf-16"))
+    assert (done.returncode, done.stdout.split()[0]) == (0, "uniformer-dpe")
+
+
+@pytest.mark.parametrize(
+    ("stdin", "code", "message"),
+    [(b"all is well", 3, "No case matches"), (b"\n", 2, "no text to match"), (b"x" * (16 * 2**20 + 1), 2, "16 MiB")],
+    ids=["no match", "empty", "too large"],
+)
+def test_the_command_says_when_it_cannot_help(cli, stdin, code, message):
+    done = cli("list", "--match", "-", stdin=stdin)
+    assert done.returncode == code
+    assert message in done.stderr
