@@ -1,0 +1,3 @@
+rules:
+  self-repository:
+    disable: true # it asks for `uses: $/...`, which actionlint rejects
