@@ -9,7 +9,26 @@ import pytest
 from tests.releases.local_index import LocalIndex
 
 ROOT = Path(__file__).parent.parent
+PATIENCE = 300  # seconds
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # workers fill the cores already, and idle torch threads spin
+
+
+class Process(subprocess.Popen):
+    """A command that hangs fails its test, and does not stall the whole run."""
+
+    def communicate(self, input=None, timeout=PATIENCE):
+        try:
+            return super().communicate(input, timeout)
+        finally:
+            self.kill()
+
+    def __exit__(self, failed, *rest):
+        try:
+            if not failed:
+                self.wait(PATIENCE)
+        finally:
+            self.kill()
+            super().__exit__(failed, *rest)
 
 
 class Cli:
@@ -23,11 +42,11 @@ class Cli:
     def start(self, *arguments, before=(), **options):
         command = [sys.executable, *before, "-m", "repros", *map(str, arguments)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen(command, cwd=self.folder, env=self.variables, **pipes | options)
+        return Process(command, cwd=self.folder, env=self.variables, **pipes | options)
 
     def __call__(self, *arguments, stdin=b"", **options):
         process = self.start(*arguments, **options)
-        out, err = process.communicate(stdin, timeout=300)
+        out, err = process.communicate(stdin)
         return subprocess.CompletedProcess(process.args, process.returncode, out.decode(), err.decode())
 
     def write(self, name, text):

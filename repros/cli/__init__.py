@@ -13,6 +13,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if a parent had it ignored, every exit code would be lost
     try:
         if sys.argv[1:2] == ["explain"]:
             from repros.cli.explain import explain

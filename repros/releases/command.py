@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import re
 import shutil
-import signal
-import subprocess
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from repros import files
 from repros.errors import WrongCall
 from repros.exits import ending
+from repros.releases import processes
 from repros.releases.environments import Environment
 from repros.report.plain import one_line, printable
 
@@ -42,20 +36,6 @@ class Reading:
     @property
     def failed(self) -> bool:
         return self.state is not None and self.state.startswith("fails")
-
-
-def _end_all(process: subprocess.Popen[bytes], mark: str) -> None:
-    """torchrun's ranks leave the process group, so descendants are also found by what they inherited."""
-    doomed = []
-    with contextlib.suppress(psutil.Error):
-        doomed = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    marked = (p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("REPROS_PROBE") == mark)
-    for each in (*doomed, *marked):
-        with contextlib.suppress(psutil.Error):
-            each.kill()
-    process.wait()
 
 
 def _runs_another_python(program: Path) -> bool:
@@ -113,25 +93,13 @@ class Command:
         return found
 
     def _execute(self, environment: Environment, log: Path) -> int | None:
-        mark = uuid.uuid4().hex
+        arguments = [self._program(environment), *self.arguments[1:]]
+        variables = environment.variables | {"PYTHONUNBUFFERED": "1"}
         with log.open("wb") as output:
             try:
-                process = subprocess.Popen(
-                    [self._program(environment), *self.arguments[1:]],
-                    env=environment.variables | {"REPROS_PROBE": mark, "PYTHONUNBUFFERED": "1"},
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=subprocess.STDOUT,
-                    start_new_session=True,
-                )
+                return processes.run(arguments, variables, self.timeout, stdout=output, stderr=output)
             except OSError as error:
                 raise WrongCall(f"Cannot run {self.arguments[0]}: {error.strerror}. Check its first line.") from None
-        try:
-            return process.wait(self.timeout)
-        except subprocess.TimeoutExpired:
-            return None
-        finally:
-            _end_all(process, mark)
 
     def read(self, environment: Environment, log: Path) -> Reading:
         code = self._execute(environment, log)

@@ -6,8 +6,8 @@ import contextlib
 import hashlib
 import json
 import os
-import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from packaging.utils import canonicalize_name
 from repros import files, interpreters
 from repros.errors import WrongCall
 from repros.harness.case import Package
-from repros.releases import device, pythons, selection
+from repros.releases import device, processes, pythons, selection
 from repros.releases.cache import GB, Cache, Entry
 from repros.releases.index import Index, Release
 from repros.releases.index_settings import index_urls, redacted
@@ -94,16 +94,16 @@ def _estimate(recipe: Recipe, pins: Sequence[str]) -> int:
 def _look_inside(environment: Environment, recipe: Recipe, how: str) -> dict[str, Any]:
     command = interpreters.command(environment.executable, "repros.releases.inside")
     command += [how, *(anchor.release.pin for anchor in recipe.anchors)]
-    try:
-        done = subprocess.run(
-            command, env=environment.variables, capture_output=True, stdin=subprocess.DEVNULL, timeout=_CHECK_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        raise Untestable(f"importing it took over {_CHECK_SECONDS} s") from None
-    try:
-        found: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
-    except (IndexError, ValueError):
-        raise Untestable(f"importing it crashed ({done.returncode}): {files.decode(done.stderr)[-500:]}") from None
+    with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+        code = processes.run(command, environment.variables, _CHECK_SECONDS, stdout=stdout, stderr=stderr)
+        if code is None:
+            raise Untestable(f"importing it took over {_CHECK_SECONDS} s")
+        stdout.seek(0)
+        stderr.seek(0)
+        try:
+            found: dict[str, Any] = json.loads(stdout.read().splitlines()[-1])
+        except (IndexError, ValueError):
+            raise Untestable(f"importing it crashed ({code}): {files.decode(stderr.read())[-500:]}") from None
     if "problem" in found:
         raise Untestable(found["problem"])
     return found

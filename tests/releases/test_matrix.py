@@ -1,5 +1,6 @@
 import json
 import signal
+from functools import partial
 
 import pytest
 
@@ -51,3 +52,11 @@ def test_an_interrupted_run_keeps_its_results_and_resumes(index, repros, cli, ev
     ran.write_text("")
     repros("matrix", *arguments)  # a finished run is measured again
     assert ran.read_text().split() == ["2.0.0", "2.1.0"]
+
+
+def test_a_failure_is_seen_under_a_parent_that_ignores_its_children(index, cli):
+    index.add("torch", "2.0.0")
+    ignore = partial(signal.signal, signal.SIGCHLD, signal.SIG_IGN)
+    done = cli("matrix", "--torch", "latest", "--", "python", "-c", "raise SystemExit(7)", preexec_fn=ignore)
+    assert done.returncode == 1
+    assert "exited with code 7" in done.stdout
