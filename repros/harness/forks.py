@@ -22,6 +22,7 @@ from repros.exits import ending
 
 T = TypeVar("T")
 _TEARDOWN_SECONDS = 5.0
+_DYING_SECONDS = 1.0
 _LOG_BYTES = 8000
 
 
@@ -90,6 +91,7 @@ def run_forked(
     processes: list[BaseProcess] = []
     pipes: list[Connection] = []
     results: dict[int, T] = {}
+    decisive: list[T] = []
     try:
         for task, log in zip(tasks, logs, strict=True):
             log.touch()
@@ -106,17 +108,22 @@ def run_forked(
             if caller in ready:
                 raise SystemExit
             if not ready:
+                # A child of a dead rank can hold its pipe open.
+                for rank in (rank for rank in pending if not processes[rank].is_alive()):
+                    raise _death(rank, processes[rank], logs[rank])
+                if decisive:
+                    break
                 raise _hang(pending[0], processes[pending[0]], logs[pending[0]], timeout)
             for rank in (rank for rank in pending if pipes[rank] in ready):
                 try:
                     results[rank] = pickle.loads(pipes[rank].recv_bytes())
                 except (EOFError, OSError):
                     raise _death(rank, processes[rank], logs[rank]) from None
-            for result in filter(is_decisive, results.values()):
-                # A rank that dies makes its peers raise: the death is the cause.
-                for rank in (rank for rank in pending if not processes[rank].is_alive()):
-                    raise _death(rank, processes[rank], logs[rank])
-                return [result]
+            if decisive := list(filter(is_decisive, results.values())):
+                # A dying rank makes its peers raise before it is gone, and its death is the cause.
+                deadline = min(deadline, time.monotonic() + _DYING_SECONDS)
+        if decisive:
+            return decisive[:1]
         for pipe in pipes:
             with contextlib.suppress(OSError):
                 pipe.send_bytes(b"")

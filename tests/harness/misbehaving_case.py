@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import time
 from functools import partial
 from pathlib import Path
@@ -33,6 +34,12 @@ def train(run, how="", factor=1.0):
     second_rank = list(run.shards) == [1]
     if how == "crash" and second_rank:
         os.kill(os.getpid(), signal.SIGSEGV)
+    if how == "slow crash" and second_rank:  # its peer loses the connection well before it is gone
+        for connection in psutil.Process().net_connections():
+            if connection.status == "ESTABLISHED":
+                socket.socket(fileno=os.dup(connection.fd)).shutdown(socket.SHUT_RDWR)
+        time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGKILL)
     if how == "exit":
         os._exit(0)
     if how == "kill the worker":
@@ -100,6 +107,7 @@ CASE = Case(
         fix("diverging", "", partial(train, how="diverge"), [TWO_RANKS]),
         fix("broken-reference", "", train, [PLAIN], reference=partial(train, how="unrelated")),
         fix("crash", "", partial(train, how="crash"), [TWO_RANKS]),
+        fix("slow-crash", "", partial(train, how="slow crash"), [TWO_RANKS]),
         fix("exit", "", partial(train, how="exit"), [PLAIN]),
         fix("dead-worker", "", partial(train, how="kill the worker"), [PLAIN]),
         fix("hang", "", partial(train, how="hang"), [TWO_RANKS]),

@@ -35,6 +35,7 @@ def trial(variant):
         ("diverging", "ranks 0 and 1 disagree"),
         ("broken-reference", "a reference raised RuntimeError"),
         ("crash", "rank 1 was killed by SIGSEGV"),
+        ("slow-crash", "rank 1 was killed by SIGKILL"),
         ("exit", "rank 0 exited with code 0"),
     ],
 )
