@@ -6,7 +6,7 @@ import codecs
 import json
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -66,8 +66,8 @@ def _draft(path: Path) -> Path:
     return path.with_name(f".repros-{uuid.uuid4().hex}.tmp")
 
 
-def check_writable(*paths: Path | None) -> None:
-    """Refuse a bad output path now, not after the work."""
+def check_writable(*paths: Path | None, inputs: Collection[str | Path] = ()) -> None:
+    """Refuse an output path that is bad, or names one of `inputs`, now and not after the work."""
     for path in filter(None, paths):
         try:
             if path.exists() and not path.is_file():
@@ -79,12 +79,8 @@ def check_writable(*paths: Path | None) -> None:
             draft.unlink()
         except OSError as error:
             raise WrongCall(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
-
-
-def check_apart(output: Path | None, inputs: Iterable[str | Path]) -> None:
-    """Refuse an output path that names one of the command's own inputs."""
-    if output and os.path.isfile(output) and any(os.path.isfile(each) and output.samefile(each) for each in inputs):
-        raise WrongCall(f"Writing {output} would overwrite an input of this command. Choose another path.")
+        if path.is_file() and any(os.path.isfile(each) and path.samefile(each) for each in inputs):
+            raise WrongCall(f"Writing {path} would overwrite an input of this command. Choose another path.")
 
 
 def write_text(path: Path, text: str) -> None:

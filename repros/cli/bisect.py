@@ -101,8 +101,7 @@ def bisect(
     oldest = _oldest(package, trials)
     if torch and package == "torch":
         raise WrongCall("--torch holds torch fixed while --package is bisected. For torch, use --old and --new.")
-    files.check_writable(json)
-    files.check_apart(json, command.arguments if command else [trials[0].path])
+    files.check_writable(json, inputs=command.arguments if command else [trials[0].path])
 
     def save(finding: Finding) -> None:
         if json:

@@ -80,6 +80,5 @@ def export(
     if output is None:
         sys.stdout.buffer.write(script(trial).encode())
         return
-    files.check_writable(output)
-    files.check_apart(output, [trial.path])
+    files.check_writable(output, inputs=[trial.path])
     files.write_text(output, script(trial))

@@ -79,8 +79,7 @@ def _has_terminal() -> bool:
 def explain(arguments: Sequence[str]) -> int:
     json, target = _parse(arguments)
     _check_target(target)
-    files.check_writable(json)
-    files.check_apart(json, target)
+    files.check_writable(json, inputs=target)
     require_torch(installed("torch"))
     with spool.opened() as folder:
         code = _supervise([*interpreters.command(sys.executable, "repros.explainer.script"), str(folder), *target])
@@ -88,7 +87,7 @@ def explain(arguments: Sequence[str]) -> int:
             if news.findings or (not everything.findings and os.environ.get("LOCAL_RANK", "0") == "0"):
                 print(f"\n{news}", file=sys.stderr, flush=True)
             if json:
-                files.write_json(json, {"findings": everything.findings, "notes": everything.notes})
+                spool.save(json, everything)
     if everything.findings:
         return 1
     if code < 0:  # die of the same signal

@@ -41,8 +41,7 @@ def matrix(
 
     command = options.command_in(context, bool(selectors), match, timeout)
     trials = [] if command else catalog.select(selectors or (), size.value, setup)
-    files.check_writable(json)
-    files.check_apart(json, command.arguments if command else {trial.path for trial in trials})
+    files.check_writable(json, inputs=command.arguments if command else {trial.path for trial in trials})
     saved_at = 0.0
 
     def on_progress(batch: Batch) -> None:

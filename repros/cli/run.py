@@ -28,8 +28,7 @@ def run(
     from repros.report import result_file, terminal
 
     trials = catalog.select(selectors or (), size.value, setup)
-    files.check_writable(json)
-    files.check_apart(json, {trial.path for trial in trials})
+    files.check_writable(json, inputs={trial.path for trial in trials})
     with Suite(device.value, timeout=timeout or DEFAULT_TIMEOUT) as suite, status() as show:
         show("importing torch")
         batch = Batch.on(suite.machine)

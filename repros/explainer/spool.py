@@ -15,12 +15,15 @@ from repros import files
 from repros.explainer.findings import Explanation, identity
 
 
+def save(path: Path, explanation: Explanation) -> None:
+    files.write_json(path, {"findings": explanation.findings, "notes": explanation.notes})
+
+
 def writer(folder: Path) -> Callable[[Explanation], None]:
     name = uuid.uuid4().hex
 
     def write(explanation: Explanation) -> None:
-        fields = {"findings": explanation.findings, "notes": explanation.notes}
-        files.write_json(folder / f"{name}-{os.getpid()}.json", fields)  # a fork inherits this writer
+        save(folder / f"{name}-{os.getpid()}.json", explanation)  # a fork inherits this writer
 
     return write
 
