@@ -51,6 +51,11 @@ class Result:
         return self.outcome not in (self.expected, "skipped")
 
     @property
+    def status(self) -> str:
+        """What a report shows: a surprise outranks the outcome."""
+        return "surprise" if self.surprise else self.outcome
+
+    @property
     def name(self) -> str:
         return f"{self.case}:{self.variant} [{self.setup.id}]"
 

@@ -71,7 +71,7 @@ def count(number: int, noun: str) -> str:
 
 
 def tally(results: Sequence[Result]) -> str:
-    outcomes = Counter("surprise" if result.surprise else result.outcome for result in results)
+    outcomes = Counter(result.status for result in results)
     parts = [f"{outcomes[name]} {name}" for name in ("reproduced", "clean", "skipped") if outcomes[name]]
     return ", ".join([*parts, count(outcomes["surprise"], "surprise")])
 

@@ -29,7 +29,7 @@ def table(*headings: str) -> Table:
 
 
 def print_result(console: Console, result: Result) -> None:
-    status = "surprise" if result.surprise else result.outcome
+    status = result.status
     detail = result.detail.rpartition("inplace operation: ")[2].partition(" Hint:")[0]
     line = Text.assemble((f"{status:<11}", STYLES[status]), one_line(result.name), (f" {one_line(detail, 160)}", "dim"))
     console.print(line, soft_wrap=True)
