@@ -9,10 +9,7 @@ import torch
 from torch import Tensor
 
 from repros.harness.evidence import Evidence
-
-# A bias ahead of BatchNorm has a true gradient of zero, so its own norm is no yardstick.
-# No tensor is measured against less than this share of the whole gradient's norm.
-FLOOR = 1e-2
+from repros.harness.setups import FLOOR
 
 
 def _norm(tensor: Tensor) -> float:

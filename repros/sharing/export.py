@@ -14,7 +14,7 @@ from repros.errors import WrongCall
 from repros.harness import catalog
 from repros.harness.case import Training, Trial
 from repros.harness.declaration import Named
-from repros.harness.setups import TOLERANCE, Setup
+from repros.harness.setups import FLOOR, TOLERANCE, Setup
 from repros.harness.signatures import Overwritten, Raises
 from repros.harness.source import Source, used_by
 from repros.report.plain import one_line
@@ -81,7 +81,7 @@ right = Run(Setup(**dict(vars(SETUP), ranks=0, checkpoint="none")), device, rang
 {reference}
 pairs = zip(run.models.named_parameters(), right.models.parameters())
 checks = [(f"gradient of {{name}}", p.grad, q.grad) for (name, p), q in pairs if q.grad is not None]
-floor = 0.01 * sum(wanted.float().norm() ** 2 for _, _, wanted in checks) ** 0.5
+floor = {floor} * sum(wanted.float().norm() ** 2 for _, _, wanted in checks) ** 0.5
 checks += [(key[0], run.notes.get(key), wanted) for key, wanted in right.notes.items() if key[1] == rank]
 for name, seen, wanted in checks:
     if torch.is_tensor(seen):
@@ -103,7 +103,9 @@ def _launcher(trial: Trial, compares: bool) -> str:
     training = f"run = Run(SETUP, device, [rank])\n{_call(trial.variant.train, 'run')}\n"
     body = _DEVICE + (_JOIN + training + _LEAVE if setup.ranks else training)
     if compares:
-        body += _COMPARE.format(reference=_call(trial.reference, "right"), tolerance=TOLERANCE[setup.dtype])
+        body += _COMPARE.format(
+            reference=_call(trial.reference, "right"), floor=FLOOR, tolerance=TOLERANCE[setup.dtype]
+        )
     verdict = "matches the reference" if compares else "no error"
     body += f'print(f"torch {{torch.__version__}} on {{device}}: {verdict}")'
     parts = [
