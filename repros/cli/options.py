@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from enum import Enum
 from pathlib import Path
@@ -29,7 +28,7 @@ class Sizes(str, Enum):
 
 
 def _positive(value: float | None) -> float | None:
-    if value is not None and not (0 < value <= 1e6 and math.isfinite(value)):
+    if value is not None and not 0 < value <= 1e6:  # NaN fails this too
         raise typer.BadParameter("give a number above 0 and up to a million")
     return value
 

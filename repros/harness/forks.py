@@ -63,7 +63,7 @@ def _death(rank: int, process: BaseProcess, log: Path) -> Lost:
 
 
 def _hang(rank: int, process: BaseProcess, log: Path, timeout: float) -> Lost:
-    if process.pid and process.is_alive():
+    if process.pid:
         os.kill(process.pid, signal.SIGUSR1)
     time.sleep(0.2)  # for the stack to reach the log
     message = f"rank {rank} timed out after {timeout:g} s; raise --timeout if it was only slow"
