@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from repros import catalog
 from repros.errors import ReprosError
-from repros.harness import catalog
-from repros.harness.placement import worker_count
-from repros.harness.results import Batch, Machine
+from repros.execution.machine import Machine
+from repros.execution.placement import worker_count
 from repros.harness.setups import DEVICES, SIZES
-from repros.harness.suite import DEFAULT_TIMEOUT, Suite
+from repros.results import Batch
+from repros.suite import DEFAULT_TIMEOUT, Suite
 
 pytest_plugins = ["tests.case_plugin"]
 

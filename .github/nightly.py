@@ -14,13 +14,12 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from repros import files
+from repros import catalog, files
 from repros.errors import ReprosError
-from repros.harness import catalog
-from repros.harness.results import Batch, Result, exit_code
 from repros.releases.environments import Environments, Options
 from repros.releases.index import public_version
 from repros.report import grid, markdown, page, result_file
+from repros.results import Batch, Result, exit_code
 
 NIGHTLY = "torch-nightly"
 MOST_BISECTIONS = 4  # one upstream change often surprises many variants

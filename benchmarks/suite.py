@@ -7,8 +7,8 @@ import tempfile
 
 from measure import REPROS, ROOT, Table, call, command_medians, medians, peak_memory, seconds
 
-from repros.harness import catalog
-from repros.harness.suite import Suite
+from repros import catalog
+from repros.suite import Suite
 
 REPORTS = ["poseguider-batchnorm", "uniformer-dpe", "flux2-checkpoint", "hook-attributes"]
 IMPORT = "import torch, torchvision, timm; from diffusers import Flux2Transformer2DModel"

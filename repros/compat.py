@@ -12,7 +12,7 @@ import torch
 import torch.utils.checkpoint
 from torch.nn.parallel import DistributedDataParallel
 
-from repros.harness.signatures import IN_PLACE
+from repros.messages import IN_PLACE
 from repros.versions import within
 
 

@@ -4,10 +4,9 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from repros import files
+from repros import catalog, files
 from repros.errors import WrongCall
 from repros.explainer.findings import Explanation, describe
-from repros.harness import catalog
 from repros.versions import OLDEST_TORCH_TO_EXPLAIN, within
 
 RECORD = pytest.StashKey[dict]()

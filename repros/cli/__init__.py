@@ -6,7 +6,7 @@ import signal
 import sys
 
 from repros.errors import ReprosError
-from repros.report.plain import printable
+from repros.text import printable
 
 
 def main() -> None:

@@ -13,12 +13,12 @@ from repros.errors import WrongCall
 from repros.versions import OLDEST_TORCH, installed, release
 
 if TYPE_CHECKING:
-    from repros.harness.case import Trial
+    from repros.catalog.trial import Trial
     from repros.releases.bisect import Bisection
 
 
 def _trials(selector: str | None, size: str, setup: str | None) -> list[Trial]:
-    from repros.harness import catalog
+    from repros import catalog
 
     if selector is None:
         raise WrongCall("Name a case, or give a command after `--`, such as `-- python train.py`.")
@@ -38,7 +38,7 @@ def _oldest(package: str, trials: list[Trial]) -> str | None:
 
 def _describe(job: Bisection, timeout: float | None) -> tuple[str, str]:
     """The subject's name, and the command that repeats the bisection."""
-    from repros.harness import catalog
+    from repros import catalog
     from repros.releases.command import Command
 
     first, last, device = job.releases[0], job.releases[-1], job.environments.device.type
@@ -86,14 +86,14 @@ def bisect(
 
     from repros import files
     from repros.cli.screen import out, status
-    from repros.harness.suite import DEFAULT_TIMEOUT
     from repros.releases import selection
     from repros.releases.bisect import Bisection, Finding, Variant
     from repros.releases.environments import Environments, Options
     from repros.releases.paragraph import paragraph
     from repros.report.grid import count
-    from repros.report.plain import one_line
     from repros.report.terminal import say
+    from repros.suite import DEFAULT_TIMEOUT
+    from repros.text import one_line
 
     package = canonicalize_name(package)
     command = options.command_in(context, selector is not None, match, timeout)

@@ -22,10 +22,9 @@ def list_cases(
     """List the cases, or those that fail with a given message."""
     import os
 
-    from repros import files
+    from repros import catalog, files
     from repros.cli.screen import out
     from repros.errors import NoAnswer, WrongCall
-    from repros.harness import catalog
     from repros.report import case_text
     from repros.sharing.match import SIZE_LIMIT, matches
 
@@ -45,8 +44,8 @@ def list_cases(
 
 def show(case: Selector) -> None:
     """Show a case's report, cause, faulty lines, fixes and affected versions."""
+    from repros import catalog
     from repros.cli.screen import out
-    from repros.harness import catalog
     from repros.report import case_text
 
     case_text.print_case(out, *catalog.find(case))
@@ -72,8 +71,7 @@ def export(
     ] = None,
 ) -> None:
     """Write one variant as a standalone script for a bug report."""
-    from repros import files
-    from repros.harness import catalog
+    from repros import catalog, files
     from repros.sharing.export import script
 
     trial = catalog.select_variant(case, size.value, setup)[0]

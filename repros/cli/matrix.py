@@ -30,14 +30,13 @@ def matrix(
     cache_gb: options.CacheGb = None,
 ) -> None:
     """Run cases, or a command after `--`, on several torch releases."""
-    from repros import files
+    from repros import catalog, files
     from repros.cli.screen import out, status
-    from repros.harness import catalog
-    from repros.harness.results import Batch, exit_code
-    from repros.harness.suite import DEFAULT_TIMEOUT
     from repros.releases.environments import Environments, Options
     from repros.releases.matrix import UNFINISHED, Matrix
     from repros.report import grid, result_file, terminal
+    from repros.results import Batch, exit_code
+    from repros.suite import DEFAULT_TIMEOUT
 
     command = options.command_in(context, bool(selectors), match, timeout)
     trials = [] if command else catalog.select(selectors or (), size.value, setup)
@@ -80,9 +79,9 @@ def report(
     from repros import files
     from repros.cli.screen import out
     from repros.errors import WrongCall
-    from repros.harness.results import exit_code
     from repros.report import grid, page, result_file, terminal
     from repros.report import markdown as markdown_report
+    from repros.results import exit_code
 
     taken = {path.resolve() for path in paths}
     for output in filter(None, (markdown, html)):

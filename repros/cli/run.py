@@ -19,13 +19,12 @@ def run(
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show every setup.")] = False,
 ) -> None:
     """Reproduce the failures and verify their fixes on the installed torch."""
-    from repros import files
+    from repros import catalog, files
     from repros.cli.screen import out, status
     from repros.errors import NoAnswer
-    from repros.harness import catalog
-    from repros.harness.results import Batch, exit_code
-    from repros.harness.suite import DEFAULT_TIMEOUT, Suite
     from repros.report import result_file, terminal
+    from repros.results import Batch, exit_code
+    from repros.suite import DEFAULT_TIMEOUT, Suite
 
     trials = catalog.select(selectors or (), size.value, setup)
     files.check_writable(json, inputs={trial.path for trial in trials})

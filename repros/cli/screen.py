@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.text import Text
 
-from repros.report.plain import one_line
 from repros.report.terminal import say
+from repros.text import one_line
 
 out = Console(highlight=False)
 err = Console(highlight=False, stderr=True)

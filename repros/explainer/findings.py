@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from repros.report.plain import printable
+from repros.text import printable
 
 Finding = dict[str, Any]
 _PLACES = {"saved": "saved at", "write": "written at", "checkpoint": "checkpoint", "lookup": "looked up"}

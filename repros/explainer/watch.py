@@ -17,7 +17,7 @@ from repros.explainer.hooks import Hooks
 from repros.explainer.modes import Modes
 from repros.explainer.reentrant import Reentrant
 from repros.explainer.state import State, in_backward
-from repros.harness.signatures import IN_PLACE
+from repros.messages import IN_PLACE
 
 
 class Watch:

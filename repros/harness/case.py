@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 from repros.harness.setups import CHECKPOINTS, DTYPES, Setup
 from repros.harness.signatures import Signature
@@ -126,21 +125,3 @@ class Case:
 
     def variant(self, name: str) -> Variant:
         return next(variant for variant in self.variants if variant.name == name)
-
-
-@dataclass(frozen=True)
-class Trial:
-    """One variant in one setup: the unit that gets a verdict."""
-
-    path: Path
-    case: Case
-    variant: Variant
-    setup: Setup
-
-    @property
-    def id(self) -> str:
-        return f"{self.variant.role}-{self.variant.name}-{self.setup.id}"
-
-    @property
-    def reference(self) -> Training:
-        return self.variant.reference or self.case.reference

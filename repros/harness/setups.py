@@ -9,14 +9,6 @@ CHECKPOINTS = ("none", "reentrant", "non-reentrant")
 SIZES = ("small", "reported")
 DEVICES = ("auto", "cpu", "cuda")
 
-# The relative L2 error allowed per tensor. In half precision that is about two units in the last place.
-TOLERANCE = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 2e-2}
-# Against float64, the rounding of the whole forward counts too.
-TOLERANCE_FP64 = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
-# A bias ahead of BatchNorm has a true gradient of zero, so its own norm is no yardstick.
-# No tensor is measured against less than this share of the whole gradient's norm.
-FLOOR = 1e-2
-
 
 @dataclass(frozen=True)
 class Setup:

@@ -6,8 +6,6 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-IN_PLACE = "one of the variables needed for gradient computation has been modified by an inplace operation"
-
 # Written for text with its white space removed, so that it also reads a wrapped log.
 _VERSION_ERROR = re.compile(
     r"\[(?P<type>[\w.]{1,60})\[(?P<shape>[\d,]{0,200})\]\]"

@@ -12,8 +12,8 @@ from pathlib import Path
 from packaging.version import Version
 
 from repros import files
+from repros.catalog.trial import Trial
 from repros.errors import NoAnswer
-from repros.harness.case import Trial
 from repros.releases.command import Command, Reading
 from repros.releases.environments import Environment, Environments
 from repros.releases.index import Release

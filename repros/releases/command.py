@@ -13,7 +13,7 @@ from repros.errors import WrongCall
 from repros.exits import ending
 from repros.releases import processes
 from repros.releases.environments import Environment
-from repros.report.plain import one_line, printable
+from repros.text import one_line, printable
 
 DEFAULT_TIMEOUT = 1800.0
 OUTPUT_LIMIT = 16 * files.MIB  # from the end; the log keeps everything

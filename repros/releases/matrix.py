@@ -11,18 +11,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import repros
-from repros import files
+from repros import catalog, files
+from repros.catalog.trial import Trial
 from repros.errors import NoAnswer, WrongCall
-from repros.harness import catalog
-from repros.harness.case import Package, Trial
-from repros.harness.results import Batch, Result
+from repros.harness.case import Package
 from repros.harness.setups import PLAIN
-from repros.harness.suite import Suite
 from repros.releases.command import Command
 from repros.releases.environments import Environment, Environments, digest
 from repros.releases.index import Release
 from repros.releases.index_settings import redacted
 from repros.report import result_file
+from repros.results import Batch, Result
+from repros.suite import Suite
 
 UNFINISHED = "the run stopped before it finished this release. Run the same command again to resume."
 

@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
+from repros.catalog import CaseFile
 from repros.harness.case import Case, Variant
-from repros.harness.catalog import CaseFile
-from repros.report.plain import one_line
 from repros.report.terminal import say, table
+from repros.text import one_line
 
 _HEADINGS = {"failure": "Failures", "fix": "Fixes", "control": "Controls"}
 

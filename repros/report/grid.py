@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from packaging.version import InvalidVersion, Version
 
-from repros.harness.results import Batch, Result
+from repros.results import Batch, Result
 
 SYMBOLS = {"surprise": "!", "reproduced": "●", "clean": "○", "skipped": "-", "untested": "?"}
 LEGEND = "  ".join(f"{symbol} {status}" for status, symbol in SYMBOLS.items())

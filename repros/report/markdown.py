@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from repros.report.grid import LEGEND, Grid
-from repros.report.plain import one_line, printable
+from repros.text import one_line, printable
 
 # GitHub drops a job summary over 1 MiB.
 MOST_SURPRISES = 50

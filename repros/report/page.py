@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from repros.report.grid import SYMBOLS, Grid
-from repros.report.plain import printable
+from repros.text import printable
 
 
 def render(grid: Grid) -> str:

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from repros import files
 from repros.errors import WrongCall
-from repros.harness.results import OUTCOMES, Batch, Result
 from repros.harness.setups import Setup
+from repros.results import OUTCOMES, Batch, Result
 
 SIZE_LIMIT = 64 * files.MIB
 _JSON_TYPES: dict[str, Any] = {"str": str, "int": int, "float": (int, float), "bool": bool, "list": list, "dict": dict}

@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from repros.harness.results import Result
 from repros.report.grid import LEGEND, Grid, tally
-from repros.report.plain import one_line, printable
+from repros.results import Result
+from repros.text import one_line, printable
 
 STYLES = {"surprise": "bold red", "reproduced": "yellow", "clean": "green", "skipped": "dim", "untested": "magenta"}
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from repros.catalog.source import Source, defined_by, used_by
 from repros.errors import WrongCall
-from repros.harness.source import Source, defined_by, used_by
 
 
 def lines_of(statement: ast.stmt) -> range:

@@ -10,15 +10,17 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+from repros import catalog
+from repros.catalog.declaration import Named
+from repros.catalog.source import Source, used_by
+from repros.catalog.trial import Trial
 from repros.errors import WrongCall
-from repros.harness import catalog
-from repros.harness.case import Training, Trial
-from repros.harness.declaration import Named
-from repros.harness.setups import FLOOR, TOLERANCE, Setup
+from repros.harness.case import Training
+from repros.harness.setups import Setup
 from repros.harness.signatures import Overwritten, Raises
-from repros.harness.source import Source, used_by
-from repros.report.plain import one_line
+from repros.judging.tolerances import FLOOR, TOLERANCE
 from repros.sharing.excerpt import Excerpt, lines_of, module_source
+from repros.text import one_line
 
 _RUN = "repros.harness.run"
 _OWN_NAMES = frozenset({"SETUP", "Setup", "one_rank"})

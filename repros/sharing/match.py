@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from repros import files
 from repros.harness.case import Case, Variant
-from repros.harness.signatures import IN_PLACE, NoGradient, Overwritten, Raises, Signature
-from repros.report.plain import printable
+from repros.harness.signatures import NoGradient, Overwritten, Raises, Signature
+from repros.messages import IN_PLACE
+from repros.text import printable
 
 SIZE_LIMIT = 16 * files.MIB
 _SHORTEST_PHRASE = 20

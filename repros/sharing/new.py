@@ -5,9 +5,8 @@ from __future__ import annotations
 import importlib.util
 from pathlib import Path
 
-from repros import files
+from repros import catalog, files
 from repros.errors import WrongCall
-from repros.harness import catalog
 from repros.harness.case import NAME
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from repros.harness import catalog
+from repros import catalog
 
 ROOT = Path(__file__).parent.parent.parent
 

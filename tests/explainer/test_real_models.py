@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from repros.harness import catalog
+from repros import catalog
 
 TRIALS = [
     t for t in catalog.select([str(Path(__file__).with_name("real_models_case.py"))]) if t.variant.role == "control"

@@ -2,8 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from repros import catalog
+from repros.catalog import declaration
 from repros.errors import WrongCall
-from repros.harness import catalog, declaration
 from repros.versions import within
 
 CASES = catalog.built_in()

@@ -10,13 +10,15 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.autograd.graph import saved_tensors_hooks
 
-from repros.harness import FP16, FULL, catalog, declaration
-from repros.harness.evidence import Raised
-from repros.harness.placement import GIB, Placement, place, worker_count
+from repros import catalog
+from repros.catalog import declaration
+from repros.execution.placement import GIB, Placement, place, worker_count
+from repros.harness import FP16, FULL
 from repros.harness.run import Run
-from repros.harness.signatures import IN_PLACE
-from repros.harness.suite import Suite
-from repros.harness.verdict import is_raised_by
+from repros.judging.evidence import Raised
+from repros.judging.verdict import is_raised_by
+from repros.messages import IN_PLACE
+from repros.suite import Suite
 
 
 @pytest.mark.parametrize(

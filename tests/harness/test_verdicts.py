@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from repros.harness import catalog
-from repros.harness.suite import Suite
+from repros import catalog
+from repros.suite import Suite
 
 CASE = str(Path(__file__).with_name("misbehaving_case.py"))
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from repros.harness import catalog
+from repros import catalog
 
 PASS, FAIL, SKIP = "pass", "raise RuntimeError('the real fault')", "raise SystemExit(125)"
 OTHER = "raise ImportError('something else')"

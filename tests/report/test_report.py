@@ -10,8 +10,8 @@ from rich.console import Console
 
 from repros.errors import WrongCall
 from repros.harness import PLAIN
-from repros.harness.results import Batch, Result
 from repros.report import grid, markdown, page, result_file, terminal
+from repros.results import Batch, Result
 
 STORED = Path(__file__).with_name("format-1.json")
 HOSTILE = "<script>x</script> | \\| ``` [link](http://a.example) [bold red]@team\x1b[2J\n# heading\n````"

@@ -5,10 +5,11 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
+from repros import catalog
 from repros.errors import WrongCall
-from repros.harness import Overwritten, Raises, catalog
-from repros.harness.evidence import Raised
-from repros.harness.verdict import is_raised_by
+from repros.harness import Overwritten, Raises
+from repros.judging.evidence import Raised
+from repros.judging.verdict import is_raised_by
 from repros.sharing.export import script
 
 # A fork of a process that has imported torch, in which this project cannot be imported.

@@ -3,9 +3,9 @@ import textwrap
 
 import pytest
 
-from repros import files
-from repros.harness import Overwritten, Raises, catalog
-from repros.harness.signatures import IN_PLACE
+from repros import catalog, files
+from repros.harness import Overwritten, Raises
+from repros.messages import IN_PLACE
 from repros.sharing.match import matches
 
 CASES = [found.case for found in catalog.built_in()]

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from repros import compat
-from repros.harness import catalog, declaration
-from repros.harness.case import Trial
-from repros.harness.evidence import Evidence, Raised, gather, gather_alone
-from repros.harness.placement import Placement
+from repros import catalog, compat
+from repros.catalog import declaration
+from repros.catalog.trial import Trial
+from repros.execution.placement import Placement
 from repros.harness.signatures import WrongValues
-from repros.harness.verdict import References
+from repros.judging.evidence import Evidence, Raised, gather, gather_alone
+from repros.judging.verdict import References
 
 Observer = Callable[[], contextlib.AbstractContextManager[list[dict[str, Any]]]]
 

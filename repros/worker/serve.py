@@ -1,6 +1,6 @@
 """The process that imports torch once and forks every rank. It never touches CUDA itself.
 
-It may run in another release's environment, so it talks to `harness.suite` in JSON over a socket.
+It may run in another release's environment, so it talks to `repros.suite` in JSON over a socket.
 """
 
 from __future__ import annotations
@@ -23,15 +23,14 @@ gc.disable()  # before torch: collecting during its import finds little, and tak
 
 import torch
 
-from repros import explain
-from repros.harness import catalog
-from repros.harness.case import Trial
-from repros.harness.forks import Lost, run_forked
-from repros.harness.probe import probe
-from repros.harness.rank import Observer
-from repros.harness.results import Machine
+from repros import catalog, explain
+from repros.catalog.trial import Trial
+from repros.execution.forks import Lost, run_forked
+from repros.execution.machine import Machine
+from repros.execution.probe import probe
 from repros.harness.setups import Setup
-from repros.harness.trial import run_trial
+from repros.worker.rank import Observer
+from repros.worker.trial import run_trial
 
 _PROBE_SECONDS = 300
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from repros.harness import compare
-from repros.harness.evidence import Evidence, Raised
-from repros.harness.setups import TOLERANCE, TOLERANCE_FP64, Setup
-from repros.harness.signatures import IN_PLACE, NoGradient, Notes, Overwritten, Raises, Signature, WrongValues
+from repros.harness.setups import Setup
+from repros.harness.signatures import NoGradient, Notes, Overwritten, Raises, Signature, WrongValues
+from repros.judging import compare
+from repros.judging.evidence import Evidence, Raised
+from repros.judging.tolerances import TOLERANCE, TOLERANCE_FP64
+from repros.messages import IN_PLACE
 
 
 @dataclass(frozen=True)

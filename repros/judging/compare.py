@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from repros.harness.evidence import Evidence
-from repros.harness.setups import FLOOR
+from repros.judging.evidence import Evidence
+from repros.judging.tolerances import FLOOR
 
 
 def _norm(tensor: Tensor) -> float:

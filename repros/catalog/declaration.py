@@ -10,9 +10,9 @@ import types
 from dataclasses import dataclass
 from typing import Any
 
+from repros.catalog.source import Source, defined_by, used_by
 from repros.errors import WrongCall
 from repros.harness.case import Case
-from repros.harness.source import Source, defined_by, used_by
 
 
 @dataclass(frozen=True)

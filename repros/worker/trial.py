@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from repros import compat
-from repros.harness.case import Trial
-from repros.harness.forks import Lost, run_forked
-from repros.harness.placement import place
-from repros.harness.rank import Observer, Report, leave_group, run_rank
-from repros.harness.results import Machine, Result
-from repros.harness.verdict import Verdict, is_raised_by, judge
+from repros.catalog.trial import Trial
+from repros.execution.forks import Lost, run_forked
+from repros.execution.machine import Machine
+from repros.execution.placement import place
+from repros.judging.verdict import Verdict, is_raised_by, judge
+from repros.results import Result
 from repros.versions import installed, within
+from repros.worker.rank import Observer, Report, leave_group, run_rank
 
 
 def _skip_reason(trial: Trial, machine: Machine, packages: Mapping[str, str]) -> str | None:

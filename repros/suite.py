@@ -17,10 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from repros import files, interpreters
+from repros.catalog import arguments_for
+from repros.catalog.trial import Trial
 from repros.errors import NoAnswer
-from repros.harness.case import Trial
-from repros.harness.catalog import arguments_for
-from repros.harness.results import Machine, Result
+from repros.execution.machine import Machine
+from repros.results import Result
 
 DEFAULT_TIMEOUT = 120.0
 _IMPORT_SECONDS = 600.0  # a first import compiles torch, perhaps from a network disk
@@ -40,7 +41,7 @@ class _Worker:
         self.connection, theirs = Pipe()
         with theirs, (self.folder / "worker.log").open("wb") as log:
             self.process = subprocess.Popen(
-                [*interpreters.command(python, "repros.worker"), str(theirs.fileno()), str(self.folder)],
+                [*interpreters.command(python, "repros.worker.serve"), str(theirs.fileno()), str(self.folder)],
                 env={**variables, **_WORKER_VARIABLES},
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -6,7 +6,7 @@ import platform
 
 import torch
 
-from repros.harness.results import Machine
+from repros.execution.machine import Machine
 from repros.versions import OLDEST_TORCH, installed, within
 
 LIBRARIES = ("torchvision", "timm", "diffusers")

@@ -16,7 +16,7 @@ from repros.harness.case import Training
 from repros.harness.run import Run
 from repros.harness.setups import Setup
 
-_HARNESS = str(Path(__file__).parent)
+_OURS = tuple(str(Path(__file__).parents[1] / room) for room in ("catalog", "harness", "judging", "worker"))
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Raised:
     @classmethod
     def of(cls, error: BaseException) -> Raised:
         report = traceback.TracebackException.from_exception(error)
-        report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_HARNESS)]
+        report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_OURS)]
         return cls(tuple(base.__name__ for base in type(error).__mro__), str(error), "".join(report.format()))
 
     def __str__(self) -> str:

@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
+from repros.catalog.declaration import declared
+from repros.catalog.source import Source
+from repros.catalog.trial import Trial
 from repros.errors import WrongCall
-from repros.harness.case import Case, Trial
-from repros.harness.declaration import declared
-from repros.harness.source import Source
+from repros.harness.case import Case
 
 CASES = Path(__file__).resolve().parent.parent / "cases"
 _MARK = re.compile(r"#\s*(SAVED|FAULT)\b")
