@@ -11,10 +11,9 @@ import pytest
 from repros import catalog
 from repros.errors import ReprosError
 from repros.execution.machine import Machine
-from repros.execution.placement import worker_count
 from repros.harness.setups import DEVICES, SIZES
 from repros.results import Batch
-from repros.suite import DEFAULT_TIMEOUT, Suite
+from repros.suite import DEFAULT_TIMEOUT, PROCESSES, Suite
 
 pytest_plugins = ["tests.case_plugin"]
 
@@ -23,6 +22,7 @@ def pytest_addoption(parser):
     add = parser.getgroup("repros").addoption
     add("--device", choices=DEVICES, default="auto", help="auto takes CUDA when there is a GPU")
     add("--size", choices=SIZES, default="small", help="reported uses the reports' own tensor sizes")
+    add("--processes", choices=PROCESSES, default="auto", help="as for `repros run`")
     add("--explain", action="store_true", help="print what `repros explain` finds in each case test")
     add("--json", type=Path, metavar="FILE", help="write the cases' results for `repros report`")
     add("--setup-timeout", type=float, default=DEFAULT_TIMEOUT, metavar="SECONDS", help="limit for one setup")
@@ -73,6 +73,7 @@ def suite_of(config):
             suite = Suite(
                 given.device,
                 timeout=given.setup_timeout,
+                processes=given.processes,
                 slot=int(handed.get("workerid", "gw0").removeprefix("gw")),
                 python=target.python,
                 variables=target.variables,
@@ -98,23 +99,11 @@ def pytest_report_header(config):
     return None if config.option.collectonly else f"repros: {suite_of(config).machine}"
 
 
-def host_memory():
-    """Free memory, or a container's limit if that is less."""
-    import psutil
-
-    limits = [psutil.virtual_memory().available]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
-
-
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers(config):
     if os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
         return None  # xdist reads it
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return worker_count(cores, host_memory(), suite_of(config).machine.free_gpu_memory)
+    return suite_of(config).machine.room_for_workers()
 
 
 @pytest.hookimpl(optionalhook=True)

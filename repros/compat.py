@@ -49,6 +49,16 @@ def make_exact() -> None:
     torch.backends.cuda.matmul.allow_tf32 = False
 
 
+def gpu_count() -> int:
+    """As CUDA counts them once started. `device_count` may ask NVML, which counts too many under MIG."""
+    return int(torch._C._cuda_getDeviceCount()) if torch.cuda.is_available() else 0
+
+
+def process_group_count() -> int:
+    """How many exist now. The public count is of all that ever did, and older releases lack it."""
+    return len(torch.distributed.distributed_c10d._pg_map)
+
+
 def lazy_modules() -> list[str]:
     """What torch imports on the first optimizer, checkpoint or DDP call. None of it touches CUDA."""
     return ["torch._dynamo"] if torch_since("2.1") else []
@@ -67,9 +77,10 @@ def version_error(tensor: torch.Tensor, made_by: str | None, expected: int) -> R
     if torch.is_anomaly_enabled():
         hint = "the backtrace further above shows the operation that failed to compute its gradient."
     else:
+        arguments = "True, check_nan=False" if torch_since("2.11") else "True"
         hint = (
             "enable anomaly detection to find the operation that failed to compute its gradient, "
-            f"with torch.autograd.set_detect_anomaly(True{', check_nan=False' * torch_since('2.11')})."
+            f"with torch.autograd.set_detect_anomaly({arguments})."
         )
     shape = "[nested]" if tensor.is_nested else list(tensor.shape)
     return RuntimeError(

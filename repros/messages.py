@@ -1,3 +1,26 @@
 """PyTorch's own words, by which its errors are told apart."""
 
+from __future__ import annotations
+
+import re
+
 IN_PLACE = "one of the variables needed for gradient computation has been modified by an inplace operation"
+
+# From the allocator, the runtime and the driver, NCCL, and libraries such as cuBLAS and cuDNN.
+_NO_MEMORY = re.compile(
+    r"(CUDA|HIP)( driver)?( error:)? out of memory|Cuda failure( \d+)? 'out of memory'|CUDA_ERROR_OUT_OF_MEMORY"
+    r"|\bCU[A-Z]+_(STATUS_)?(ALLOC|INTERNAL_ERROR_DEVICE_ALLOCATION)_FAILED"
+)
+_BUSY = re.compile(r"CUDA-capable device(s are|\(s\) is/are) busy or unavailable")
+
+
+def gpu_trouble(message: str) -> str | None:
+    """The cause and the next step, if `message` is about a GPU that others are using and not about the code."""
+    if _NO_MEMORY.search(message):
+        return "the GPU ran out of memory. Wait for its other jobs, or use fewer workers with -n"
+    if _BUSY.search(message):
+        return (
+            "the GPU is in exclusive-process mode, and another process holds it. "
+            "Wait for that one, or name a free GPU in CUDA_VISIBLE_DEVICES"
+        )
+    return None

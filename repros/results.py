@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +27,9 @@ class Result:
     traceback: str = ""
     rerun: str = ""
     findings: list[dict[str, Any]] = field(default_factory=list)  # only when run under `explain`
+    processes: str = "fresh"  # or "kept": where the verdict came from
+    leak: str = ""  # what kept ranks had shown, if fresh ones then showed something else
+    unanswered: bool = False  # it was skipped for trouble with the machine, and should have run
 
     @property
     def surprise(self) -> bool:
@@ -34,7 +38,16 @@ class Result:
     @property
     def status(self) -> str:
         """What a report shows: a surprise outranks the outcome."""
+        if self.unanswered:
+            return "untested"
         return "surprise" if self.surprise else self.outcome
+
+    @property
+    def leak_notice(self) -> str:
+        return (
+            f"{self.name} was {self.leak} on kept ranks, but {self.outcome} on fresh ones, which counts. "
+            "Unless the case is flaky, an earlier trial's state leaked: please report that to repros."
+        )
 
     @property
     def name(self) -> str:
@@ -63,6 +76,12 @@ class Batch:
     def on(cls, machine: Machine, label: str = "") -> Batch:
         return cls(machine.packages, machine.python, machine.device, device_name=machine.device_name, label=label)
 
+    def conclude(self, stopped: str = "") -> None:
+        """Record why this run is incomplete, if it `stopped` early or the machine left some results unanswered."""
+        causes = Counter(result.detail for result in self.results if result.unanswered)
+        gaps = [f"{count} of its setups got {cause}" for cause, count in causes.items()]
+        self.untested = "; ".join(filter(None, [stopped, *gaps]))
+
     @property
     def ran(self) -> bool:
         return any(result.outcome != "skipped" for result in self.results)
@@ -71,4 +90,5 @@ class Batch:
 def exit_code(batches: list[Batch]) -> int:
     if any(result.surprise for batch in batches for result in batch.results):
         return 1
-    return 3 if any(batch.untested for batch in batches) or not any(b.ran for b in batches) else 0
+    has_gap = any(batch.untested or any(result.unanswered for result in batch.results) for batch in batches)
+    return 3 if has_gap or not any(batch.ran for batch in batches) else 0

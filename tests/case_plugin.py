@@ -1,5 +1,6 @@
 """Turns `@pytest.mark.case(NAME)` into one test per variant and setup, and gathers their results."""
 
+from collections import Counter
 from dataclasses import asdict, replace
 
 import pytest
@@ -7,6 +8,9 @@ import pytest
 from repros import catalog, files
 from repros.errors import WrongCall
 from repros.explainer.findings import Explanation, describe
+from repros.report import result_file
+from repros.suite import by_group
+from repros.text import printable
 from repros.versions import OLDEST_TORCH_TO_EXPLAIN, within
 
 RECORD = pytest.StashKey[dict]()
@@ -27,21 +31,36 @@ def marks_of(trial):
 
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("case"):
-        trials = catalog.select(marker.args, metafunc.config.option.size)
+        trials = by_group(catalog.select(marker.args, metafunc.config.option.size))
         metafunc.parametrize("trial", [pytest.param(t, id=t.id, marks=marks_of(t)) for t in trials])
 
 
 @pytest.fixture
-def result(trial, suite, request):
-    found = suite.run(trial)
-    request.node.stash[RECORD] = {"result": asdict(found)}
-    if found.outcome == "skipped":
-        pytest.skip(found.detail)
-    return found
+def run_or_skip(suite, request):
+    """Runs a trial on the chosen device. One that got no answer is skipped too, and the run then exits with 3."""
+
+    def run(trial, **options):
+        found, record = suite.run(trial, **options), request.node.stash.setdefault(RECORD, {})
+        if request.node.get_closest_marker("case") and ("result" not in record or found.unanswered):
+            record["result"] = asdict(found)
+        if found.leak:
+            record["leak"] = found.leak_notice
+        if found.unanswered:
+            record["unanswered"] = found.detail
+        if found.outcome == "skipped":
+            pytest.skip(found.detail)
+        return found
+
+    return run
 
 
 @pytest.fixture
-def check_cause(trial, suite, result, request):
+def result(trial, run_or_skip):
+    return run_or_skip(trial)
+
+
+@pytest.fixture
+def check_cause(trial, suite, result, run_or_skip, request):
     """Run the trial again under `explain`: a reproduced failure must be `kind`, on a `# FAULT` line."""
 
     def check(kind):
@@ -49,7 +68,7 @@ def check_cause(trial, suite, result, request):
         if not within(suite.machine.packages["torch"], since=OLDEST_TORCH_TO_EXPLAIN):
             request.node.stash[RECORD]["unexplained"] = True
             return
-        explained, explanation = suite.run(trial, explain=True), Explanation()
+        explained, explanation = run_or_skip(trial, explain=True), Explanation()
         for finding in explained.findings:
             explanation.add(finding)
         request.node.stash[RECORD]["findings"] = explanation.findings
@@ -88,19 +107,24 @@ class Gatherer:
                 terminalreporter.write_line(describe(finding))
         if any("unexplained" in record for record in self.records.values()):
             terminalreporter.write_line(f"repros: causes not checked, as explain needs torch {OLDEST_TORCH_TO_EXPLAIN}")
+        for notice in self.gathered("leak"):
+            terminalreporter.write_line(f"repros: {printable(notice)}", yellow=True)
+        for cause, tests in Counter(self.gathered("unanswered")).items():
+            terminalreporter.write_line(f"repros: {tests} of the tests got {cause}.", red=True)
         if self.skipped and not self.ran:
             terminalreporter.write_line("repros: everything was skipped, so nothing was tested", red=True)
 
+    def gathered(self, key):
+        return [record[key] for _, record in sorted(self.records.items()) if key in record]
+
     def pytest_sessionfinish(self, session):
         config = session.config
-        if self.skipped and not self.ran and session.exitstatus == 0:
+        if session.exitstatus == 0 and (self.gathered("unanswered") or (self.skipped and not self.ran)):
             session.exitstatus = 3
-        if config.option.json and self.records:
-            from repros.report import result_file
-
-            results = [result_file.parse_result(record["result"]) for _, record in sorted(self.records.items())]
-            stopped = "pytest was interrupted" if session.exitstatus == pytest.ExitCode.INTERRUPTED else ""
-            result_file.save(config.option.json, [replace(config.repros_batch, results=results, untested=stopped)])
+        if config.option.json and (results := self.gathered("result")):
+            batch = replace(config.repros_batch, results=list(map(result_file.parse_result, results)))
+            batch.conclude("pytest was interrupted" if session.exitstatus == pytest.ExitCode.INTERRUPTED else "")
+            result_file.save(config.option.json, [batch])
 
 
 def pytest_configure(config):

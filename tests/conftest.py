@@ -1,11 +1,17 @@
+import contextlib
+import gc
 import os
+import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
+from repros.suite import Suite
+from tests.host.variables import with_python_path
 from tests.releases.local_index import LocalIndex
 
 ROOT = Path(__file__).parent.parent
@@ -13,8 +19,28 @@ PATIENCE = 300  # seconds
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # workers fill the cores already, and idle torch threads spin
 
 
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and so would every command that a test interrupts. A handler is
+    # not inherited in that way, so one that does nothing leaves this process as it was and its children sane.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # torch's objects are most of the heap, which `explain` searches for every finding
+
+
 class Process(subprocess.Popen):
     """A command that hangs fails its test, and does not stall the whole run."""
+
+    def kill(self):
+        with contextlib.suppress(psutil.Error):
+            descendants = psutil.Process(self.pid).children(recursive=True) if self.poll() is None else []
+            super().kill()
+            for each in descendants:
+                with contextlib.suppress(psutil.Error):
+                    each.kill()
 
     def communicate(self, input=None, timeout=PATIENCE):
         try:
@@ -32,11 +58,17 @@ class Process(subprocess.Popen):
 
 
 class Cli:
-    """Runs `python -m repros` from this checkout, in an empty folder."""
+    """Runs `python -m repros` from this checkout, in an empty folder, on a machine that shows no GPU."""
 
     def __init__(self, folder):
         self.folder = folder
-        self.variables = {**os.environ, "PYTHONPATH": str(ROOT), "COLUMNS": "200", "NO_COLOR": "1"}
+        self.variables = with_python_path(os.environ, ROOT) | {
+            "COLUMNS": "200",
+            "NO_COLOR": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+        }
+        for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "RANK", "LOCAL_RANK"):
+            self.variables.pop(name, None)
         self.variables["REPROS_CACHE_DIR"] = str(folder / "cache")
 
     def start(self, *arguments, before=(), **options):
@@ -59,6 +91,16 @@ class Cli:
 @pytest.fixture
 def cli(tmp_path):
     return Cli(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def cpu_suite(suite):
+    """For tests of the harness itself, whose results must not depend on a card or on who else is using it."""
+    if suite.machine.device == "cpu":
+        yield suite
+        return
+    with Suite("cpu") as own:
+        yield own
 
 
 @pytest.fixture
@@ -93,8 +135,6 @@ def eventually():
 
 @pytest.fixture
 def is_gone():
-    import psutil
-
     def gone(pid):
         try:
             return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

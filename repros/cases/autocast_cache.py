@@ -51,6 +51,7 @@ CASE = Case(
     "Autocast's cache, filled under no_grad, loses weight gradients",
     report="https://github.com/pytorch/pytorch/issues/65766",
     reference=reference,
+    compare_buffers=True,
     clues=["autocast"],
     variants=[
         failure(

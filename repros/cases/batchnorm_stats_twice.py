@@ -5,6 +5,7 @@ so the model evaluates differently from one trained without checkpointing.
 
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 
 from repros.harness import FULL, FULL_REENTRANT, NON_REENTRANT, PLAIN, Case, Fails, WrongValues, control, failure, fix
@@ -31,17 +32,16 @@ class Normed(nn.Module):
 
 
 def train(run: Run, momentum: float = MOMENTUM, norm_inside: bool = True) -> None:
-    normed = Normed(run, momentum, norm_inside)
-    model = run.prepare(normed)
+    model = run.prepare(Normed(run, momentum, norm_inside))
     for batch in run.batches(8, 4):
         with run.autocast():
             loss = (model(batch) - 1).square().mean()
         run.backward(loss)
-        run.note(running_mean=normed.norm.running_mean, running_var=normed.norm.running_var)
     run.step()
 
 
-def reference(run: Run, updates: int = 1) -> None:
+def reference(run: Run, updates: int = 1, counted: int = 1) -> None:
+    """The statistics are written out by hand, as after that many `updates` with the same batch."""
     model = Normed(run)
     run.prepare(model)
     kept = (1 - MOMENTUM) ** updates  # of the initial mean 0 and variance 1
@@ -49,7 +49,9 @@ def reference(run: Run, updates: int = 1) -> None:
         with run.autocast():
             hidden = model.linear(model.stem(batch)).float()
         run.backward((model.normalise(hidden) - 1).square().mean())
-        run.note(running_mean=(1 - kept) * hidden.mean(0), running_var=kept + (1 - kept) * hidden.var(0))
+        model.norm.running_mean = (1 - kept) * hidden.detach().mean(0)
+        model.norm.running_var = kept + (1 - kept) * hidden.detach().var(0)
+    model.norm.num_batches_tracked = torch.tensor(counted, device=run.device)
     run.step()
 
 
@@ -58,19 +60,21 @@ CASE = Case(
     "Checkpointing updates BatchNorm's running statistics twice",
     report="https://github.com/pfnet/pytorch-pfn-extras/pull/117",
     reference=reference,
+    compare_buffers=True,
     variants=[
         failure(
             "reported",
             "BatchNorm sits inside a checkpoint of either kind.",
             train,
             [NON_REENTRANT, FULL, FULL_REENTRANT],
-            [Fails(WrongValues(partial(reference, updates=2)))],
+            [Fails(WrongValues(partial(reference, updates=2, counted=2)))],
         ),
         fix(
             "smaller-momentum",
             "Use 1 - sqrt(1 - momentum), so that two updates make one. num_batches_tracked still doubles.",
             partial(train, momentum=1 - (1 - MOMENTUM) ** 0.5),
             [NON_REENTRANT, FULL],
+            reference=partial(reference, counted=2),
         ),
         fix(
             "norm-outside",

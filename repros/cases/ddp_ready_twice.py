@@ -42,6 +42,7 @@ CASE = Case(
     report="https://github.com/huggingface/accelerate/issues/389",
     reference=train,
     well_conditioned=True,
+    compare_buffers=True,
     clues=["checkpoint"],
     variants=[
         failure(

@@ -124,6 +124,7 @@ CASE = Case(
     report="https://github.com/huggingface/diffusers/issues/12776",
     reference=train,
     well_conditioned=True,
+    compare_buffers=True,
     clues=["checkpoint", "flux"],
     variants=[
         failure(

@@ -57,6 +57,7 @@ CASE = Case(
     report="https://github.com/huggingface/transformers/issues/26221",
     reference=train,
     well_conditioned=True,
+    compare_buffers=True,
     clues=["checkpoint", "peft", "lora"],
     variants=[
         failure(

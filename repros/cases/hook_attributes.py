@@ -189,6 +189,7 @@ CASE = Case(
     "Attributes set in saved-tensor hooks never reach backward",
     report="https://github.com/pytorch/pytorch/issues/126676",
     reference=reference,
+    compare_buffers=True,
     clues=["saved_tensors", "in backward"],
     variants=[
         failure(

@@ -78,6 +78,7 @@ CASE = Case(
     "An in-place add overwrites the output that an activation saved",
     report="https://github.com/Veason-silverbullet/NNR/issues/3",
     reference=partial(train, add=masked),
+    compare_buffers=True,
     clues=["ReluBackward", "SigmoidBackward", "TanhBackward", "SoftmaxBackward"],
     variants=[
         failure(
@@ -85,7 +86,7 @@ CASE = Case(
             "The skip connection is added with +=.",
             train,
             [PLAIN, FULL_REENTRANT],
-            [Fails(Overwritten((6, 8), version=1, expected=0, node="Relu"))],
+            [Fails(Overwritten((6, 8), node="Relu"))],
         ),
         failure(
             "silent-in-checkpoint", "Silent in a non-reentrant checkpoint.", train, [NON_REENTRANT, FULL], [SILENT]

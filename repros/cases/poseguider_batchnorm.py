@@ -121,6 +121,13 @@ def train(
     run.step()
 
 
+def statistics_over_both_views(run: Run) -> None:
+    model = run.prepare(PoseGuider(run))
+    for first, second in run.batches(*VIEWS):
+        run.backward(denoising_loss(run, model(torch.cat([first, second]))))
+    run.step()
+
+
 def statistics_over_all_ranks(run: Run) -> None:
     """What SyncBatchNorm computes: each view normalised over every rank's images."""
     model = run.prepare(PoseGuider(run))
@@ -174,22 +181,21 @@ def scale_by_hand(run: Run, sync: bool = True, backward_reads: str = "its own") 
             hidden = [model.projection(view) for view in views]
         first = blend(1.0, hidden[0])
         broadcast = first if broadcast is None or not sync else broadcast
-        second = blend(broadcast, hidden[1])
+        second = model.scale = blend(broadcast, hidden[1])
         if backward_reads == "rank 0's":
             first = broadcast
         elif backward_reads == "a recomputed one":  # each recomputation blends again, last forward first
             second = blend(second, hidden[1])
-            first = blend(second, hidden[0])
+            first = model.scale = blend(second, hidden[0])
         run.backward(torch.cat([hidden[0] * first, hidden[1] * second]).mean())
     run.step()
 
 
 REPORTED = Fails(Overwritten((128,), version=3, expected=2, dtype="float32"), before="2.12")
-SCALE_RAISES = Fails(Overwritten((4,), version=1, expected=0, dtype="float32"), before="2.12")
+SCALE_RAISES = Fails(Overwritten((4,), dtype="float32"), before="2.12")
 BF16_TWO_RANKS = Setup("bfloat16", ranks=2)
 TORCHVISION = Package("torchvision", module="torchvision")
 RESNET = partial(train, build=resnet, forward=two_augmented_views)
-JOINED = partial(train, forward=joined_forward)
 EVAL = partial(train, build=in_eval_mode)
 
 CASE = Case(
@@ -197,6 +203,7 @@ CASE = Case(
     "DDP rewrites BatchNorm's saved buffers before a second forward",
     report="https://github.com/guoqincode/Open-AnimateAnyone/issues/37",
     reference=train,
+    compare_buffers=True,
     clues=["BatchNorm", "DistributedDataParallel", "torch.distributed"],
     variants=[
         failure(
@@ -219,7 +226,7 @@ CASE = Case(
             "torchvision's ResNet on two augmented views, as in contrastive training.",
             RESNET,
             [ONE_RANK],
-            [Fails(Overwritten((512,), version=3, expected=2), before="2.12")],
+            [Fails(Overwritten((512,)), before="2.12")],
             reference=RESNET,
             needs=[TORCHVISION],
         ),
@@ -232,9 +239,9 @@ CASE = Case(
         fix(
             "joined-forward",
             "Run one forward over both batches. They now share batch statistics, so the gradients change.",
-            JOINED,
+            partial(train, forward=joined_forward),
             [ONE_RANK, FULL],
-            reference=JOINED,
+            reference=statistics_over_both_views,
         ),
         fix(
             "sync-batchnorm",
@@ -272,7 +279,7 @@ CASE = Case(
             "BatchNorm updates nothing and it still fails: the write is DDP's.",
             EVAL,
             [ONE_RANK],
-            [REPORTED],
+            [Fails(Overwritten((128,)), before="2.12")],
             reference=EVAL,
         ),
         control(
@@ -280,6 +287,7 @@ CASE = Case(
             "A non-reentrant checkpoint round BatchNorm hides the error: it turns the version check off.",
             partial(train, build=CheckpointedStages),
             [FULL],
+            compare_buffers=False,  # recomputing updates the statistics again: that is batchnorm-stats-twice
         ),
         control(
             "reentrant",

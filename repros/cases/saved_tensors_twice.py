@@ -61,6 +61,7 @@ CASE = Case(
     report="https://github.com/state-spaces/mamba/pull/1021",
     reference=partial(train, function=None),
     well_conditioned=True,
+    compare_buffers=True,
     clues=["saved_tensors"],
     variants=[
         failure(

@@ -63,8 +63,7 @@ def reference(run: Run, scored_by: str = "old", propagated_by: str = "old", cast
     run.step(torch.optim.SGD(generator.parameters(), lr=0.1))
 
 
-RAISES = Fails(Overwritten((2, 1), version=2, expected=1, node="AsStrided", dtype="float32"), where={"ranks": 0})
-RAISES_DDP = Fails(Overwritten((2, 1), version=3, expected=2, node="AsStrided", dtype="float32"))
+RAISES = Fails(Overwritten((2, 1), node="AsStrided", dtype="float32"))
 FOREACH, FUSED = Package("torch", since="1.12"), Package("torch", since="2.4")
 
 CASE = Case(
@@ -72,11 +71,10 @@ CASE = Case(
     "An optimizer steps while a backward through its weights is pending",
     report="https://github.com/pytorch/pytorch/issues/39141",
     reference=reference,
+    compare_buffers=True,
     clues=["AddmmBackward", "discriminator", "critic", "gan"],
     variants=[
-        failure(
-            "reported", "Adam steps the critic between the two backwards.", train, [PLAIN, FULL], [RAISES, RAISES_DDP]
-        ),
+        failure("reported", "Adam steps the critic between the two backwards.", train, [PLAIN, FULL], [RAISES]),
         failure("foreach", "foreach is loud too.", partial(train, foreach=True), [PLAIN], [RAISES], needs=[FOREACH]),
         failure(
             "fused",

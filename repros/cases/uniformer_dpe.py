@@ -152,6 +152,7 @@ CASE = Case(
     report="https://github.com/OpenGVLab/UniFormerV2/issues/4",
     reference=partial(train, mix=add_padded),
     well_conditioned=True,
+    compare_buffers=True,
     clues=["ConvolutionBackward", "timm"],
     variants=[
         failure(

@@ -42,6 +42,7 @@ CASE = Case(
     report="https://github.com/huggingface/diffusers/issues/6442",
     reference=partial(train, half=False),
     well_conditioned=True,
+    compare_buffers=True,
     clues=["grad_scaler"],
     variants=[
         failure(

@@ -13,11 +13,10 @@ from pathlib import Path
 
 from repros.catalog.declaration import declared
 from repros.catalog.source import Source
-from repros.catalog.trial import Trial
+from repros.catalog.trial import CASES, Trial
 from repros.errors import WrongCall
 from repros.harness.case import Case
 
-CASES = Path(__file__).resolve().parent.parent / "cases"
 _MARK = re.compile(r"#\s*(SAVED|FAULT)\b")
 
 
@@ -87,8 +86,9 @@ def select(selectors: Sequence[str] = (), size: str = "small", setup: str | None
         if paths.setdefault(case.name, path) != path:
             raise WrongCall(f"{paths[case.name]} and {path} both name their case {case.name}. Rename one.")
         for variant in case.variants:
-            for each in variant.setups if name in (None, variant.name) else ():
-                trials[path, variant.name, each.id] = Trial(path, case, variant, replace(each, size=size))
+            if name in (None, variant.name):
+                for each in variant.setups:
+                    trials[path, variant.name, each.id] = Trial(path, case, variant, replace(each, size=size))
     kept = [trial for trial in trials.values() if setup in (None, trial.setup.id)]
     if not kept:
         raise _unknown("setup", setup or "", (trial.setup.id for trial in trials.values()))
@@ -101,7 +101,7 @@ def select_variant(selector: str, size: str = "small", setup: str | None = None)
 
 
 def selector_of(trial: Trial) -> str:
-    return f"{trial.case.name if trial.path.parent == CASES else trial.path}:{trial.variant.name}"
+    return f"{trial.case.name if trial.is_built_in else trial.path}:{trial.variant.name}"
 
 
 def arguments_for(trial: Trial, device: str) -> str:

@@ -27,6 +27,11 @@ class Named:
             f"Pass {self.expression} or partial({self.expression}, ...) instead"
         )
 
+    @property
+    def __name__(self) -> str:
+        """For Raises(SomeError, ...). A rank imports the file, and so matches by the class's true name."""
+        return self.expression
+
     def __getattr__(self, name: str) -> Named:
         if name.startswith("__"):
             raise AttributeError(name)

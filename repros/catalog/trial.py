@@ -8,6 +8,8 @@ from pathlib import Path
 from repros.harness.case import Case, Training, Variant
 from repros.harness.setups import Setup
 
+CASES = Path(__file__).resolve().parent.parent / "cases"
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -23,5 +25,23 @@ class Trial:
         return f"{self.variant.role}-{self.variant.name}-{self.setup.id}"
 
     @property
+    def name(self) -> str:
+        """As its result is named."""
+        return f"{self.case.name}:{self.variant.name} [{self.setup.id}]"
+
+    @property
     def reference(self) -> Training:
         return self.variant.reference or self.case.reference
+
+    @property
+    def compares_buffers(self) -> bool:
+        return self.case.compares_buffers_in(self.variant)
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.path.parent == CASES
+
+    @property
+    def libraries(self) -> list[str]:
+        """The modules to import ahead of the training."""
+        return [package.module for package in self.variant.needs if package.module]

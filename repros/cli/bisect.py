@@ -52,8 +52,7 @@ def _describe(job: Bisection, timeout: float | None) -> tuple[str, str]:
         name = shlex.join(job.subject.arguments)
         return name, f"repros bisect {shlex.join(flags)} -- {name}"
     trial = job.subject.trials[0]
-    name = f"{trial.case.name}:{trial.variant.name} [{trial.setup.id}]"
-    return name, f"repros bisect {catalog.arguments_for(trial, device)} {shlex.join(flags)}"
+    return trial.name, f"repros bisect {catalog.arguments_for(trial, device)} {shlex.join(flags)}"
 
 
 def bisect(

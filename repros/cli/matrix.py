@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from repros.cli import options
+from repros.errors import WrongCall
 
 
 def matrix(
@@ -22,6 +23,7 @@ def matrix(
     timeout: options.Timeout = None,
     json: options.Json = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume an interrupted run.")] = False,
+    processes: options.Processes = options.ProcessKinds.auto,
     named: options.With = None,
     index: options.Index = None,
     pre: options.Pre = False,
@@ -40,6 +42,8 @@ def matrix(
 
     command = options.command_in(context, bool(selectors), match, timeout)
     trials = [] if command else catalog.select(selectors or (), size.value, setup)
+    if command and processes != options.ProcessKinds.auto:
+        raise WrongCall("--processes is for cases; a command starts its own. Leave it out.")
     files.check_writable(json, inputs=command.arguments if command else {trial.path for trial in trials})
     saved_at = 0.0
 
@@ -59,7 +63,8 @@ def matrix(
         environments = Environments(how, show)
         chosen = environments.torch_releases(torch)
         terminal.say(out, f"{grid.count(len(chosen), 'torch release')} on {environments.device.type}", "bold")
-        job = Matrix(environments, command or trials, timeout or DEFAULT_TIMEOUT, on_progress, resume=not fresh)
+        subject, limit = command or trials, timeout or DEFAULT_TIMEOUT
+        job = Matrix(environments, subject, limit, on_progress, resume=not fresh, processes=processes.value)
         batches = [job.blank(release) for release in chosen]
         try:
             job.run(chosen, batches)
@@ -78,7 +83,6 @@ def report(
     """Merge result files into one table of cases by releases."""
     from repros import files
     from repros.cli.screen import out
-    from repros.errors import WrongCall
     from repros.report import grid, page, result_file, terminal
     from repros.report import markdown as markdown_report
     from repros.results import exit_code

@@ -27,6 +27,12 @@ class Sizes(str, Enum):
     reported = "reported"
 
 
+class ProcessKinds(str, Enum):
+    auto = "auto"
+    kept = "kept"
+    fresh = "fresh"
+
+
 def _positive(value: float | None) -> float | None:
     if value is not None and not 0 < value <= 1e6:  # NaN fails this too
         raise typer.BadParameter("give a number above 0 and up to a million")
@@ -43,6 +49,10 @@ Selectors = Annotated[
 ]
 Device = Annotated[Devices, typer.Option(help="auto takes CUDA when there is a GPU.")]
 Size = Annotated[Sizes, typer.Option(help="reported uses the report's own tensor sizes.")]
+Processes = Annotated[
+    ProcessKinds,
+    typer.Option(help="Ranks that live from trial to trial, or new ones for each. auto keeps them for built-in cases."),
+]
 SetupId = Annotated[str | None, typer.Option("--setup", metavar="ID", help="Only this setup, such as fp32-1rank.")]
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the results here.")]
 Timeout = Annotated[

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Annotated
 
 import typer
 
 from repros.cli import options
+from repros.errors import NoAnswer, WrongCall
+
+
+def _worker_count(text: str) -> int | None:
+    if text == "auto":
+        return None
+    if not text.isdecimal() or not 0 < int(text) <= 256:
+        raise WrongCall(f"-n {text} is not a number of workers. Give one from 1 to 256, or auto.")
+    return int(text)
 
 
 def run(
@@ -17,33 +27,42 @@ def run(
     timeout: options.Timeout = None,
     json: options.Json = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show every setup.")] = False,
+    workers: Annotated[str, typer.Option("--workers", "-n", metavar="N|auto", help="Workers side by side.")] = "auto",
+    processes: options.Processes = options.ProcessKinds.auto,
 ) -> None:
     """Reproduce the failures and verify their fixes on the installed torch."""
     from repros import catalog, files
     from repros.cli.screen import out, status
-    from repros.errors import NoAnswer
     from repros.report import result_file, terminal
-    from repros.results import Batch, exit_code
+    from repros.results import Batch, Result, exit_code
     from repros.suite import DEFAULT_TIMEOUT, Suite
+    from repros.suite.side_by_side import run_side_by_side, workers_for
 
+    asked = _worker_count(workers)
     trials = catalog.select(selectors or (), size.value, setup)
     files.check_writable(json, inputs={trial.path for trial in trials})
-    with Suite(device.value, timeout=timeout or DEFAULT_TIMEOUT) as suite, status() as show:
+    with Suite(device.value, timeout=timeout or DEFAULT_TIMEOUT, processes=processes.value) as suite, status() as show:
         show("importing torch")
         batch = Batch.on(suite.machine)
         terminal.say(out, str(suite.machine), "bold")
+        done: dict[int, Result] = {}
+        printed = 0
+        arrivals = run_side_by_side(suite, trials, workers_for(suite.machine, trials, asked))
         try:
-            for number, trial in enumerate(trials, start=1):
-                show(f"running {trial.case.name} | {number}/{len(trials)} {trial.id}")
-                batch.results.append(suite.run(trial))
-                if verbose:
-                    terminal.print_result(out, batch.results[-1])
+            with contextlib.closing(arrivals):
+                for position, result in arrivals:
+                    done[position] = result
+                    show(f"running {result.case} | {len(done)}/{len(trials)} done")
+                    while verbose and printed in done:
+                        terminal.print_result(out, done[printed])
+                        printed += 1
         finally:
-            if len(batch.results) < len(trials):
-                batch.untested = f"the run stopped after {len(batch.results)} of {len(trials)} setups"
+            batch.results = [done[position] for position in sorted(done)]
+            stopped = f"the run stopped after {len(done)} of {len(trials)} setups"
+            batch.conclude(stopped if len(done) < len(trials) else "")
             if json:
                 result_file.save(json, [batch])
     terminal.print_summary(out, batch.results)
-    if not batch.ran:
+    if not batch.ran and not batch.untested:
         raise NoAnswer("Everything was skipped, so nothing was tested. The lines above say what it needs.")
     raise typer.Exit(exit_code([batch]))

@@ -6,7 +6,10 @@ import platform
 
 import torch
 
+from repros import compat
+from repros.cuda_driver import visible_gpus
 from repros.execution.machine import Machine
+from repros.messages import gpu_trouble
 from repros.versions import OLDEST_TORCH, installed, within
 
 LIBRARIES = ("torchvision", "timm", "diffusers")
@@ -25,18 +28,23 @@ def probe(device: str) -> Machine | str:
             f"--device cuda, but torch {packages['torch']} finds no usable GPU. "
             "Check the driver, the build and CUDA_VISIBLE_DEVICES, or pass --device cpu."
         )
-    gpus = range(torch.cuda.device_count())
     try:
+        torch.cuda.init()
+        gpus = range(compat.gpu_count())
         for gpu in gpus:  # is_available() is also true on a card that this build has no kernels for
             ones = torch.ones(2, 2, device=f"cuda:{gpu}")
             (ones @ ones).sum().item()
+        free_memory = [torch.cuda.mem_get_info(gpu)[0] for gpu in gpus]
     except RuntimeError as error:
+        if cause := gpu_trouble(str(error)):
+            return f"No answer: {cause}."
         return f"torch {packages['torch']} cannot run a kernel on this GPU ({error}). Use a build that suits it."
     return Machine(
         packages,
         platform.python_version(),
         "cuda",
         torch.cuda.get_device_name(0),
-        [torch.cuda.mem_get_info(gpu)[0] for gpu in gpus],
+        free_memory,
         bfloat16=all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in gpus),
+        exclusive=any(gpu.exclusive for gpu in visible_gpus()),
     )

@@ -62,7 +62,7 @@ class Fails:
 
     @property
     def releases(self) -> str:
-        bounds = [f">={self.since}"] * bool(self.since) + [f"<{self.before}"] * bool(self.before)
+        bounds = [f"{sign}{version}" for sign, version in ((">=", self.since), ("<", self.before)) if version]
         return f"{self.package}{','.join(bounds)}" if bounds else f"every {self.package}"
 
 
@@ -79,6 +79,8 @@ class Variant:
     reference: Training | None = None  # None means the case's
     needs: Sequence[Package] = ()
     cuda_only: bool = False
+    compare_buffers: bool | None = None  # None means the case's
+    fresh: bool = False  # it needs processes that have run nothing else
 
     def __post_init__(self) -> None:
         _check_name(self.name)
@@ -114,6 +116,7 @@ class Case:
     variants: Sequence[Variant]
     well_conditioned: bool = False  # also judge against float64
     clues: Sequence[str] = ()  # words in a traceback that point to this case
+    compare_buffers: bool = False  # they must always be finite; this also compares them with the reference's
 
     def __post_init__(self) -> None:
         _check_name(self.name)
@@ -122,6 +125,9 @@ class Case:
             raise ValueError(f"case {self.name} uses a variant name twice: rename one")
         if not any(v.name == "reported" and v.role == "failure" for v in self.variants):
             raise ValueError(f'case {self.name} needs a variant failure("reported", ...)')
+
+    def compares_buffers_in(self, variant: Variant) -> bool:
+        return self.compare_buffers if variant.compare_buffers is None else variant.compare_buffers
 
     def variant(self, name: str) -> Variant:
         return next(variant for variant in self.variants if variant.name == name)

@@ -23,7 +23,7 @@ class Setup:
         """The name that test ids and `--setup` use, such as `fp16-2ranks-scaler-reentrant`."""
         parts = [DTYPES.get(self.dtype, self.dtype)]
         if self.ranks:
-            parts.append(f"{self.ranks}rank{'s' * (self.ranks > 1)}")
+            parts.append(f"{self.ranks}ranks" if self.ranks > 1 else "1rank")
         if self.scaler:
             parts.append("scaler")
         if self.checkpoint != "none":

@@ -1,22 +1,15 @@
-"""Run a training function and keep what a verdict needs from it."""
+"""What a verdict needs from one process's training step."""
 
 from __future__ import annotations
 
 import traceback
-import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from repros.harness.case import Training
-from repros.harness.run import Run
-from repros.harness.setups import Setup
-
-_OURS = tuple(str(Path(__file__).parents[1] / room) for room in ("catalog", "harness", "judging", "worker"))
+_OURS = tuple(f"{Path(__file__).parents[1] / room}/" for room in ("catalog", "harness", "judging", "worker"))
 
 
 @dataclass(frozen=True)
@@ -36,60 +29,25 @@ class Raised:
 
 
 @dataclass(frozen=True)
+class Update:
+    """How one parameter moved. Its value would hide a small step."""
+
+    change: Tensor
+    rounding: float  # the norm of what the parameter's own dtype cannot resolve
+
+
+@dataclass(frozen=True)
 class Evidence:
-    """What one process saw. Its tensors are on the CPU."""
+    """Its tensors are dense and on the CPU, under the names that the model gives them."""
 
     raised: Raised | None = None
     gradients: dict[str, Tensor | None] = field(default_factory=dict)
+    updates: dict[str, Update] = field(default_factory=dict)  # only of the parameters that moved
+    states: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # of each parameter that an optimizer holds
     unmoved: tuple[str, ...] = ()  # models none of whose trainable parameters changed
+    buffers: dict[str, Tensor] = field(default_factory=dict)  # only if they are to be compared
+    changed_buffers: frozenset[str] = frozenset()
+    borrowed_buffers: frozenset[str] = frozenset()  # DDP replaced this rank's with rank 0's in mid-step
+    non_finite_buffers: tuple[str, ...] = ()
     notes: dict[tuple[str, int], Any] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
-
-
-class _RecordedRun(Run):
-    """Also remembers the initial weights, and can widen everything to float64."""
-
-    def __init__(self, setup: Setup, device: torch.device, shards: Sequence[int]) -> None:
-        super().__init__(setup, device, shards)
-        self.initial: list[list[tuple[Tensor, Tensor]]] = []
-        if setup.scaler and not self.scaler.is_enabled():
-            raise RuntimeError(f"GradScaler turned itself off on {device}, so this setup would prove nothing")
-
-    def prepare(self, model: nn.Module, **ddp_options: Any) -> nn.Module:
-        prepared = super().prepare(model.double() if self.dtype == torch.float64 else model, **ddp_options)
-        self.initial.append([(p, p.detach().clone()) for p in model.parameters() if p.requires_grad])
-        return prepared
-
-    def batches(self, *shape: int) -> Iterator[Tensor]:
-        for batch in super().batches(*shape):
-            yield batch.double() if self.dtype == torch.float64 else batch
-
-
-def _portable(value: Any) -> Any:
-    return value.detach().cpu() if isinstance(value, Tensor) else value
-
-
-def gather(train: Training, setup: Setup, device: torch.device, shards: Sequence[int]) -> Evidence:
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            run = _RecordedRun(setup, device, shards)
-            train(run)
-        except (Exception, SystemExit) as error:
-            return Evidence(Raised.of(error))
-    trained = run.models[0] if len(run.models) == 1 else run.models
-    return Evidence(
-        gradients={name: _portable(p.grad) for name, p in trained.named_parameters() if p.requires_grad},
-        unmoved=tuple(
-            type(model).__name__
-            for model, pairs in zip(run.models, run.initial, strict=True)
-            if pairs and all(torch.equal(now, before) for now, before in pairs)
-        ),
-        notes={key: _portable(value) for key, value in run.notes.items()},
-        warnings=tuple(str(warning.message) for warning in caught),
-    )
-
-
-def gather_alone(train: Training, setup: Setup, device: torch.device) -> Evidence:
-    """Every rank's data in this one process, at the same precision, with no DDP and no checkpoint."""
-    return gather(train, replace(setup, ranks=0, checkpoint="none"), device, range(max(1, setup.ranks)))

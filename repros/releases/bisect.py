@@ -59,9 +59,11 @@ class Variant:
         self.trials, self._timeout = trials, timeout
 
     def read(self, environment: Environment, log: Path) -> Reading:
-        with suite_in(environment, self._timeout) as suite:
+        with suite_in(environment, self._timeout, "fresh") as suite:
             for trial in self.trials:
                 result = suite.run(trial)
+                if result.unanswered:  # no reason to move on to another setup
+                    raise NoAnswer(result.detail)
                 if result.outcome != "skipped":
                     self.trials = [trial]
                     break

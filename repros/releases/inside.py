@@ -16,6 +16,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from repros.messages import gpu_trouble
 from repros.versions import installed, release
 
 
@@ -54,7 +55,8 @@ def _inspect(device: str, pins: dict[str, str]) -> dict[str, Any]:
             ones = torch.ones(2, 2, device="cuda")
             (ones @ ones).sum().item()
         except Exception as error:
-            return {"problem": f"it cannot run a kernel on this GPU: {error}. Try --torch-backend."}
+            unsuited = f"it cannot run a kernel on this GPU: {error}. Try --torch-backend."
+            return {"problem": gpu_trouble(str(error)) or unsuited}
     commit = getattr(getattr(torch, "version", None), "git_version", "")
     return {"builds": builds, "python": platform.python_version(), "commit": commit}
 

@@ -22,7 +22,7 @@ from repros.releases.index import Release
 from repros.releases.index_settings import redacted
 from repros.report import result_file
 from repros.results import Batch, Result
-from repros.suite import Suite
+from repros.suite import Suite, by_group
 
 UNFINISHED = "the run stopped before it finished this release. Run the same command again to resume."
 
@@ -39,9 +39,9 @@ def rerun_prefix(environments: Environments, release: Release) -> str:
     return shlex.join(["repros", "matrix", "--torch", str(release.version), *environments.options.arguments()])
 
 
-def suite_in(environment: Environment, timeout: float, rerun: str = "") -> Suite:
-    python, variables = environment.executable, environment.variables
-    return Suite(environment.device, timeout=timeout, python=python, variables=variables, rerun=rerun)
+def suite_in(environment: Environment, timeout: float, processes: str, rerun: str = "") -> Suite:
+    device, python, variables = environment.device, environment.executable, environment.variables
+    return Suite(device, timeout=timeout, processes=processes, python=python, variables=variables, rerun=rerun)
 
 
 def _edit_times(named: Iterable[Path], folders: Iterable[Path]) -> list[int]:
@@ -57,6 +57,7 @@ class Matrix:
     timeout: float
     on_progress: Callable[[Batch], None] = lambda _: None
     resume: bool = True
+    processes: str = "auto"
 
     def _identity(self) -> list[object]:
         """All that results depend on besides the environment, so that a changed subject is not resumed."""
@@ -64,14 +65,17 @@ class Matrix:
             named = [Path(word) for word in self.subject.arguments if os.path.isfile(word)]
             return [Path.cwd(), self.subject, _edit_times(named, {Path.cwd(), *(path.parent for path in named)})]
         trials = [(trial.id, trial.setup, digest(catalog.read(trial.path).source.text)) for trial in self.subject]
-        return [trials, _edit_times([], {trial.path.parent for trial in self.subject})]
+        return [trials, self.processes, _edit_times([], {trial.path.parent for trial in self.subject})]
 
     def _run_trials(
         self, trials: Sequence[Trial], environment: Environment, release: Release, batch: Batch
     ) -> Iterator[Result]:
-        with suite_in(environment, self.timeout, rerun_prefix(self.environments, release)) as suite:
+        with suite_in(environment, self.timeout, self.processes, rerun_prefix(self.environments, release)) as suite:
             batch.packages, batch.device_name = suite.machine.packages, suite.machine.device_name
-            yield from map(suite.run, trials[len(batch.results) :])
+            done = {result.name for result in batch.results}
+            yield from (suite.run(trial) for trial in by_group(trials) if trial.name not in done)
+        order = [trial.name for trial in trials]
+        batch.results.sort(key=lambda result: order.index(result.name))
 
     def _run_command(self, command: Command, environment: Environment, release: Release) -> Iterator[Result]:
         name = shlex.join(command.arguments)
@@ -103,6 +107,7 @@ class Matrix:
             progress.unlink(missing_ok=True)
         with contextlib.suppress(WrongCall):  # none saved
             vars(batch).update(vars(result_file.load(progress)[0]))
+            batch.results = [result for result in batch.results if not result.unanswered]
             environments.on_status(f"resuming {release} from an interrupted run; --fresh starts again")
         if len(batch.results) < (1 if isinstance(subject, Command) else len(subject)):
             with environments.open(recipe) as environment:
@@ -128,7 +133,7 @@ class Matrix:
         for release, batch in zip(releases, batches, strict=True):
             try:
                 saved.append(self._fill(release, batch))
-                batch.untested = ""
+                batch.conclude()
             except NoAnswer as error:
                 batch.untested = str(error)
             self.on_progress(batch)

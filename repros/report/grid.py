@@ -36,6 +36,8 @@ class Cell:
     def status(self) -> str:
         if any(result.surprise for result in self.results):
             return "surprise"
+        if any(result.unanswered for result in self.results):
+            return "untested"
         deciding = [result for result in self.results if result.role == "failure"] or self.results
         outcomes = {result.outcome for result in deciding}
         return next((each for each in ("reproduced", "clean", "skipped") if each in outcomes), "untested")
@@ -53,6 +55,10 @@ class Grid:
     @property
     def surprises(self) -> list[tuple[Column, Result]]:
         return [(column, result) for column in self.columns for result in column.batch.results if result.surprise]
+
+    @property
+    def leaks(self) -> list[tuple[Column, Result]]:
+        return [(column, result) for column in self.columns for result in column.batch.results if result.leak]
 
     @property
     def untested(self) -> list[Column]:
@@ -73,6 +79,8 @@ def count(number: int, noun: str) -> str:
 def tally(results: Sequence[Result]) -> str:
     outcomes = Counter(result.status for result in results)
     parts = [f"{outcomes[name]} {name}" for name in ("reproduced", "clean", "skipped") if outcomes[name]]
+    if outcomes["untested"]:
+        parts.append(f"{outcomes['untested']} with no answer")
     return ", ".join([*parts, count(outcomes["surprise"], "surprise")])
 
 
@@ -101,6 +109,7 @@ def _merged(batches: Iterable[Batch]) -> list[Batch]:
         key = (_title(batch), frozenset(batch.packages.items()), batch.python, batch.device, batch.device_name)
         both = [*merged[key].results, *batch.results] if key in merged else batch.results
         kept = {(r.case, r.variant, r.setup): r for r in both}
+        kept |= {(r.case, r.variant, r.setup): r for r in both if not r.unanswered}
         kept |= {(r.case, r.variant, r.setup): r for r in both if r.surprise}
         merged[key] = replace(batch, results=list(kept.values()))
     return sorted(merged.values(), key=_order)

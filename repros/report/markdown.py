@@ -46,6 +46,8 @@ def render(grid: Grid) -> str:
     parts += ["\n".join(lines), code(LEGEND)]
     for column in grid.untested:
         parts += [f"### Untested: {code(column.title)}", block(column.batch.untested)]
+    for column, result in grid.leaks[:MOST_SURPRISES]:
+        parts += [f"### Kept and fresh ranks differ on {code(column.title)}", block(result.leak_notice)]
     environments = [_row([code(column.title), code(column.environment)]) for column in grid.columns]
     parts.append("\n".join(["| Column | Environment |", "| --- | --- |", *environments]))
     return "\n\n".join(parts) + "\n"

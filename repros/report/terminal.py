@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
@@ -68,9 +69,13 @@ def print_summary(console: Console, results: Sequence[Result]) -> None:
     )
     if gone:
         say(console, f"Reported failure not expected on this release: {', '.join(gone)}", "dim")
-    reasons = [result.detail for result in results if result.outcome == "skipped"]
-    for reason in dict.fromkeys(reasons):
-        say(console, f"{reasons.count(reason)} skipped: {reason}", "dim")
+    for reason, times in Counter(result.detail for result in results if result.status == "skipped").items():
+        say(console, f"{times} skipped: {reason}", "dim")
+    for cause, times in Counter(result.detail for result in results if result.unanswered).items():
+        say(console, f"{times} got {cause}.", STYLES["untested"])
+    for result in results:
+        if result.leak:
+            say(console, f"Warning: {result.leak_notice}", "yellow")
     say(console, tally(results), STYLES["surprise"] if any(r.surprise for r in results) else "bold")
 
 
@@ -96,4 +101,6 @@ def print_grid(console: Console, grid: Grid) -> None:
     say(console, f"\n{LEGEND.translate(plain)}", "dim")
     for column in grid.untested:
         say(console, f"{column.title} untested: {column.batch.untested}", STYLES["untested"])
+    for column, result in grid.leaks:
+        say(console, f"Warning on {column.title}: {result.leak_notice}", "yellow")
     say(console, grid.headline, "bold")

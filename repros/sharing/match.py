@@ -36,7 +36,9 @@ def _family(error: Overwritten) -> str:
     """What kind of tensor a version error is about. Its exact shape, dtype and device say little."""
     if error.node is None and (len(error.shape) <= 1 or "Long" in str(error.dtype)):
         return "a buffer or a bias"
-    if error.node is None or (error.node in _VIEWS and error.expected > 0):  # initialising a weight is a write
+    # Initialising a weight is a write. With no version to go by, a matrix's view is that which a Linear saves.
+    was_written = len(error.shape) == 2 if error.expected is None else error.expected > 0
+    if error.node is None or (error.node in _VIEWS and was_written):
         return "a weight"
     return "a view" if error.node in _VIEWS else "an operation's output"
 

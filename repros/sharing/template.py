@@ -57,6 +57,7 @@ CASE = Case(
     "One line on what fails",
     report="a link to the report",
     reference=partial(train, activation=written_out),
+    compare_buffers=True,  # such as BatchNorm's statistics, once the model has some
     variants=[
         failure(
             "reported",
@@ -64,7 +65,7 @@ CASE = Case(
             train,
             [PLAIN, FULL_REENTRANT],
             # Or Raises, WrongValues, NoGradient or Notes. Add since= and before= once `repros bisect` has spoken.
-            [Fails(Overwritten((6, 8), version=1, expected=0, node="Sigmoid"))],
+            [Fails(Overwritten((6, 8), node="Sigmoid"))],
         ),
         fix(
             "out-of-place",

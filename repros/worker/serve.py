@@ -1,20 +1,18 @@
-"""The process that imports torch once and forks every rank. It never touches CUDA itself.
-
-It may run in another release's environment, so it talks to `repros.suite` in JSON over a socket.
-"""
+"""Import torch once, and answer requests in JSON over a socket. This process forks, so it never touches CUDA."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
-import importlib
 import json
+import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
+from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -23,55 +21,89 @@ gc.disable()  # before torch: collecting during its import finds little, and tak
 
 import torch
 
-from repros import catalog, explain
+from repros import catalog, compat
 from repros.catalog.trial import Trial
-from repros.execution.forks import Lost, run_forked
 from repros.execution.machine import Machine
 from repros.execution.probe import probe
+from repros.execution.processes import Processes
+from repros.execution.rank import preload
+from repros.execution.ranks import Ranks
 from repros.harness.setups import Setup
-from repros.worker.rank import Observer
-from repros.worker.trial import run_trial
+from repros.worker.trial import Job, run_trial
 
 _PROBE_SECONDS = 300
 
 
-@contextlib.contextmanager
-def _explained() -> Iterator[list[dict[str, Any]]]:
-    with explain(quiet=True) as explanation:
-        yield explanation.findings
+class _Worker:
+    def __init__(self, caller: Connection, folder: str) -> None:
+        self._caller, self._folder = caller, Path(folder)
+        self._ranks = Ranks(self._folder, caller)
 
+    def serve(self) -> None:
+        tempfile.tempdir = str(self._folder)
+        with contextlib.suppress(EOFError, ConnectionError, SystemExit):
+            while True:
+                request = json.loads(self._caller.recv_bytes())
+                if "fork" in request:
+                    self._fork(request["fork"], request["log"])
+                elif "probe" in request:
+                    self._reply(self._probe(request["probe"]))
+                elif "preload" in request:
+                    self._preload(request["preload"], request["device"])
+                else:
+                    self._reply(self._run(request))
+        # The caller was killed before it could do this.
+        self._ranks.dismiss()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
-def _observer(explaining: bool) -> Observer:
-    if not explaining:
-        return lambda: contextlib.nullcontext([])
-    importlib.import_module("repros.explainer.watch")  # once, and not in each rank
-    return _explained
+    def _reply(self, reply: dict[str, Any]) -> None:
+        self._caller.send_bytes(json.dumps(reply).encode())
 
+    def _probe(self, device: str) -> dict[str, Any]:
+        with contextlib.closing(Processes(self._folder, self._caller)) as processes:
+            processes.send([partial(probe, device)])
+            (ending,) = processes.collect(_PROBE_SECONDS)
+        if ending.is_lost:
+            return {"refusal": f"The process that looked for a device {ending.detail}\n{ending.log}"}
+        return {"refusal": ending.value} if isinstance(ending.value, str) else asdict(ending.value)
 
-def _probe(device: str, caller: Connection) -> dict[str, Any]:
-    try:
-        (found,) = run_forked([partial(probe, device)], Path(tempfile.gettempdir()), _PROBE_SECONDS, caller=caller)
-    except Lost as lost:
-        found = f"torch crashed while looking for a device: {lost}\n{lost.log}"
-    return {"refusal": found} if isinstance(found, str) else asdict(found)
+    def _preload(self, libraries: Sequence[str], device: str, ours: Sequence[str] = ()) -> None:
+        """Import here what every rank would otherwise import for itself."""
+        # Some libraries ask CUDA for its devices on import, and no later fork could then use one.
+        if device != "cpu":
+            preload([*compat.lazy_modules(), *ours])
+        elif preload([*compat.lazy_modules(), *ours, *libraries]):
+            self._ranks.dismiss()  # with no CUDA context to lose, a new fork is cheaper than the import
 
+    def _run(self, request: dict[str, Any]) -> dict[str, Any]:
+        path = Path(request["path"])
+        case = catalog.read(path).case
+        trial = Trial(path, case, case.variant(request["variant"]), Setup(**request["setup"]))
+        job = Job(trial, Machine(**request["machine"]), request["slot"], request["timeout"], request["explain"])
+        self._preload(trial.libraries, job.machine.device, ["repros.explainer.watch"] if job.explain else [])
+        return asdict(run_trial(job, self._ranks, request["processes"]))
 
-def _run(job: dict[str, Any], caller: Connection) -> dict[str, Any]:
-    path = Path(job["path"])
-    case = catalog.read(path).case
-    trial = Trial(path, case, case.variant(job["variant"]), Setup(**job["setup"]))
-    observe = _observer(job["explain"])
-    machine = Machine(**job["machine"])
-    return asdict(run_trial(trial, machine, slot=job["slot"], timeout=job["timeout"], observe=observe, caller=caller))
+    def _fork(self, folder: str, log: str) -> None:
+        """Become two workers. The new one answers on the connection that follows the request."""
+        self._ranks.dismiss()
+        with Connection(reduction.recv_handle(self._caller)) as connection:
+            if os.fork():
+                return
+            try:
+                os.setsid()
+                self._caller.close()
+                output = os.open(log, os.O_WRONLY | os.O_APPEND)
+                os.dup2(output, 1)
+                os.dup2(output, 2)
+                worker = _Worker(connection, folder)
+                worker._reply({"pid": os.getpid()})
+                worker.serve()
+            except Exception:
+                sys.excepthook(*sys.exc_info())
+            finally:
+                os._exit(0)  # never back into the first worker's loop
 
 
 def main() -> None:
-    caller, tempfile.tempdir = Connection(int(sys.argv[1])), sys.argv[2]
     torch.set_num_threads(1)  # a thread pool does not survive a fork
-    with contextlib.suppress(EOFError, ConnectionError, SystemExit):
-        while True:
-            request = json.loads(caller.recv_bytes())
-            gc.freeze()  # or each rank's collector, which is on, would copy every page of torch's objects
-            reply = _probe(request["probe"], caller) if "probe" in request else _run(request, caller)
-            caller.send_bytes(json.dumps(reply).encode())
-    shutil.rmtree(sys.argv[2], ignore_errors=True)  # the caller was killed before it could
+    _Worker(Connection(int(sys.argv[1])), sys.argv[2]).serve()

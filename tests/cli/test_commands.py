@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from repros import catalog
+from repros.report import result_file
+from tests.execution.untidy import CASE as UNTIDY
 
 ROOT = Path(__file__).parent.parent.parent
 
@@ -44,6 +46,9 @@ def test_show_tells_the_whole_story(cli):
         ["--setup", "fp8"],
         ["--timeout", "nan"],
         ["--device", "tpu"],
+        ["-n", "0"],
+        ["-n", "many"],
+        ["--processes", "stale"],
     ],
 )
 def test_a_wrong_run_is_refused_before_any_work(cli, arguments):
@@ -93,8 +98,34 @@ def test_run_writes_the_documented_json(cli):
     assert "HalfTensor [4, 768, 8, 14, 14]" in done.stdout
 
 
+def test_asking_for_a_missing_gpu_fails_at_once(cli):
+    for command in (["run"], ["matrix", "--torch", "latest"], ["bisect", "uniformer-dpe"]):
+        done = cli(*command, "--device", "cuda")
+        assert (done.returncode, done.stdout) == (3, "")
+        assert "--device cuda, but" in done.stderr
+
+
+def test_side_by_side_keeps_the_order_and_no_answer_is_no_surprise(cli):
+    selectors = ["inplace-activation", f"{UNTIDY}:no-memory", "ddp-ready-twice"]
+    done = cli("run", *selectors, "-n", "3", "-v", "--json", "out.json")
+    assert done.returncode == 3
+    names = [trial.name for trial in catalog.select(selectors)]
+    assert [" ".join(line.split()[1:3]) for line in done.stdout.splitlines()[1 : 1 + len(names)]] == names
+    assert "1 got no answer: the GPU ran out of memory." in done.stdout
+    assert done.stdout.endswith("1 with no answer, 0 surprises\n")
+    (batch,) = result_file.load(cli.folder / "out.json")
+    assert [result.name for result in batch.results] == names
+    assert {(r.case == "untidy", r.processes) for r in batch.results} == {(False, "kept"), (True, "fresh")}
+    assert batch.untested.startswith("1 of its setups got no answer: the GPU ran out of memory")
+    assert cli("report", "out.json").returncode == 3
+
+
 def run_pytest(cli, *arguments):
-    variables = {name: value for name, value in cli.variables.items() if not name.startswith("PYTEST_XDIST_WORKER")}
+    variables = {
+        name: value
+        for name, value in cli.variables.items()
+        if not name.startswith(("PYTEST_XDIST_WORKER", "PYTEST_ADDOPTS"))
+    }
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *map(str, arguments)]
     return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
 
@@ -116,7 +147,20 @@ def test_pytest_in_parallel_explains_and_writes_results(cli):
     [(["--device", "cuda", "-n", "auto"], "finds no usable GPU"), (["-k", "sync-batchnorm"], "everything was skipped")],
 )
 def test_pytest_fails_when_it_has_no_answer(cli, arguments, message):
-    cli.variables["CUDA_VISIBLE_DEVICES"] = ""
     done = run_pytest(cli, "tests/test_poseguider_batchnorm.py", *arguments)
     assert done.returncode == 3
     assert message in done.stdout + done.stderr
+
+
+def test_pytest_tells_of_no_answer_and_of_a_leak(cli):
+    cli.write("pytest.ini", "[pytest]\nmarkers = case\n")
+    variants = [f"{UNTIDY}:{name}" for name in ("unknown-to-us", "sound", "no-memory")]
+    body = "def test_{}(result):\n    assert result.outcome == result.expected\n"
+    tests = "".join(f"@pytest.mark.case({variant!r})\n{body.format(at)}" for at, variant in enumerate(variants))
+    path, results = cli.write("test_mine.py", f"import pytest\n{tests}"), cli.folder / "out.json"
+    done = run_pytest(cli, "-p", "conftest", path, "--processes", "kept", f"--json={results}")
+    assert done.returncode == 3, done.stdout
+    assert "2 passed, 1 skipped" in done.stdout
+    assert "repros: 1 of the tests got no answer: the GPU ran out of memory" in done.stdout
+    assert "untidy:sound [fp32] was error (AssertionError: poisoned) on kept ranks" in done.stdout
+    assert "no answer" in result_file.load(results)[0].untested

@@ -10,9 +10,7 @@ TRIALS = [
 
 
 @pytest.mark.parametrize("trial", TRIALS, ids=lambda trial: trial.id)
-def test_three_steps_under_ddp_autocast_and_checkpointing_raise_no_alarm(trial, suite):
-    result = suite.run(trial, explain=True)
-    if result.outcome == "skipped":
-        pytest.skip(result.detail)
+def test_three_steps_under_ddp_autocast_and_checkpointing_raise_no_alarm(trial, run_or_skip):
+    result = run_or_skip(trial, explain=True, processes="kept")
     assert result.findings == []
     assert result.outcome == "clean", result.account()  # the gradients of an unwatched reference

@@ -5,6 +5,7 @@ import pytest
 
 from repros.releases.cache import Cache, disk_usage
 from repros.releases.uv import Untestable
+from tests.host.variables import with_python_path
 from tests.releases.opening import opened
 
 MB = 10**6
@@ -62,7 +63,7 @@ def test_clean_spares_what_is_in_use_and_what_is_not_ours(repros, cli):
 
 def test_two_commands_run_at_once_and_neither_imports_torch(cli):
     cli.write("shadow/torch.py", "raise SystemExit('torch was imported')")
-    cli.variables["PYTHONPATH"] += f":{cli.folder / 'shadow'}"
+    cli.variables = with_python_path(cli.variables, cli.folder / "shadow")
     subject = ["--", "python", "-c", "import torch; assert torch.__version__ < '2.1'"]
     commands = [cli.start("bisect", "--new", "2.1.0", *subject), cli.start("matrix", "--torch", "<2.2", *subject)]
     outputs = [command.communicate()[0] for command in commands]

@@ -1,5 +1,6 @@
 """Real uv against the local index."""
 
+import os
 import subprocess
 import sys
 
@@ -81,7 +82,7 @@ def test_a_release_with_no_kernel_for_the_gpu_does_not_fall_back(index):
 
 def test_nothing_of_the_callers_leaks_in(index, cli, monkeypatch):
     index.add("torch", "2.0.0")
-    monkeypatch.setenv("PYTHONPATH", str(cli.write("elsewhere/stray.py", "").parent))
+    monkeypatch.setenv("PYTHONPATH", str(cli.write("elsewhere/stray.py", "").parent), prepend=os.pathsep)
     look = "from importlib.util import find_spec as f; print([n for n in ('torch', 'stray', 'pytest') if f(n)])"
     with opened("2.0.0") as environment:
         assert subprocess.check_output(["python", "-c", look], env=environment.variables) == b"['torch']\n"

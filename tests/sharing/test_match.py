@@ -73,12 +73,12 @@ def test_other_shapes_dtypes_and_devices(text, case):
 
 
 @pytest.mark.parametrize("name", [case.name for case in CASES])
-def test_a_cases_real_error_finds_it_first(name, suite):
+def test_a_cases_real_error_finds_it_first(name, suite, run_or_skip):
     trial = catalog.select_variant(name)[0]
     expected = trial.variant.expected_failure(trial.setup, suite.machine.device, suite.machine.packages)
     if expected is None or not isinstance(expected.signature, Raises | Overwritten):
         pytest.skip("it raises nothing on this release")
-    assert best(suite.run(trial).detail) == name
+    assert best(run_or_skip(trial).detail) == name
 
 
 def test_the_command_reads_standard_input(cli):

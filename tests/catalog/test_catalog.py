@@ -5,6 +5,7 @@ import pytest
 from repros import catalog
 from repros.catalog import declaration
 from repros.errors import WrongCall
+from repros.harness import Overwritten
 from repros.versions import within
 
 CASES = catalog.built_in()
@@ -20,9 +21,25 @@ def test_a_built_in_case_is_complete(found):
     assert any("# FAULT" in line for line in found.marked_lines.values())
     assert {variant.role for variant in case.variants} == {"failure", "fix", "control"}
     assert not case.variant("reported").needs
+    assert case.compare_buffers
     for variant in case.variants:
         if variant.role == "fix" or variant.name == "reported":
             assert {setup.full_stack for setup in variant.setups} == {True, False}, variant.name
+
+
+def test_version_numbers_are_pinned_only_where_a_report_gives_them():
+    pinned = {
+        (f"{found.case.name}:{variant.name}", fails.signature.version, fails.signature.expected)
+        for found in [*CASES, catalog.read(catalog.CASES.parent / "sharing" / "template.py")]
+        for variant in found.case.variants
+        for fails in variant.fails
+        if isinstance(fails.signature, Overwritten) and {fails.signature.version, fails.signature.expected} != {None}
+    }
+    assert pinned == {
+        ("poseguider-batchnorm:reported", 3, 2),
+        ("uniformer-dpe:reported", 1, 0),
+        ("uniformer-dpe:native-scaler", 1, 0),
+    }
 
 
 @pytest.mark.parametrize("found", CASES, ids=lambda found: found.case.name)

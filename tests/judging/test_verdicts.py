@@ -39,34 +39,34 @@ def trial(variant):
         ("exit", "rank 0 exited with code 0"),
     ],
 )
-def test_only_the_signature_or_the_reference_will_do(suite, variant, detail):
-    result = suite.run(trial(variant))
+def test_only_the_signature_or_the_reference_will_do(cpu_suite, variant, detail):
+    result = cpu_suite.run(trial(variant))
     assert (result.outcome, result.surprise) == ("error", True)
     assert detail in result.detail
-    assert suite.run(trial("sound")).outcome == "clean"  # it cost one result
+    assert cpu_suite.run(trial("sound")).outcome == "clean"  # it cost one result
 
 
 @pytest.mark.parametrize(
     ("variant", "seen", "expected"), [("gone", "clean", "reproduced"), ("back", "reproduced", "clean")]
 )
-def test_a_surprise_goes_both_ways(suite, variant, seen, expected):
-    result = suite.run(trial(variant))
+def test_a_surprise_goes_both_ways(cpu_suite, variant, seen, expected):
+    result = cpu_suite.run(trial(variant))
     assert (result.outcome, result.expected, result.surprise) == (seen, expected, True)
 
 
-def test_a_skip_says_what_it_needs(suite):
-    result = suite.run(trial("absent-package"))
+def test_a_skip_says_what_it_needs(cpu_suite):
+    result = cpu_suite.run(trial("absent-package"))
     assert (result.outcome, result.detail) == ("skipped", "needs absent-package 1.0 or later (found none)")
 
 
-def test_ranks_listen_on_loopback_only(suite):
-    result = suite.run(trial("reported"))
+def test_ranks_listen_on_loopback_only(cpu_suite):
+    result = cpu_suite.run(trial("reported"))
     assert result.outcome == "reproduced"
     assert result.detail == "the reported failure ['127.0.0.1']"
 
 
-def test_a_hang_or_a_dead_worker_costs_one_result(suite):
-    with Suite(timeout=2 if suite.machine.device == "cpu" else 30, machine=suite.machine) as impatient:
+def test_a_hang_or_a_dead_worker_costs_one_result(cpu_suite):
+    with Suite(timeout=2, machine=cpu_suite.machine) as impatient:
         hung = impatient.run(trial("hang"))
         assert hung.outcome == "error"
         assert "timed out" in hung.detail
@@ -80,7 +80,7 @@ def test_an_interrupted_run_leaves_no_process_and_no_file(cli, eventually, is_go
     hanging, scratch = cli.write("hanging", ""), cli.folder / "tmp"
     scratch.mkdir()
     cli.variables |= {"HANGING": str(hanging), "TMPDIR": str(scratch)}
-    with cli.start("run", f"{CASE}:sound", f"{CASE}:hang", "--json", "out.json") as process:
+    with cli.start("run", f"{CASE}:sound", f"{CASE}:hang", "-n", "1", "--json", "out.json") as process:
         pids = eventually(lambda: hanging.read_text().split())
         process.send_signal(number)
     eventually(lambda: all(is_gone(int(pid)) for pid in pids), 20)
@@ -97,7 +97,7 @@ def test_a_surprise_shows_both_sides_the_traceback_and_a_rerun_line(cli):
     assert "expected: reproduced (RuntimeError: the reported failure)" in done.stdout
     assert "seen:     error (RuntimeError: out of memory)" in done.stdout
     assert 'raise RuntimeError("out of memory")' in done.stdout
-    assert "repros/harness" not in done.stdout
+    assert f"{catalog.CASES.parent}/" not in done.stdout
     assert f"repros run {CASE}:unrelated --setup fp32 --device cpu" in done.stdout
 
 

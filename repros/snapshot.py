@@ -1,0 +1,244 @@
+"""What a trial can change in its process, and how to put it back. Much of that is private torch API.
+
+tests/execution/test_kept.py changes each of these, and looks at it from the next trial.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import itertools
+import operator
+import os
+import pickle
+import random
+import re
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator, MutableMapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from repros.compat import torch_since
+
+_C: Any = torch._C
+_AUTOCAST = ("is_autocast_enabled", "get_autocast_dtype")
+_AUTOCAST_BEFORE_2_4 = (
+    "is_autocast_enabled",
+    "is_autocast_cpu_enabled",
+    "get_autocast_gpu_dtype",
+    "get_autocast_cpu_dtype",
+)
+_COMPILER_CONFIGS = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
+
+
+class _Setting(NamedTuple):
+    name: str
+    get: Callable[[], Any]
+    put: Callable[[Any], object] | None = None  # None: a change can only be noticed
+
+
+def _refill(mapping: MutableMapping[Any, Any], contents: dict[Any, Any]) -> None:
+    mapping.clear()
+    mapping.update(contents)
+
+
+def _contents(name: str, container: Any) -> _Setting:
+    if isinstance(container, list):
+        return _Setting(name, container.copy, partial(container.__setitem__, slice(None)))
+    return _Setting(name, partial(dict, container), partial(_refill, container))
+
+
+def _attribute(owner: Any, name: str) -> _Setting:
+    return _Setting(f"{owner.__name__}.{name}", partial(getattr, owner, name), partial(setattr, owner, name))
+
+
+def _stack(name: str, depth: Callable[[], int], pop: Callable[[], object]) -> _Setting:
+    def pop_down_to(wanted: int) -> None:
+        for _ in range(depth() - wanted):
+            pop()
+
+    return _Setting(name, depth, pop_down_to)
+
+
+def _mode_stack(kind: str) -> _Setting:
+    def depth() -> int:
+        return int(getattr(_C, f"_len_torch_{kind}_stack")())
+
+    def leave_innermost() -> None:
+        getattr(_C, f"_get_{kind}_stack_at")(depth() - 1).__exit__(None, None, None)
+
+    return _stack(f"{kind} modes", depth, leave_innermost)
+
+
+def _saves_under_hooks() -> bool:
+    """Only without hooks does autograd hand back the very object that it saved."""
+    leaf = torch.ones(1, requires_grad=True)
+    node: Any = leaf.sin().grad_fn
+    return node._saved_self is not leaf
+
+
+def _pop_saved_tensor_hooks(_: bool) -> None:
+    while _saves_under_hooks():
+        _C._autograd._pop_saved_tensors_default_hooks()
+
+
+def _autocast_depth() -> int:
+    _C.autocast_increment_nesting()
+    return int(_C.autocast_decrement_nesting())
+
+
+def _modes() -> Iterator[_Setting]:
+    """First, because the other settings are read through them."""
+    yield from map(_mode_stack, ("function", "dispatch"))
+    yield _Setting("inference mode", torch.is_inference_mode_enabled)
+    yield _Setting("grad mode", torch.is_grad_enabled, torch.set_grad_enabled)
+    yield _Setting("anomaly mode", torch.is_anomaly_enabled, torch.autograd.set_detect_anomaly)
+    yield _Setting("default dtype", torch.get_default_dtype, torch.set_default_dtype)
+    yield _Setting("default device", lambda: torch.empty(()).device)
+    yield _Setting("saved-tensor hooks", _saves_under_hooks, _pop_saved_tensor_hooks)
+
+
+def _pair(getter: str) -> tuple[Any, Any]:
+    return getattr(_C, getter), getattr(_C, re.sub("^(is|get)", "set", getter))
+
+
+def _autocast() -> Iterator[_Setting]:
+    yield _stack("autocast's nesting", _autocast_depth, _C.autocast_decrement_nesting)
+    yield _Setting("autocast's cache", _C.is_autocast_cache_enabled, _C.set_autocast_cache_enabled)
+    if torch_since("2.4"):
+        for device, (get, put) in itertools.product(("cpu", "cuda"), map(_pair, _AUTOCAST)):
+            yield _Setting(f"autocast on {device}", partial(get, device), partial(put, device))
+    else:
+        yield from (_Setting("autocast", *_pair(getter)) for getter in _AUTOCAST_BEFORE_2_4)
+
+
+def _flag_names() -> Iterator[tuple[str, str]]:
+    """torch.backends and its like are getters and setters on torch._C, and each release adds some."""
+    for name in vars(_C):
+        if backend := re.fullmatch(r"_get_(\w+)_sdp_enabled", name):
+            yield name, f"_set_sdp_use_{backend[1]}"
+        elif flag := re.fullmatch(r"_get_(\w+)|_is_(\w+_enabled)", name):
+            yield name, f"_set_{flag[1] or flag[2]}"
+
+
+_FLAGS = [_Setting(get, getattr(_C, get), getattr(_C, put)) for get, put in _flag_names() if hasattr(_C, put)]
+
+
+def _flushes_denormals() -> bool:
+    return sys.float_info.min / 2 == 0  # it is the processor's own switch, so Python obeys it too
+
+
+def _flags() -> Iterator[_Setting]:
+    yield from _FLAGS
+    yield _Setting("torch's threads", torch.get_num_threads, torch.set_num_threads)
+    yield _Setting("flushing denormals", _flushes_denormals, torch.set_flush_denormal)
+    for module in filter(None, map(sys.modules.get, _COMPILER_CONFIGS)):
+        if hasattr(module, "get_config_copy"):
+            yield _Setting(module.__name__, module.get_config_copy, partial(_configure, module))
+
+
+def _configure(config: Any, values: dict[str, Any]) -> None:
+    for name, value in config.get_config_copy().items():
+        if value != values[name]:
+            setattr(config, name, values[name])
+
+
+def _globals() -> Iterator[_Setting]:
+    """Hooks on every module or optimizer, and switches that live in Python."""
+    for module in map(sys.modules.__getitem__, ("torch.nn.modules.module", "torch.optim.optimizer")):
+        for name, value in vars(module).items():
+            if name.startswith("_global_"):
+                yield _contents(name, value) if isinstance(value, dict) else _attribute(module, name)
+    for name in vars(torch.__future__):
+        if name.endswith("_on_conversion") and name.startswith("_"):
+            yield _attribute(torch.__future__, name)
+
+
+def _seeds(device: torch.device) -> Iterator[_Setting]:
+    def generator(name: str, owner: Any) -> _Setting:
+        def put(state: list[int]) -> None:
+            owner.set_rng_state(torch.tensor(state, dtype=torch.uint8))
+
+        return _Setting(name, lambda: owner.get_rng_state().tolist(), put)
+
+    yield _Setting("Python's seed", random.getstate, random.setstate)
+    yield generator("torch's seed", torch)
+    if numpy := sys.modules.get("numpy.random"):
+        get, put = numpy.get_state, numpy.set_state
+        yield _Setting("NumPy's seed", lambda: pickle.dumps(get()), lambda state: put(pickle.loads(state)))
+    if device.type == "cuda":
+        yield _Setting("the current GPU", torch.cuda.current_device, torch.cuda.set_device)
+        yield _Setting("the current stream", torch.cuda.current_stream, torch.cuda.set_stream)
+        yield generator("CUDA's seed", torch.cuda)
+
+
+def _process() -> Iterator[_Setting]:
+    yield _contents("the environment", os.environ)
+    yield _Setting("sys.path", lambda: list(sys.path), partial(setattr, sys, "path"))
+    yield _contents("warning filters", warnings.filters)
+    yield _Setting("the working folder", os.getcwd, os.chdir)
+    yield _Setting("garbage collection", gc.isenabled, lambda on: gc.enable() if on else gc.disable())
+    yield _Setting("tracing", lambda: (sys.gettrace(), sys.getprofile()))
+    yield _Setting("signal handlers", lambda: [signal.getsignal(number) for number in signal.Signals])
+    yield _Setting("running threads", threading.active_count)
+
+
+def _namespaces() -> list[Any]:
+    """Where a case would patch torch."""
+    modules = torch, torch.autograd, torch.distributed, torch.nn.functional, torch.utils.checkpoint
+    return [*modules, torch.Tensor, torch.nn.Module, torch.nn.parallel.DistributedDataParallel]
+
+
+def _forget_imports_from(folders: set[str], known: set[str]) -> None:
+    """A case's neighbours, whose names the next case may use for other files."""
+    for name in sys.modules.keys() - known:
+        top = sys.modules.get(name.partition(".")[0])
+        places = getattr(top, "__path__", None) or [getattr(top, "__file__", None) or ""]
+        if top is None or any(os.path.dirname(place) in folders for place in places):
+            del sys.modules[name]
+
+
+class Snapshot:
+    """The state of this process now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._values = []
+        for setting in (*_modes(), *_autocast(), *_flags(), *_globals(), *_seeds(device), *_process()):
+            with contextlib.suppress(AttributeError, TypeError, RuntimeError):  # not in this release, or no flag
+                self._values.append((setting, setting.get()))
+        self._names = [(owner, dict(vars(owner))) for owner in _namespaces()]
+        self._modules, self._path = set(sys.modules), set(sys.path)
+
+    def restore(self) -> list[str]:
+        """Put it back, and name what could not be."""
+        _forget_imports_from({os.path.abspath(each) for each in set(sys.path) - self._path}, self._modules)
+        if hasattr(torch, "set_default_device"):
+            torch.set_default_device(None)
+        torch.clear_autocast_cache()
+        if (compiler := sys.modules.get("torch._dynamo.convert_frame")) and compiler.input_codes.seen:
+            torch._dynamo.reset()
+        stuck = []
+        for setting, value in self._values:
+            if setting.get() == value:
+                continue
+            if setting.put:
+                setting.put(value)
+            if setting.get() != value:
+                stuck.append(setting.name)
+        return stuck + list(self._patched())
+
+    def _patched(self) -> Iterator[str]:
+        """Not undone, because a library that patched torch on import counts on that from then on."""
+        for owner, before in self._names:
+            now = vars(owner)
+            if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):
+                continue
+            # A class's new attribute may hide its base's. A module's is a submodule, or a lazy attribute.
+            for name in now.keys() | before.keys() if isinstance(owner, type) else before:
+                if now.get(name) is not before.get(name) and (callable(now.get(name)) or callable(before.get(name))):
+                    yield f"{owner.__name__}.{name}"

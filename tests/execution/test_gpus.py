@@ -1,0 +1,162 @@
+"""The code that runs only where there is a GPU, on pretended ones."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from repros import catalog
+from repros.cuda_driver import Gpu, visible_gpus
+from repros.errors import NoAnswer
+from repros.messages import gpu_trouble
+from repros.suite import Suite
+from repros.suite.side_by_side import run_side_by_side, workers_for
+from tests.execution.untidy import look, run_kept, trial
+from tests.host.variables import with_python_path
+
+HOST = Path(__file__).parent.parent / "host"
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    if shutil.which("cc") is None:
+        pytest.skip("needs a C compiler, for the stand-in driver")
+    library = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
+    flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
+    subprocess.run(["cc", *flags, "-o", library, HOST / "stand_in_driver.c"], check=True)
+    return str(library)
+
+
+@pytest.fixture
+def on_gpus(driver, tmp_path):
+    def make(gpus, **more):
+        variables = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+        variables |= {"LD_PRELOAD": driver, "STAND_IN_GPUS": str(gpus), "PRETEND_FOLDER": str(tmp_path), **more}
+        return stack.enter_context(Suite(variables=with_python_path(variables, HOST / "pretend_cuda")))
+
+    with contextlib.ExitStack() as stack:
+        yield make
+
+
+@pytest.fixture
+def calls(tmp_path):
+    """The log since it was last read, as lists of words."""
+
+    def read():
+        lines = (tmp_path / "calls").read_text().splitlines()
+        (tmp_path / "calls").write_text("")
+        return [line.split() for line in lines]
+
+    return read
+
+
+def those(what, calls):
+    return sorted(" ".join(words[2:]) for words in calls if words[1] == what)
+
+
+def test_the_driver_is_asked_anew_each_time(driver, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("LD_PRELOAD", driver)
+    assert visible_gpus() == [Gpu("Stand-in", 12080, exclusive=False)]
+    monkeypatch.setenv("STAND_IN_EXCLUSIVE", "1")
+    assert visible_gpus() == [Gpu("Stand-in", 12080, exclusive=True)]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert visible_gpus() == []
+
+
+def test_a_shared_gpu(on_gpus, calls, tmp_path, subtests):
+    suite = on_gpus(1)
+    with subtests.test("a full card is no answer"):
+        (tmp_path / "full").touch()
+        with pytest.raises(NoAnswer, match="the GPU ran out of memory"):
+            _ = suite.machine
+    (tmp_path / "full").unlink()
+
+    with subtests.test("CUDA counts the GPUs, and not NVML"):
+        assert str(suite.machine).startswith("cuda (1 x Stand-in), nccl (gloo when ranks share a GPU)")
+    everything = calls()
+
+    with subtests.test("contexts and groups are kept"):
+        trials = catalog.select(["ddp-ready-twice"])
+        results = [result for _, result in run_side_by_side(suite, trials, workers=1)]
+        assert [(result.outcome, result.processes) for result in results] == [(r.expected, "kept") for r in results]
+        everything += (recent := calls())
+        assert those("context", recent) == ["0", "0"]
+        assert those("group", recent) == ["gloo 2 0", "gloo 2 1", "nccl 1 0"]
+
+    with subtests.test("nothing touches CUDA before a fork"):
+        for selector in ("flux2-checkpoint:diffusers", "uniformer-dpe:native-scaler", "poseguider-batchnorm:resnet"):
+            result = suite.run(catalog.select([selector])[0], explain=True)
+            assert result.outcome != "skipped", result.detail
+            assert (result.outcome, result.processes) == (result.expected, "kept"), result.account()
+        everything += calls()
+        assert {words[0] for words in everything} == {"rank"}
+
+    for change in ("gpu-error", "gpu-memory"):
+        with subtests.test(f"{change} gets the ranks replaced"):
+            process = look(suite)[0]
+            run_kept(suite, change)
+            assert look(suite)[0] != process
+
+    with subtests.test("a card that fills later is no answer, and no surprise"):
+        (tmp_path / "full").touch()
+        result = suite.run(trial("sound"))
+        assert (result.unanswered, result.surprise) == (True, False)
+        assert "the GPU ran out of memory" in result.detail
+
+
+def test_an_exclusive_gpu(on_gpus, tmp_path, subtests):
+    suite, trials = on_gpus(1, STAND_IN_EXCLUSIVE="1"), catalog.select(["ddp-ready-twice"])
+    with subtests.test("it takes one process, and what needs two is skipped"):
+        results = [result for _, result in run_side_by_side(suite, trials, workers_for(suite.machine, trials, 4))]
+        assert [result.status for result in results] == [result.expected for result in results]
+        skipped = [result for result in results if result.outcome == "skipped"]
+        assert {result.setup.ranks for result in skipped} == {2}
+        assert "needs 2 GPUs, because one in exclusive-process mode" in skipped[0].detail
+
+    with subtests.test("kept ranks make way for fresh ones"):
+        assert suite.run(trial("sound"), processes="fresh").outcome == "clean"
+
+    with subtests.test("another job's hold on it is no answer"), (tmp_path / "gpu0").open("w") as gpu:
+        fcntl.flock(gpu, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        result = suite.run(trial("sound"), processes="kept")
+        assert (result.unanswered, result.surprise, result.leak) == (True, False, "")
+        assert "exclusive-process mode, and another process holds it" in result.detail
+
+
+def test_workers_share_no_exclusive_gpu(on_gpus, calls):
+    suite, trials = on_gpus(4, STAND_IN_EXCLUSIVE="1"), catalog.select(["inplace-activation"])
+    assert suite.machine.exclusive
+    calls()
+    results = [result for _, result in run_side_by_side(suite, trials, workers=2)]
+    assert [result.status for result in results] == [result.expected for result in results]
+    assert {result.backend for result in results} == {"nccl", ""}
+    recent = calls()
+    assert those("context", recent) == ["0", "1", "2", "3"]
+    assert {words[0] for words in recent} == {"rank"}
+
+
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        ("CUDA out of memory. Tried to allocate 2.00 GiB", "ran out of memory"),
+        ("CUDA error: out of memory\nCUDA kernel errors might be asynchronously reported", "ran out of memory"),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "ran out of memory"),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", "ran out of memory"),
+        ("ncclUnhandledCudaError: Call to CUDA function failed.\nCuda failure 2 'out of memory'", "ran out of memory"),
+        ("CUDA error: all CUDA-capable devices are busy or unavailable", "exclusive-process"),
+        ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", "exclusive-process"),
+        ("CUDA error: device-side assert triggered", None),
+        ("DefaultCPUAllocator: not enough memory", None),
+    ],
+)
+def test_trouble_with_the_card_is_told_from_a_fault_in_the_code(message, cause):
+    assert cause in gpu_trouble(message) if cause else gpu_trouble(message) is None
+
+
+def test_a_reference_that_runs_out_of_memory_is_no_answer(cpu_suite):
+    assert cpu_suite.run(trial("no-memory-for-the-reference")).unanswered

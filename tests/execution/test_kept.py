@@ -1,0 +1,105 @@
+import os
+import random
+import signal
+from dataclasses import replace
+
+import pytest
+
+from repros import catalog
+from repros.report import grid, markdown, page
+from repros.results import Batch, exit_code
+from tests.execution.untidy import look, run_kept, trial
+
+PUT_BACK = """seeds dtype device no-grad anomaly autocast saved-hooks module-hook optimizer-hook function-mode
+dispatch-mode deterministic mkldnn attention denormals threads future environment path folder collector
+compiler-config"""
+REPLACED = "inference patch thread memory group-destroyed group-added"
+
+
+def shuffled(seed):
+    trials = catalog.select()
+    return random.Random(seed).sample(trials, len(trials))
+
+
+def test_the_whole_catalogue_gets_the_verdicts_of_fresh_ranks_in_any_order(cpu_suite):
+    def verdicts(trials, processes):
+        results = [cpu_suite.run(trial, processes=processes) for trial in trials]
+        assert {result.processes for result in results} == {processes}  # none had to be run again
+        return {result.name: (result.outcome, result.detail) for result in results}
+
+    fresh = verdicts(catalog.select(), "fresh")
+    assert sum(outcome != "skipped" for outcome, _ in fresh.values()) > len(fresh) / 2
+    process = look(cpu_suite)[0]
+    for seed in (1, 2):
+        assert verdicts(shuffled(seed), "kept") == fresh
+    assert look(cpu_suite)[0] == process  # and no case spoils its ranks
+
+
+def test_on_a_gpu_no_order_needs_fresh_ranks(suite):
+    if suite.machine.device != "cuda":
+        pytest.skip("needs CUDA")
+    results = [suite.run(trial, processes="kept") for trial in shuffled(3)]
+    assert [result.leak_notice for result in results if result.leak] == []
+
+
+@pytest.mark.parametrize("change", PUT_BACK.split())
+def test_this_is_put_back(cpu_suite, change):
+    before = look(cpu_suite)
+    run_kept(cpu_suite, change)
+    assert look(cpu_suite) == before
+
+
+def test_the_compilers_caches_are_emptied(cpu_suite):
+    state = look(cpu_suite)[1]
+    run_kept(cpu_suite, "compiled")
+    assert look(cpu_suite)[1].partition("'weight'")[2] == state.partition("'weight'")[2]
+
+
+@pytest.mark.parametrize("change", REPLACED.split())
+def test_this_gets_the_ranks_replaced(cpu_suite, change):
+    process, state = look(cpu_suite)
+    run_kept(cpu_suite, change)
+    new_process, new_state = look(cpu_suite)
+    assert new_process != process
+    assert new_state == state
+
+
+def test_a_rank_that_died_while_idle_is_replaced(cpu_suite, eventually, is_gone):
+    process = look(cpu_suite)[0]
+    os.kill(process, signal.SIGKILL)
+    eventually(lambda: is_gone(process))
+    assert look(cpu_suite)[0] != process
+
+
+def test_each_trial_finds_its_own_group_in_the_same_process(cpu_suite):
+    seen = [look(cpu_suite, setup) for setup in ("fp32-2ranks", "fp32", "fp32-1rank", "fp32-2ranks")]
+    assert len({process for process, _ in seen}) == 1
+    assert [state.rpartition(" ")[2] for _, state in seen] == ["2.0}", "1.0}", "1.0}", "2.0}"]
+
+
+def test_two_cases_may_have_neighbours_of_one_name(cpu_suite, tmp_path):
+    template = (catalog.CASES.parent / "sharing" / "template.py").read_text()
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "neighbour.py").write_text(f"NAME = {name!r}")
+        (tmp_path / name / "case.py").write_text(f"{template}\nimport neighbour\nassert neighbour.NAME == {name!r}")
+        result = cpu_suite.run(catalog.select_variant(str(tmp_path / name / "case.py"))[0], processes="kept")
+        assert (result.outcome, result.processes) == ("reproduced", "kept")
+
+
+def test_a_surprise_is_run_again_on_fresh_ranks_and_the_difference_is_told(cpu_suite):
+    run_kept(cpu_suite, "unknown-to-us")
+    result = cpu_suite.run(trial("sound"), processes="kept")
+    assert (result.outcome, result.processes, result.leak) == ("clean", "fresh", "error (AssertionError: poisoned)")
+    batch = replace(Batch.on(cpu_suite.machine), results=[result])
+    assert exit_code([batch]) == 0
+    for render in (markdown.render, page.render):
+        assert "on kept ranks, but clean on fresh ones" in render(grid.arrange([batch]))
+    run_kept(cpu_suite, "sound")  # the poisoned ranks have gone
+
+
+def test_auto_keeps_ranks_for_built_in_cases_alone(cpu_suite):
+    built_in = catalog.select_variant("inplace-activation")[0]
+    asks = replace(built_in, variant=replace(built_in.variant, fresh=True))
+    results = [cpu_suite.run(each, processes="auto") for each in (built_in, asks, trial("sound"))]
+    assert [result.processes for result in results] == ["kept", "fresh", "fresh"]

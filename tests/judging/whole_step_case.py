@@ -1,0 +1,154 @@
+"""Steps whose gradients are right, or wrong only as their signature says, and whose rest may not be."""
+
+from functools import partial
+
+import torch
+from torch import nn
+
+from repros.harness import (
+    FULL,
+    PLAIN,
+    TWO_RANKS,
+    Case,
+    Fails,
+    NoGradient,
+    Notes,
+    Raises,
+    WrongValues,
+    control,
+    failure,
+    fix,
+)
+
+
+class Net(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+        self.first, self.norm, self.faint = nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Linear(6, 6)
+        self.last, self.frozen = nn.Linear(6, 3), nn.Linear(3, 3).requires_grad_(False)
+        self.register_buffer("mask", torch.tensor([0, 0, -float("inf")]))
+
+    def forward(self, x):
+        hidden = self.first(x).float()
+        if "reordered" in self.how:  # the same mathematics with other rounding, and other noise in first.bias
+            hidden = hidden * 3 / 3
+        hidden = self.norm(hidden).tanh()
+        with torch.set_grad_enabled("cut" not in self.how):
+            faint = self.faint(hidden.detach())
+        return self.frozen(self.last(hidden + 1e-4 * faint)).float() + self.mask.exp()
+
+
+def optimizer_for(net, how, shard):
+    parameters = [p for p in net.parameters() if p.requires_grad]
+    if "zero" in how:
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        return ZeroRedundancyOptimizer(parameters, torch.optim.Adam, lr=0.01)
+    if "adam" in how:
+        return torch.optim.Adam(parameters, lr=0.01, betas=(0.9, 0.99 if "other beta" in how else 0.999))
+    if "small step" in how:  # for one parameter, beside large ones
+        slow = {"params": [net.last.bias], "lr": 1e-5, "maximize": "uphill" in how}
+        return torch.optim.SGD([{"params": [p for p in parameters if p is not net.last.bias]}, slow], lr=10)
+    rate = 0.2 if "apart" in how and shard == 1 else 0.1
+    options = {"maximize": "uphill" in how, "momentum": 0.9 if "momentum" in how else 0}
+    return torch.optim.SGD([net.last.bias] if "one bias" in how else parameters, rate, **options)
+
+
+def train(run, how=""):
+    how = how.split(", ")
+    net = Net(how)
+    if "faint sign" in how:
+        net.faint.bias.register_hook(torch.neg)
+    for word, factor in {"nan gradient": float("nan"), "other gradient": 2}.items():
+        if word in how:
+            net.last.weight.register_hook(partial(torch.mul, other=factor))
+    model = run.prepare(net, find_unused_parameters="find unused" in how)
+    for batch in run.batches(8, 4):
+        with run.autocast():
+            loss = (model(batch) - 1).square().mean()
+        run.backward(loss)
+        run.note(named="lost" if "lost note" in how else "kept", other="changed" if "other note" in how else "same")
+    if "by hand" in how:
+        for parameter in filter(lambda p: p.requires_grad, net.parameters()):
+            parameter.data -= 0.01 * parameter.grad / (parameter.grad.abs() + 1e-8)
+    elif "no step" not in how:
+        run.step(optimizer_for(net, how, run.shard if run.setup.ranks else 0), clip=0.1 if "clip" in how else None)
+    damage = {
+        "nan weight": (net.last.bias, float("nan")),
+        "nan buffer": (net.norm.running_var, float("nan")),
+        "-inf buffer": (net.norm.running_mean, -float("inf")),
+        "thawed": (net.frozen.weight, 0.01),
+        "buffer": (net.norm.running_mean, 0.01),
+        "counter": (net.norm.num_batches_tracked, 1),
+    }
+    for word, (tensor, amount) in damage.items():
+        if word in how and ("rank 1" not in how or run.shard == 1):
+            tensor.data += amount
+
+
+class OwnError(ArithmeticError):
+    pass
+
+
+def fail(run, singular=False):
+    if singular:
+        torch.linalg.inv(torch.zeros(2, 2))
+    raise OwnError("as reported")
+
+
+CUT = [Fails(NoGradient(("faint.weight", "faint.bias")))]
+LOST = [Fails(Notes({"named": "lost"}))]
+BOTH = [PLAIN, TWO_RANKS]
+ADAM, CLIPPED = partial(train, how="adam"), partial(train, how="clip")
+SMALL_STEP, UPHILL = partial(train, how="small step"), partial(train, how="uphill")
+
+CASE = Case(
+    "whole-step",
+    "",
+    report="",
+    reference=train,
+    compare_buffers=True,
+    variants=[
+        failure("reported", "", fail, [PLAIN], [Fails(Raises(ArithmeticError, "as reported"))]),
+        failure("own-class", "", fail, [PLAIN], [Fails(Raises(OwnError, "as reported"))]),
+        failure("aliased", "", partial(fail, singular=True), [PLAIN], [Fails(Raises(torch.linalg.LinAlgError, "inv"))]),
+        failure("other-class", "", fail, [PLAIN], [Fails(Raises(RuntimeError, "as reported"))]),
+        failure("cut", "", partial(train, how="cut"), BOTH, CUT),
+        failure("cut-averaged", "", partial(train, how="cut, find unused"), [TWO_RANKS], CUT),
+        failure("cut-clipped", "", partial(train, how="cut, clip"), BOTH, CUT, CLIPPED),
+        failure("cut-and-nan", "", partial(train, how="cut, nan gradient"), BOTH, CUT),
+        failure("cut-and-wrong", "", partial(train, how="cut, other gradient"), BOTH, CUT),
+        failure("cut-and-uphill", "", partial(train, how="cut, uphill"), BOTH, CUT),
+        failure("lost", "", partial(train, how="lost note"), BOTH, LOST),
+        failure("lost-and-other", "", partial(train, how="lost note, other note"), [PLAIN], LOST),
+        failure("lost-and-uphill", "", partial(train, how="lost note, uphill"), [PLAIN], LOST),
+        failure("predicted-ascent", "", partial(train, how="uphill"), [PLAIN], [Fails(WrongValues(UPHILL))]),
+        failure(
+            "predicted-and-buffer", "", partial(train, how="uphill, buffer"), [PLAIN], [Fails(WrongValues(UPHILL))]
+        ),
+        fix("good", "", partial(train, how=""), [PLAIN, TWO_RANKS, FULL]),
+        fix("adam-on-noise", "", partial(train, how="adam, reordered"), BOTH, reference=ADAM),
+        fix("sharded-state", "", partial(train, how="zero"), [TWO_RANKS], reference=ADAM),
+        fix("by-hand", "", partial(train, how="by hand"), [PLAIN], reference=ADAM),
+        fix("small-step", "", partial(train, how="small step, reordered"), [PLAIN], reference=SMALL_STEP),
+        control(
+            "reference-takes-no-step", "", partial(train, how=""), [PLAIN], reference=partial(train, how="no step")
+        ),
+        control("buffer-not-compared", "", partial(train, how="buffer"), [PLAIN], compare_buffers=False),
+        fix("uphill", "", partial(train, how="uphill"), [PLAIN, FULL]),
+        fix("small-step-uphill", "", partial(train, how="small step, uphill"), [PLAIN], reference=SMALL_STEP),
+        fix("one-bias", "", partial(train, how="one bias"), BOTH),
+        fix("apart", "", partial(train, how="apart"), [TWO_RANKS, FULL]),
+        fix("faint-sign", "", partial(train, how="faint sign"), [PLAIN]),
+        fix("nan-weight", "", partial(train, how="nan weight"), [PLAIN, FULL]),
+        fix("nan-buffer", "", partial(train, how="nan buffer, rank 1"), [FULL], compare_buffers=False),
+        fix("infinite-buffer", "", partial(train, how="-inf buffer"), [PLAIN], compare_buffers=False),
+        fix("thawed", "", partial(train, how="thawed"), [PLAIN]),
+        fix("momentum", "", partial(train, how="momentum"), [PLAIN]),
+        fix("other-beta", "", partial(train, how="adam, other beta"), [PLAIN], reference=ADAM),
+        fix("buffer", "", partial(train, how="buffer"), BOTH),
+        fix("buffer-on-rank-1", "", partial(train, how="buffer, rank 1"), [TWO_RANKS]),
+        fix("counter", "", partial(train, how="counter"), [PLAIN]),
+    ],
+)
