@@ -107,6 +107,14 @@ def pytest_xdist_auto_num_workers(config):
 
 
 @pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """Tests differ a thousandfold in length, and xdist's default can leave one worker with all the long ones."""
+    from xdist.scheduler import WorkStealingScheduling
+
+    return WorkStealingScheduling(config, log) if config.option.dist == "load" else None
+
+
+@pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node):
     suite_of(node.config).close()  # the controller runs no case, so it need not keep torch in memory
     node.workerinput["target"] = asdict(node.config.stash[TARGET])

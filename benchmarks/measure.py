@@ -65,9 +65,11 @@ class Table:
         self._missed = False
         return self
 
-    def row(self, what: str, measured: str, baseline: str, target: str, met: bool) -> None:
-        print(f"| {what} | {measured} | {baseline} | {target} | {'met' if met else 'MISSED'} |", flush=True)
-        self._missed |= not met
+    def row(self, what: str, measured: str, baseline: str, target: str, met: bool | None) -> None:
+        """`met` is None where there is no target."""
+        verdict = {True: "met", False: "MISSED", None: ""}[met]
+        print(f"| {what} | {measured} | {baseline} | {target} | {verdict} |", flush=True)
+        self._missed |= verdict == "MISSED"
 
     def __exit__(self, kind: object, *_: object) -> None:
         if kind is None and self._missed:

@@ -179,7 +179,7 @@ def _seeds(device: torch.device) -> Iterator[_Setting]:
 
 def _process() -> Iterator[_Setting]:
     yield _contents("the environment", os.environ)
-    yield _Setting("sys.path", lambda: list(sys.path), partial(setattr, sys, "path"))
+    yield _Setting("sys.path", lambda: list(sys.path), lambda path: setattr(sys, "path", list(path)))
     yield _contents("warning filters", warnings.filters)
     yield _Setting("the working folder", os.getcwd, os.chdir)
     yield _Setting("garbage collection", gc.isenabled, lambda on: gc.enable() if on else gc.disable())
@@ -213,6 +213,11 @@ class Snapshot:
                 self._values.append((setting, setting.get()))
         self._names = [(owner, dict(vars(owner))) for owner in _namespaces()]
         self._modules, self._path = set(sys.modules), set(sys.path)
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether something has been imported since, and may have brought settings of its own."""
+        return len(sys.modules) != len(self._modules)
 
     def restore(self) -> list[str]:
         """Put it back, and name what could not be."""

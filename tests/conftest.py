@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from repros.suite import Suite
+from tests.host.commands import in_this_process
 from tests.host.variables import with_python_path
 from tests.releases.local_index import LocalIndex
 
@@ -27,8 +28,15 @@ def pytest_configure():
             signal.signal(number, lambda *_: None)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # torch's objects are most of the heap, which `explain` searches for every finding
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """This imports torch, whose objects stay: the collector, and `explain` for each finding, need not search them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class Process(subprocess.Popen):
@@ -104,11 +112,27 @@ def cpu_suite(suite):
 
 
 @pytest.fixture
+def repros_run(cpu_suite, cli, monkeypatch, capsys):
+    """`repros run` in this process. Its worker is a fork of the session's, which saves importing torch again."""
+
+    def forked(device, *, timeout, processes):
+        suite = cpu_suite.fork(slot=0)
+        suite.timeout, suite.processes = timeout, processes
+        return suite
+
+    monkeypatch.setattr("repros.suite.Suite", forked)
+    monkeypatch.chdir(cli.folder)
+    return lambda *arguments: in_this_process(["run", *arguments], capsys)
+
+
+@pytest.fixture
 def index(cli, monkeypatch):
     """The only index there is, with an empty cache, for this process and for `cli`."""
     local = LocalIndex()
     settings = {"UV_DEFAULT_INDEX": local.url, "UV_NO_CONFIG": "1", "UV_PYTHON_DOWNLOADS": "never"}
     settings |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1", "CUDA_VISIBLE_DEVICES": ""}
+    # uv would start each of pyenv's shims, only for it to refuse. Those Pythons are found without them.
+    settings |= {"PATH": os.pathsep.join(each for each in os.get_exec_path() if Path(each).name != "shims")}
     settings |= {"REPROS_CACHE_DIR": cli.variables["REPROS_CACHE_DIR"]}
     for name in [name for name in os.environ if name.startswith(("UV_", "REPROS_"))]:
         monkeypatch.delenv(name)

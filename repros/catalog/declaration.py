@@ -87,7 +87,8 @@ def imported(source: Source) -> Case:
     module = types.ModuleType(f"repros_case_{source.path.stem}")
     module.__file__ = str(source.path)
     sys.modules[module.__name__] = module
-    sys.path.append(str(source.path.parent))
+    if str(source.path.parent) not in sys.path:
+        sys.path.append(str(source.path.parent))
     # Tracebacks then quote the text as we decoded it.
     linecache.cache[module.__file__] = (0, None, source.text.splitlines(True), module.__file__)
     exec(compile(source.tree, source.path, "exec"), vars(module))

@@ -77,7 +77,9 @@ def work(task: Callable[[Seat], object], seat: Seat, modules: Sequence[str], kee
         torch.cuda.set_device(seat.device)
     if keep:
         preload(modules)  # ahead of the snapshot: what an import sets up has to stay
-        _process.snapshot, _process.resident_before = Snapshot(seat.device), _resident_memory()
+        if _process.snapshot is None or _process.snapshot.is_outdated:
+            _process.snapshot = Snapshot(seat.device)
+        _process.resident_before = _resident_memory()
     return task(seat)
 
 

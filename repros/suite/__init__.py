@@ -41,7 +41,8 @@ class Suite:
         machine: Machine | None = None,
         rerun: str = "repros run",
     ) -> None:
-        self._device, self._timeout, self._processes, self._slot = device, timeout, processes, slot
+        self.timeout, self.processes = timeout, processes
+        self._device, self._slot = device, slot
         self._python, self._variables = python, variables
         self._link: Link | None = None
         self._machine, self._rerun = machine, rerun
@@ -85,7 +86,7 @@ class Suite:
         return other
 
     def _processes_for(self, trial: Trial, choice: str | None) -> str:
-        choice = choice or self._processes
+        choice = choice or self.processes
         if choice == "auto":
             return "kept" if trial.is_built_in and not trial.variant.fresh else "fresh"
         return choice
@@ -94,10 +95,10 @@ class Suite:
         """Begin what `finish` ends. The link's connection becomes readable when that need not wait."""
         self._running = trial, explain, self._processes_for(trial, processes)
         job = {"path": str(trial.path), "variant": trial.variant.name, "setup": asdict(trial.setup)}
-        how = {"slot": self._slot, "timeout": self._timeout, "explain": explain, "processes": self._running[2]}
+        how = {"slot": self._slot, "timeout": self.timeout, "explain": explain, "processes": self._running[2]}
         request = {**job, **how, "machine": asdict(self.machine)}
         with self._linked() as link:
-            link.send(request, 2 * self._timeout)  # on kept ranks, and then on fresh ones
+            link.send(request, 2 * self.timeout)  # on kept ranks, and then on fresh ones
         return link
 
     def finish(self) -> Result:

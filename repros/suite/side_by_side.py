@@ -40,7 +40,8 @@ def run_side_by_side(suite: Suite, trials: Sequence[Trial], workers: int) -> Gen
             busy[idle.start(trial)] = idle, trial
 
     with contextlib.ExitStack() as stack:
-        suite.preload(trials)
+        if workers > 1:
+            suite.preload(trials)
         for each in [suite, *(stack.enter_context(suite.fork(slot)) for slot in range(1, workers))]:
             give_work(each)
         while busy:

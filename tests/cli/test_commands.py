@@ -105,9 +105,9 @@ def test_asking_for_a_missing_gpu_fails_at_once(cli):
         assert "--device cuda, but" in done.stderr
 
 
-def test_side_by_side_keeps_the_order_and_no_answer_is_no_surprise(cli):
-    selectors = ["inplace-activation", f"{UNTIDY}:no-memory", "ddp-ready-twice"]
-    done = cli("run", *selectors, "-n", "3", "-v", "--json", "out.json")
+def test_side_by_side_keeps_the_order_and_no_answer_is_no_surprise(cli, repros_run):
+    selectors = ["inplace-activation:reported", f"{UNTIDY}:no-memory", "ddp-ready-twice:static-graph"]
+    done = repros_run(*selectors, "-n", "3", "-v", "--json", "out.json")
     assert done.returncode == 3
     names = [trial.name for trial in catalog.select(selectors)]
     assert [" ".join(line.split()[1:3]) for line in done.stdout.splitlines()[1 : 1 + len(names)]] == names

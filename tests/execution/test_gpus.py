@@ -5,6 +5,7 @@ import fcntl
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -109,9 +110,21 @@ def test_a_shared_gpu(on_gpus, calls, tmp_path, subtests):
         assert "the GPU ran out of memory" in result.detail
 
 
-def test_an_exclusive_gpu(on_gpus, tmp_path, subtests):
-    suite, trials = on_gpus(1, STAND_IN_EXCLUSIVE="1"), catalog.select(["ddp-ready-twice"])
-    with subtests.test("it takes one process, and what needs two is skipped"):
+def test_exclusive_gpus(on_gpus, calls, tmp_path, subtests):
+    suite = on_gpus(4, STAND_IN_EXCLUSIVE="1")
+    with subtests.test("workers share none of them"):
+        assert suite.machine.exclusive
+        calls()
+        results = [result for _, result in run_side_by_side(suite, catalog.select(["inplace-activation"]), workers=2)]
+        assert [result.status for result in results] == [result.expected for result in results]
+        assert {result.backend for result in results} == {"nccl", ""}
+        recent = calls()
+        assert those("context", recent) == ["0", "1", "2", "3"]
+        assert {words[0] for words in recent} == {"rank"}
+
+    suite._machine = replace(suite.machine, free_gpu_memory=suite.machine.free_gpu_memory[:1])  # from here on, one
+    trials = catalog.select(["ddp-ready-twice"])
+    with subtests.test("one takes one process, and what needs two is skipped"):
         results = [result for _, result in run_side_by_side(suite, trials, workers_for(suite.machine, trials, 4))]
         assert [result.status for result in results] == [result.expected for result in results]
         skipped = [result for result in results if result.outcome == "skipped"]
@@ -126,18 +139,6 @@ def test_an_exclusive_gpu(on_gpus, tmp_path, subtests):
         result = suite.run(trial("sound"), processes="kept")
         assert (result.unanswered, result.surprise, result.leak) == (True, False, "")
         assert "exclusive-process mode, and another process holds it" in result.detail
-
-
-def test_workers_share_no_exclusive_gpu(on_gpus, calls):
-    suite, trials = on_gpus(4, STAND_IN_EXCLUSIVE="1"), catalog.select(["inplace-activation"])
-    assert suite.machine.exclusive
-    calls()
-    results = [result for _, result in run_side_by_side(suite, trials, workers=2)]
-    assert [result.status for result in results] == [result.expected for result in results]
-    assert {result.backend for result in results} == {"nccl", ""}
-    recent = calls()
-    assert those("context", recent) == ["0", "1", "2", "3"]
-    assert {words[0] for words in recent} == {"rank"}
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ y.sum().backward()
 """
 
 TWO_RANKS = """\
-import os, sys, tempfile, torch
+import atexit, gc, os, sys; gc.disable(); atexit.register(gc.freeze); import torch  # a second quicker
 import torch.distributed as dist
 
 class Scaled(torch.nn.Module):
@@ -30,7 +30,10 @@ def train(rank, store):
     for step in range(2):
         first = model(torch.full((2,), rank + 1.0))
         second = model(torch.full((2,), 5.0))  # line 19
-        (first + second).sum().backward()
+        try:
+            (first + second).sum().backward()
+        finally:
+            dist.barrier()  # or the first rank to fail would get the other killed before it had its say
 
 if __name__ == "__main__":
     if "RANK" in os.environ:

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from repros import catalog
-from repros.suite import Suite
 
 CASE = str(Path(__file__).with_name("misbehaving_case.py"))
 
@@ -66,11 +65,13 @@ def test_ranks_listen_on_loopback_only(cpu_suite):
 
 
 def test_a_hang_or_a_dead_worker_costs_one_result(cpu_suite):
-    with Suite(timeout=2, machine=cpu_suite.machine) as impatient:
-        hung = impatient.run(trial("hang"))
+    with cpu_suite.fork(slot=0) as impatient:
+        impatient.timeout = 2
+        hung = impatient.run(trial("hang"), processes="fresh")
         assert hung.outcome == "error"
         assert "timed out" in hung.detail
         assert "misbehaving_case.py" in hung.traceback
+        impatient.timeout = cpu_suite.timeout
         assert impatient.run(trial("dead-worker")).outcome == "error"
         assert impatient.run(trial("sound")).outcome == "clean"
 
@@ -91,8 +92,8 @@ def test_an_interrupted_run_leaves_no_process_and_no_file(cli, eventually, is_go
         assert (len(batch["results"]), batch["untested"]) == (1, "the run stopped after 1 of 2 setups")
 
 
-def test_a_surprise_shows_both_sides_the_traceback_and_a_rerun_line(cli):
-    done = cli("run", f"{CASE}:unrelated", "--device", "cpu")
+def test_a_surprise_shows_both_sides_the_traceback_and_a_rerun_line(repros_run):
+    done = repros_run(f"{CASE}:unrelated", "--device", "cpu")
     assert done.returncode == 1
     assert "expected: reproduced (RuntimeError: the reported failure)" in done.stdout
     assert "seen:     error (RuntimeError: out of memory)" in done.stdout
@@ -101,7 +102,7 @@ def test_a_surprise_shows_both_sides_the_traceback_and_a_rerun_line(cli):
     assert f"repros run {CASE}:unrelated --setup fp32 --device cpu" in done.stdout
 
 
-def test_a_run_that_skips_everything_has_no_answer(cli):
-    done = cli("run", f"{CASE}:absent-package")
+def test_a_run_that_skips_everything_has_no_answer(repros_run):
+    done = repros_run(f"{CASE}:absent-package")
     assert done.returncode == 3
-    assert "Everything was skipped" in done.stderr
+    assert "Everything was skipped" in done.stdout

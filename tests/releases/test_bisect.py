@@ -1,4 +1,6 @@
+import os
 import shlex
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -129,9 +131,14 @@ def test_a_wrong_call_says_what_to_change(history, repros, arguments, message):
 
 
 def test_a_case_is_judged_by_its_outcome_while_torch_is_held(index, repros, cli):
-    """The torch wheel hands over to the installed torch, and a library's release mends the case."""
+    """In a worker the torch wheel hands over to the installed torch, and a library's release mends the case."""
     real = metadata.distribution("torch")
-    handover = f"import sys; del sys.modules['torch']; sys.path.insert(0, {str(real.locate_file(''))!r}); import torch"
+    handover = f"""import sys
+if "repros.worker" in sys.modules:
+    del sys.modules["torch"]
+    sys.path += {[path for path in sys.path if os.path.isabs(path)]!r}
+    sys.path.insert(0, {str(real.locate_file(""))!r})
+    import torch"""
     index.add("torch", real.version, handover, date="2025-01-01")
     index.add("layers", "1.0", "def shift(x): return x.add_(1)", requires=["torch"])
     index.add("layers", "2.0", "def shift(x): return x + 1", requires=["torch"])

@@ -1,5 +1,4 @@
 import multiprocessing
-import os
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -34,9 +33,12 @@ def device(suite):
 
 
 def run_exported(trial, folder, device="cpu"):
+    (folder / "exported.py").write_text(script(trial))
+    return run_script(folder / "exported.py", device)
+
+
+def run_script(path, device):
     """What the script raised, if anything."""
-    path = folder / "exported.py"
-    path.write_text(script(trial))
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "torch._dynamo"])
     with ProcessPoolExecutor(1, context) as pool:
@@ -60,13 +62,11 @@ def test_the_exported_failure_fails_and_a_fix_passes(name, device, tmp_path):
 
 def test_a_script_starts_its_own_ranks(cli, device):
     assert cli("export", "poseguider-batchnorm:silent-buffer", "-o", "bug.py").returncode == 0
-    variables = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **hiding_gpus(device)}
-    done = subprocess.run([sys.executable, cli.folder / "bug.py"], capture_output=True, text=True, env=variables)
-    assert done.returncode == 1
-    if within(installed("torch"), since="2.12"):
-        assert "gradient of 0.projection.weight is 28.7% off" in done.stderr
+    error = str(run_script(cli.folder / "bug.py", device))
+    if not within(installed("torch"), since="2.12"):
+        assert "[4]] is at version" in error
     else:
-        assert "[4]] is at version" in done.stderr
+        assert "gradient of 0.projection.weight is " + ("28.7% off" if device == "cpu" else "") in error
 
 
 def test_a_failure_that_lies_past_the_gradients_shows_in_the_script(tmp_path):

@@ -1,6 +1,6 @@
 import json
+import runpy
 import shlex
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,16 +15,21 @@ NIGHTLY_INDEX = "http://127.0.0.1/nightly"
 
 
 @pytest.fixture
-def step(cli):
+def step(cli, monkeypatch):
     """Runs one step as the workflow does, and returns its exit code, its output and the job summary."""
 
     def run(name, **variables):
         output, summary = cli.write("output", ""), cli.write("summary", "")
         defaults = {"DEVICE": "cpu", "BACKEND": "cpu", "NIGHTLY_INDEX": NIGHTLY_INDEX}
         defaults |= {"GITHUB_OUTPUT": str(output), "GITHUB_STEP_SUMMARY": str(summary)}
-        done = subprocess.run([sys.executable, SCRIPT, name], cwd=cli.folder, env=cli.variables | defaults | variables)
+        for variable, value in (defaults | variables).items():
+            monkeypatch.setenv(variable, value)
+        monkeypatch.setattr(sys, "argv", [str(SCRIPT), name])
+        monkeypatch.chdir(cli.folder)
+        with pytest.raises(SystemExit) as ended:
+            runpy.run_path(str(SCRIPT), run_name="__main__")
         jobs = json.loads(output.read_text().partition("=")[2])
-        return done.returncode, {job["name"]: shlex.split(job["arguments"]) for job in jobs}, summary.read_text()
+        return ended.value.code, {job["name"]: shlex.split(job["arguments"]) for job in jobs}, summary.read_text()
 
     return run
 
