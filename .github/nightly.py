@@ -55,7 +55,7 @@ def batch_of(leg: str) -> Batch:
     """A leg's results. One that produced none is untested, and so fails the run."""
     try:
         (batch,) = result_file.load(Path("legs", f"{leg}.json"))
-        if batch.ran:
+        if batch.ran or batch.untested:
             return batch
         why = "every test was skipped"
     except ReprosError:

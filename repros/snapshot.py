@@ -177,6 +177,11 @@ def _seeds(device: torch.device) -> Iterator[_Setting]:
         yield generator("CUDA's seed", torch.cuda)
 
 
+def _python_threads() -> int:
+    """Not autograd's own thread for each GPU, which Python may come to know of through a hook."""
+    return sum(type(thread).__name__ != "_DummyThread" for thread in threading.enumerate())
+
+
 def _process() -> Iterator[_Setting]:
     yield _contents("the environment", os.environ)
     yield _Setting("sys.path", lambda: list(sys.path), lambda path: setattr(sys, "path", list(path)))
@@ -185,7 +190,7 @@ def _process() -> Iterator[_Setting]:
     yield _Setting("garbage collection", gc.isenabled, lambda on: gc.enable() if on else gc.disable())
     yield _Setting("tracing", lambda: (sys.gettrace(), sys.getprofile()))
     yield _Setting("signal handlers", lambda: [signal.getsignal(number) for number in signal.Signals])
-    yield _Setting("running threads", threading.active_count)
+    yield _Setting("running threads", _python_threads)
 
 
 def _namespaces() -> list[Any]:

@@ -94,7 +94,7 @@ class Overwritten(Signature):
 
     def __post_init__(self) -> None:
         node = self.node and re.sub(r"Backward\d*$", "", self.node)
-        _settle(self, shape=tuple(self.shape), node=node, dtype=self.dtype and _last_part(self.dtype))
+        _settle(self, shape=tuple(self.shape), node=node)
 
     @classmethod
     def parse(cls, message: str) -> Overwritten | None:
@@ -114,7 +114,7 @@ class Overwritten(Signature):
         return (
             seen is not None
             and seen.shape == self.shape
-            and seen.dtype == (self.dtype or dtype)
+            and _last_part(seen.dtype) == _last_part(self.dtype or dtype)  # less "torch." or "torch.cuda."
             and self.node in (None, seen.node)
             and self.version in (None, seen.version)
             and self.expected in (None, seen.expected)

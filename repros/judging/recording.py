@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from repros.compat import no_buffer_sync
 from repros.harness.case import Training
 from repros.harness.run import Run
 from repros.harness.setups import Setup
@@ -23,7 +24,16 @@ from repros.judging.measures import norm
 def _portable(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
-    return (value.detach().to_dense() if value.is_sparse else value.detach()).cpu()
+    tensor = value.detach() if value.layout == torch.strided else value.detach().to_dense()
+    is_float8 = tensor.is_floating_point() and tensor.element_size() == 1  # which has next to no operators
+    return (tensor.float() if is_float8 else tensor).cpu()
+
+
+def _contents(buffer: Tensor) -> Any:
+    """Of a sparse one, only what it stores: a graph's adjacency may not fit when dense."""
+    if buffer.layout != torch.strided:
+        buffer = buffer.coalesce().values() if buffer.is_sparse else buffer.values()
+    return _portable(buffer.dequantize() if buffer.is_quantized else buffer)
 
 
 def _changes(before: Tensor, after: Tensor) -> Tensor:
@@ -69,9 +79,10 @@ class _RecordedRun(Run):
     def prepare(self, model: nn.Module, **ddp_options: Any) -> nn.Module:
         index = len(self.models)
         prepared = super().prepare(model.double() if self.dtype == torch.float64 else model, **ddp_options)
-        for name, tensor in (*model.named_parameters(str(index)), *model.named_buffers(str(index))):
-            self._initial[name] = _portable(tensor).clone()
-        if self._keeps_buffers and self.shard and self.setup.ranks and prepared.broadcast_buffers:
+        self._initial |= {name: _portable(p).clone() for name, p in model.named_parameters(str(index))}
+        self._initial |= {name: _contents(buffer).clone() for name, buffer in model.named_buffers(str(index))}
+        (syncs_buffers,) = no_buffer_sync()  # the option's name in this release
+        if self._keeps_buffers and self.shard and self.setup.ranks and getattr(prepared, syncs_buffers):
             broadcasts = self._broadcasts
             prepared.register_forward_pre_hook(lambda *_: broadcasts.update([index]))
         return prepared
@@ -117,7 +128,7 @@ class _RecordedRun(Run):
         parameters = dict(self.models.named_parameters())
         moves = {name: _update(initial.get(name), _portable(parameter)) for name, parameter in parameters.items()}
         updates = {name: update for name, update in moves.items() if update}
-        buffers = {name: _portable(buffer) for name, buffer in self.models.named_buffers()}
+        buffers = {name: _contents(buffer) for name, buffer in self.models.named_buffers()}
         compared = buffers if self._keeps_buffers else {}
         moved = {id(parameters[name]) for name in updates}
         trainable = [(model, {id(p) for p in model.parameters() if p.requires_grad}) for model in self.models]

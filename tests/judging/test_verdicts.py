@@ -45,6 +45,12 @@ def test_only_the_signature_or_the_reference_will_do(cpu_suite, variant, detail)
     assert cpu_suite.run(trial("sound")).outcome == "clean"  # it cost one result
 
 
+def test_kept_ranks_that_crash_are_replaced(cpu_suite):
+    crashed, sound = (cpu_suite.run(trial(variant), processes="kept") for variant in ("crash", "sound"))
+    assert (crashed.outcome, crashed.processes, crashed.leak) == ("error", "fresh", "")
+    assert (sound.outcome, sound.processes) == ("clean", "kept")
+
+
 @pytest.mark.parametrize(
     ("variant", "seen", "expected"), [("gone", "clean", "reproduced"), ("back", "reproduced", "clean")]
 )
@@ -67,8 +73,8 @@ def test_ranks_listen_on_loopback_only(cpu_suite):
 def test_a_hang_or_a_dead_worker_costs_one_result(cpu_suite):
     with cpu_suite.fork(slot=0) as impatient:
         impatient.timeout = 2
-        hung = impatient.run(trial("hang"), processes="fresh")
-        assert hung.outcome == "error"
+        hung = impatient.run(trial("hang"), processes="kept")
+        assert (hung.outcome, hung.processes, hung.leak) == ("error", "fresh", "")
         assert "timed out" in hung.detail
         assert "misbehaving_case.py" in hung.traceback
         impatient.timeout = cpu_suite.timeout
@@ -76,16 +82,16 @@ def test_a_hang_or_a_dead_worker_costs_one_result(cpu_suite):
         assert impatient.run(trial("sound")).outcome == "clean"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
-def test_an_interrupted_run_leaves_no_process_and_no_file(cli, eventually, is_gone, number):
+@pytest.mark.parametrize(("number", "workers"), [(signal.SIGINT, 1), (signal.SIGKILL, 2)], ids=["SIGINT", "SIGKILL"])
+def test_an_interrupted_run_leaves_no_process_and_no_file(cli, eventually, is_gone, number, workers):
     hanging, scratch = cli.write("hanging", ""), cli.folder / "tmp"
     scratch.mkdir()
     cli.variables |= {"HANGING": str(hanging), "TMPDIR": str(scratch)}
-    with cli.start("run", f"{CASE}:sound", f"{CASE}:hang", "-n", "1", "--json", "out.json") as process:
+    with cli.start("run", f"{CASE}:sound", f"{CASE}:hang", "-n", workers, "--json", "out.json") as process:
         pids = eventually(lambda: hanging.read_text().split())
         process.send_signal(number)
     eventually(lambda: all(is_gone(int(pid)) for pid in pids), 20)
-    assert not list(scratch.glob("repros-*"))
+    eventually(lambda: not list(scratch.glob("repros-*")), 20)
     if number == signal.SIGINT:
         assert process.returncode == 130
         (batch,) = json.loads((cli.folder / "out.json").read_text())["runs"]

@@ -2,9 +2,11 @@ import random
 from pathlib import Path
 
 import pytest
+import torch
 
 from repros import catalog
 from repros.harness import NoGradient, Overwritten, Raises
+from repros.messages import IN_PLACE
 
 CASE = Path(__file__).with_name("whole_step_case.py")
 
@@ -27,6 +29,8 @@ def results(suite, selector, processes):
         ("good", "clean", "8 gradients match the reference, as do the updates and the buffers"),
         ("adam-on-noise", "clean", "as do the updates"),
         ("sharded-state", "clean", "as do the updates"),
+        ("shared-statistics", "clean", "and the buffers"),
+        ("odd-tensors", "clean", "and the buffers"),
         ("by-hand", "clean", "as do the updates"),
         ("small-step", "clean", "as do the updates"),
         ("reference-takes-no-step", "clean", "which takes no step to compare the updates with"),
@@ -123,9 +127,9 @@ def test_a_mutation_turns_a_fix_into_an_error(cpu_suite, tmp_path, found, what, 
 
 def test_a_signature_takes_each_usual_spelling():
     assert Raises(RuntimeError, "x") == Raises("RuntimeError", "x") == Raises("builtins.RuntimeError", "x")
-    assert Overwritten([2], node="ReluBackward0", dtype="torch.float16") == Overwritten(
-        (2,), None, None, "Relu", "float16"
-    )
+    for kind, dtype in (("HalfTensor", torch.float16), ("LongTensor", "torch.LongTensor")):
+        message = f"{IN_PLACE}: [torch.cuda.{kind} [2]], which is output 0 of Relu, is at version 7; expected version 5"
+        assert Overwritten([2], node="ReluBackward0", dtype=dtype).is_raised(["RuntimeError"], message, "float32")
     assert NoGradient("weight") == NoGradient(("weight",))
 
 

@@ -87,6 +87,30 @@ def train(run, how=""):
             tensor.data += amount
 
 
+def keep_the_mean_of_all_shards(run):
+    """As SyncBatchNorm does, which needs CUDA."""
+    layer = nn.Linear(4, 2)
+    layer.register_buffer("mean", torch.zeros(4))
+    model = run.prepare(layer)
+    for batch in run.batches(8, 4):
+        run.backward(model(batch).square().mean())
+        layer.mean += batch.mean(0)
+    if run.setup.ranks:
+        torch.distributed.all_reduce(layer.mean)
+    run.step()
+
+
+def train_with_odd_tensors(run):
+    layer = nn.Linear(4, 2)
+    layer.register_buffer("adjacency", torch.sparse_coo_tensor([[0], [1]], [1.0], (10**6, 10**6)))
+    layer.register_buffer("compressed", torch.eye(3).to_sparse_csr())
+    layer.packed = nn.Parameter(torch.ones(3).to(torch.float8_e4m3fn), requires_grad=False)
+    model = run.prepare(layer)
+    for batch in run.batches(8, 4):
+        run.backward(model(batch).square().mean())
+    run.step()
+
+
 class OwnError(ArithmeticError):
     pass
 
@@ -130,6 +154,8 @@ CASE = Case(
         fix("good", "", partial(train, how=""), [PLAIN, TWO_RANKS, FULL]),
         fix("adam-on-noise", "", partial(train, how="adam, reordered"), BOTH, reference=ADAM),
         fix("sharded-state", "", partial(train, how="zero"), [TWO_RANKS], reference=ADAM),
+        fix("shared-statistics", "", keep_the_mean_of_all_shards, [TWO_RANKS], reference=keep_the_mean_of_all_shards),
+        fix("odd-tensors", "", train_with_odd_tensors, [PLAIN], reference=train_with_odd_tensors),
         fix("by-hand", "", partial(train, how="by hand"), [PLAIN], reference=ADAM),
         fix("small-step", "", partial(train, how="small step, reordered"), [PLAIN], reference=SMALL_STEP),
         control(
