@@ -9,6 +9,7 @@ IN_PLACE = "one of the variables needed for gradient computation has been modifi
 # From the allocator, the runtime and the driver, NCCL, and libraries such as cuBLAS and cuDNN.
 _NO_MEMORY = re.compile(
     r"(CUDA|HIP)( driver)?( error:)? out of memory|Cuda failure( \d+)? 'out of memory'|CUDA_ERROR_OUT_OF_MEMORY"
+    r"|Failed to CUDA [cm]alloc"
     r"|\bCU[A-Z]+_(STATUS_)?(ALLOC|INTERNAL_ERROR_DEVICE_ALLOCATION)_FAILED"
 )
 _BUSY = re.compile(r"CUDA-capable device(s are|\(s\) is/are) busy or unavailable")

@@ -138,12 +138,15 @@ def _flags() -> Iterator[_Setting]:
     yield _Setting("torch's threads", torch.get_num_threads, torch.set_num_threads)
     yield _Setting("flushing denormals", _flushes_denormals, torch.set_flush_denormal)
     for module in filter(None, map(sys.modules.get, _COMPILER_CONFIGS)):
-        if hasattr(module, "get_config_copy"):
-            yield _Setting(module.__name__, module.get_config_copy, partial(_configure, module))
+        yield _Setting(module.__name__, partial(_configuration, module), partial(_configure, module))
+
+
+def _configuration(config: Any) -> dict[str, Any]:
+    return dict(config.get_config_copy() if torch_since("2.2") else config._config)
 
 
 def _configure(config: Any, values: dict[str, Any]) -> None:
-    for name, value in config.get_config_copy().items():
+    for name, value in _configuration(config).items():
         if value != values[name]:
             setattr(config, name, values[name])
 
@@ -199,6 +202,11 @@ def _namespaces() -> list[Any]:
     return [*modules, torch.Tensor, torch.nn.Module, torch.nn.parallel.DistributedDataParallel]
 
 
+def _is_the_compilers(function: object) -> bool:
+    """On first use it wraps some of Module's methods for good, to count modules. They behave as before."""
+    return str(getattr(function, "__module__", "")).startswith("torch._dynamo")
+
+
 def _forget_imports_from(folders: set[str], known: set[str]) -> None:
     """A case's neighbours, whose names the next case may use for other files."""
     for name in sys.modules.keys() - known:
@@ -250,5 +258,6 @@ class Snapshot:
                 continue
             # A class's new attribute may hide its base's. A module's is a submodule, or a lazy attribute.
             for name in now.keys() | before.keys() if isinstance(owner, type) else before:
-                if now.get(name) is not before.get(name) and (callable(now.get(name)) or callable(before.get(name))):
+                old, new = before.get(name), now.get(name)
+                if new is not old and (callable(old) or callable(new)) and not _is_the_compilers(new):
                     yield f"{owner.__name__}.{name}"

@@ -48,6 +48,7 @@ class Seat:
 @dataclass
 class _Process:
     group: object = None
+    former_group: object = None
     snapshot: Snapshot | None = None
     resident_before: int = 0
     growth: int = 0
@@ -98,6 +99,7 @@ def tidy(seat: Seat) -> list[str]:
     """Undo the last trial, and name what makes this process unfit for another."""
     assert _process.snapshot is not None
     spoiled = _process.snapshot.restore()
+    _process.former_group = None
     gc.collect()
     gc.freeze()  # what is left is here to stay, and need not be searched again
     if seat.device.type == "cuda":
@@ -115,6 +117,9 @@ def tidy(seat: Seat) -> list[str]:
 
 
 def leave_group() -> None:
-    _process.group = None
+    group, _process.group = _process.group, None
     if dist.is_initialized():
+        # Freeing a gloo group waits for its threads with the GIL held, which one of them may still need to let go
+        # of the last collective's tensor. So this one is freed a trial later.
+        _process.former_group = group if dist.get_backend() == "gloo" else None
         dist.destroy_process_group()

@@ -3,23 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from repros.judging.evidence import Evidence, Update
-from repros.judging.measures import distance, doubt_between, norm
-from repros.judging.tolerances import FLOOR
-
-
-def _size(tensor: Tensor) -> float:
-    size = norm(tensor)
-    return size if math.isfinite(size) else norm(tensor[tensor.isfinite()])
-
-
-def _floor(tensors: Iterable[Tensor | None]) -> float:
-    return FLOOR * math.hypot(*(_size(tensor) for tensor in tensors if tensor is not None))
+from repros.judging.measures import distance, floor_among, is_close, last_place, same, size
 
 
 def _how_wrong(seen: Tensor, right: Tensor) -> str:
@@ -28,12 +18,7 @@ def _how_wrong(seen: Tensor, right: Tensor) -> str:
         return f"has the shape {list(seen.shape)}, not {list(right.shape)}"
     if not math.isfinite(gap := distance(seen, right)):
         return "is not finite" if not seen.isfinite().all() else "is not finite in the reference"
-    return f"is {gap / size:.2%} off" if (size := _size(right)) else "is not zero, unlike the reference"
-
-
-def _is_close(seen: Tensor, right: Tensor, tolerance: float, floor: float = 0.0) -> bool:
-    gap = distance(seen, right)
-    return gap == 0 or gap <= tolerance * max(_size(right), floor)  # false for NaN
+    return f"is {gap / whole:.2%} off" if (whole := size(right)) else "is not zero, unlike the reference"
 
 
 def wrong_gradients(seen: Evidence, reference: Evidence, tolerance: float) -> Iterator[str]:
@@ -44,50 +29,50 @@ def wrong_gradients(seen: Evidence, reference: Evidence, tolerance: float) -> It
     for name, gradient, right in pairs:  # first, because under DDP a missing gradient spoils the others
         if (gradient is None) != (right is None):
             yield f"{name} has {'no' if gradient is None else 'a'} gradient, unlike the reference"
-    floor = _floor(reference.gradients.values())
+    floor = floor_among(reference.gradients.values())
     for name, gradient, right in pairs:
-        if gradient is not None and right is not None and not _is_close(gradient, right, tolerance, floor):
+        if gradient is not None and right is not None and not is_close(gradient, right, tolerance, floor):
             yield f"the gradient of {name} {_how_wrong(gradient, right)}"
 
 
-class _Consequences:
-    """Judges what an optimizer made of a gradient: no more strictly than that gradient is known."""
-
-    def __init__(self, seen: Evidence, reference: Evidence, tolerance: float) -> None:
-        self._seen, self._right, self._tolerance = seen.gradients, reference.gradients, tolerance
-        self._floor = _floor(reference.gradients.values())
-
-    def agree(self, name: str, seen: Tensor, right: Tensor, rounding: float = 0.0) -> bool:
-        if distance(seen, right) == 0:
-            return True
-        gradient, right_gradient = self._seen.get(name), self._right.get(name)
-        limit, doubt = self._tolerance, None
-        if gradient is not None and right_gradient is not None and gradient.shape == right_gradient.shape:
-            doubt = doubt_between(gradient, right_gradient)
-            if doubt.any() and 0 < (size := norm(right_gradient)) < self._floor:
-                limit *= self._floor / size  # the relative error that this gradient is allowed
-        return distance(seen, right, doubt) <= limit * _size(right) + rounding
+def _limits(seen: Evidence, reference: Evidence, tolerance: float) -> dict[str, float]:
+    """What an optimizer makes of a gradient is held to the relative error that the gradient itself is allowed."""
+    unequal = {
+        name: right
+        for name, right in reference.gradients.items()
+        if right is not None and (gradient := seen.gradients.get(name)) is not None and not same(gradient, right)
+    }
+    floor = floor_among(reference.gradients.values()) if unequal else 0.0
+    return {name: tolerance * floor / own for name, right in unequal.items() if 0 < (own := size(right)) < floor}
 
 
-def _still(moved: Update) -> Update:
-    return Update(torch.zeros_like(moved.change), 0.0)
+def _wrong_update(ours: Update | None, right: Update | None, limit: float) -> str | None:
+    if ours and right and same(ours.before, right.before) and same(ours.after, right.after):
+        return None
+    moved = [update for update in (ours, right) if update]
+    change, wanted = (update.change if update else torch.zeros_like(moved[0].change) for update in (ours, right))
+    if change.shape == wanted.shape:
+        rounding = torch.stack([last_place(value) for each in moved for value in (each.before, each.after)]).amax(0)
+        is_left_out = ours is None and wanted.count_nonzero() > 1  # rounding would not hold back every element
+        if distance(change, wanted, 0.0 if is_left_out else rounding) <= limit * size(wanted):
+            return None
+    return _how_wrong(change, wanted)
 
 
 def wrong_updates(seen: Evidence, reference: Evidence, tolerance: float) -> Iterator[str]:
     """Each parameter's update, and the optimizer's state for it."""
     if not reference.updates:
         return  # it takes no step, and the verdict says so
-    consequences = _Consequences(seen, reference, tolerance)
-    for name, either in (reference.updates | seen.updates).items():
-        ours, right = seen.updates.get(name) or _still(either), reference.updates.get(name) or _still(either)
-        if not consequences.agree(name, ours.change, right.change, max(ours.rounding, right.rounding)):
-            yield f"the update of {name} {_how_wrong(ours.change, right.change)}"
+    limits = _limits(seen, reference, tolerance)
+    for name in reference.updates | seen.updates:
+        if how := _wrong_update(seen.updates.get(name), reference.updates.get(name), limits.get(name, tolerance)):
+            yield f"the update of {name} {how}"
     for name, wanted in reference.states.items():
         state = seen.states.get(name, wanted)  # an update by hand has no state to compare
         for key in wanted | state:
             if key not in state or key not in wanted:
                 yield f"the optimizer has {'a' if key in state else 'no'} {key} for {name}, unlike the reference"
-            elif not consequences.agree(name, state[key], wanted[key]):
+            elif not is_close(state[key], wanted[key], limits.get(name, tolerance)):
                 yield f"the optimizer's {key} for {name} {_how_wrong(state[key], wanted[key])}"
 
 
@@ -95,11 +80,11 @@ def wrong_buffers(seen: Evidence, reference: Evidence, tolerance: float) -> Iter
     if odd := (seen.buffers.keys() ^ reference.buffers.keys()) - seen.borrowed_buffers:
         yield f"only one of the run and its reference has the buffer {', '.join(sorted(odd))}"
         return
-    changed = (reference.buffers[name] for name in reference.changed_buffers)
-    floor = _floor(buffer for buffer in changed if buffer.is_floating_point())
+    changed = (buffer for name, buffer in reference.buffers.items() if name in reference.changed_buffers)
+    floor = floor_among(buffer for buffer in changed if buffer.is_floating_point())
     for name, right in reference.buffers.items():
         limit = tolerance if right.is_floating_point() or right.is_complex() else 0.0
-        if name not in seen.borrowed_buffers and not _is_close(seen.buffers[name], right, limit, floor):
+        if name not in seen.borrowed_buffers and not is_close(seen.buffers[name], right, limit, floor):
             yield f"the buffer {name} {_how_wrong(seen.buffers[name], right)}"
 
 
@@ -109,7 +94,7 @@ def wrong_notes(seen: Evidence, wanted: dict[tuple[str, int], object], tolerance
         if key not in seen.notes:
             yield f"{name} was never noted"
         elif isinstance(value, Tensor) and isinstance(right, Tensor):
-            if not _is_close(value, right, tolerance):
+            if not is_close(value, right, tolerance):
                 yield f"{name} {_how_wrong(value, right)}"
         elif isinstance(value, Tensor) or isinstance(right, Tensor) or value != right:
             yield f"{name} is {value!r}, not {right!r}"

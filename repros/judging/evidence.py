@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from repros.judging.measures import difference, is_finite
+
 _OURS = tuple(f"{Path(__file__).parents[1] / room}/" for room in ("catalog", "harness", "judging", "worker"))
 
 
@@ -30,10 +32,19 @@ class Raised:
 
 @dataclass(frozen=True)
 class Update:
-    """How one parameter moved. Its value would hide a small step."""
+    """How one tensor moved. Its value alone would hide a small step."""
 
-    change: Tensor
-    rounding: float  # the norm of what the parameter's own dtype cannot resolve
+    before: Tensor
+    after: Tensor
+
+    @property
+    def change(self) -> Tensor:
+        return difference(self.after, self.before).masked_fill(self.after.isnan() & self.before.isnan(), 0)
+
+    @property
+    def is_finite(self) -> bool:
+        """Bar what was not so from the start, such as a mask."""
+        return is_finite(self.after) or is_finite(self.change)
 
 
 @dataclass(frozen=True)

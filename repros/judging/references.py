@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -11,7 +13,9 @@ from repros.harness.case import Case, Variant
 from repros.harness.setups import Setup
 from repros.harness.signatures import Prediction, Signature
 from repros.judging.evidence import Evidence
-from repros.judging.recording import record
+from repros.judging.optimizers import History
+from repros.judging.recording import Recording, record
+from repros.judging.tolerances import TOLERANCE
 
 SOUND = 0  # the position of the reference itself among the predictions
 
@@ -36,33 +40,48 @@ class Testimony:
         return self.evidence.raised is not None and not self.is_foreseen
 
 
-def testify(
-    evidence: Evidence,
-    case: Case,
-    variant: Variant,
-    signatures: Sequence[Signature],
-    setup: Setup,
-    device: torch.device,
-    rank: int,
-) -> Testimony:
-    """References run on the same device at the same precision, with no DDP and no checkpoint."""
-    if raised := evidence.raised:
-        is_foreseen = any(each.is_raised(raised.types, raised.message, setup.dtype) for each in signatures)
-        return Testimony(evidence, is_foreseen)
-    reference, plain = variant.reference or case.reference, replace(setup, ranks=0, checkpoint="none")
-    every_shard = range(max(1, setup.ranks))
-    has_own_buffers = bool(evidence.buffers.keys() - evidence.borrowed_buffers)
+@dataclass(frozen=True)
+class Witness:
+    """One rank's run of a variant: first `train`, and then `testify`."""
 
-    def predicted(prediction: Prediction, shards: Sequence[int]) -> Evidence:
-        train, buffers = prediction.train or reference, case.compares_buffers_in(variant)
-        return record(train, plain, device, shards, buffers=buffers, withheld=prediction.without_gradient)
+    case: Case
+    variant: Variant
+    setup: Setup
+    device: torch.device
+    rank: int
+    history: History = field(default_factory=History)
 
-    together, apart, float64 = {}, {}, None
-    for position, prediction in enumerate(predictions(signatures)):
-        if rank == 0:
-            together[position] = predicted(prediction, every_shard)
-        if setup.ranks > 1 and (has_own_buffers or prediction.without_gradient):
-            apart[position] = predicted(prediction, [rank])
-    if rank == 0 and case.well_conditioned:
-        float64 = record(reference, replace(plain, dtype="float64", scaler=False), device, every_shard)
-    return Testimony(evidence, together=together, apart=apart, float64=float64)
+    @property
+    def _recording(self) -> Recording:
+        return Recording(self.history, self.case.compares_buffers_in(self.variant))
+
+    def train(self) -> Evidence:
+        return record(self.variant.train, self.setup, self.device, [self.rank], self._recording)
+
+    def _reference(
+        self, prediction: Prediction, shards: Sequence[int], follow_always: bool = False, **changes: Any
+    ) -> Evidence:
+        """On the same device at the same precision, with no DDP and no checkpoint."""
+        train = prediction.train or self.variant.reference or self.case.reference
+        setup = replace(self.setup, ranks=0, checkpoint="none", **changes)
+        within = math.inf if follow_always else TOLERANCE[self.setup.dtype]
+        how = replace(self._recording, follow_within=within, withheld=prediction.without_gradient)
+        return record(train, setup, self.device, shards, how)
+
+    def testify(self, evidence: Evidence, signatures: Sequence[Signature]) -> Testimony:
+        if raised := evidence.raised:
+            dtype = self.setup.dtype
+            return Testimony(evidence, any(each.is_raised(raised.types, raised.message, dtype) for each in signatures))
+        every_shard = range(max(1, self.setup.ranks))
+        has_own_buffers = bool(evidence.buffers.keys() - evidence.borrowed_buffers)
+        lacks_gradients = any(gradient is None for gradient in evidence.gradients.values())
+        together, apart, float64 = {}, {}, None
+        for position, prediction in enumerate(predictions(signatures)):
+            if self.rank == 0:
+                together[position] = self._reference(prediction, every_shard)
+            if self.setup.ranks > 1 and (has_own_buffers or lacks_gradients):
+                # For its buffers' sake it has to keep the run's weights, which the other shards moved too.
+                apart[position] = self._reference(prediction, [self.rank], follow_always=not lacks_gradients)
+        if self.rank == 0 and self.case.well_conditioned:
+            float64 = self._reference(Prediction(), every_shard, dtype="float64", scaler=False)
+        return Testimony(evidence, together=together, apart=apart, float64=float64)

@@ -86,11 +86,13 @@ class _Comparison:
         problems = _by_rank(map(defects.non_finite, steps))
         if warning is not None and not all(any(warning in text for text in step.warnings) for step in steps):
             problems.append(f"there was no warning {warning!r}")
+        sound, predicted = self.ranks[0].together[SOUND].gradients, self.together.gradients
+        starved = {name for name, gradient in sound.items() if gradient is not None and predicted.get(name) is None}
+        if never_due := set(self.prediction.without_gradient) - starved:
+            problems.append(f"the reference has no gradient for {', '.join(sorted(never_due))} either")
         apart = list(defects.disagreements(steps))
-        if not (names := self.prediction.without_gradient):
+        if not starved:
             return [*problems, *apart, *_by_rank(map(defects.idle, steps)), *self.differences()]
-        sound = self.ranks[0].together[SOUND].gradients
-        problems += [f"the reference has no gradient for {name}" for name in names if sound.get(name) is None]
         # DDP waits for every gradient before it averages any, so the others may be left as each rank made them.
         return problems + self.differences(averaged=not apart)
 

@@ -13,8 +13,7 @@ from repros.catalog import declaration
 from repros.execution.rank import Seat
 from repros.harness.setups import Setup
 from repros.judging.evidence import Evidence, Raised
-from repros.judging.recording import record
-from repros.judging.references import Testimony, testify
+from repros.judging.references import Testimony, Witness
 
 
 @dataclass(frozen=True)
@@ -51,9 +50,7 @@ def play(part: Part, seat: Seat) -> Reply:
     except Exception as error:
         # Never the case's own failure, whatever it says.
         return Reply(Testimony(Evidence(replace(Raised.of(error), types=(f"{type(error).__name__} before training",)))))
+    witness = Witness(case, variant, part.setup, seat.device, seat.rank)
     with _observed(part.explain) as findings:
-        evidence = record(
-            variant.train, part.setup, seat.device, [seat.rank], buffers=case.compares_buffers_in(variant)
-        )
-    signatures = [variant.fails[position].signature for position in part.failures]
-    return Reply(testify(evidence, case, variant, signatures, part.setup, seat.device, seat.rank), findings)
+        evidence = witness.train()
+    return Reply(witness.testify(evidence, [variant.fails[position].signature for position in part.failures]), findings)

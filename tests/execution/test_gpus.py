@@ -149,6 +149,7 @@ def test_exclusive_gpus(on_gpus, calls, tmp_path, subtests):
         ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "ran out of memory"),
         ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", "ran out of memory"),
         ("ncclUnhandledCudaError: Call to CUDA function failed.\nCuda failure 2 'out of memory'", "ran out of memory"),
+        ("ncclUnhandledCudaError\nLast error:\nFailed to CUDA calloc async 24 bytes", "ran out of memory"),
         ("CUDA error: all CUDA-capable devices are busy or unavailable", "exclusive-process"),
         ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", "exclusive-process"),
         ("CUDA error: device-side assert triggered", None),

@@ -12,7 +12,7 @@ from tests.execution.untidy import look, run_kept, trial
 
 PUT_BACK = """seeds dtype device no-grad anomaly autocast saved-hooks module-hook optimizer-hook function-mode
 dispatch-mode deterministic mkldnn attention denormals threads future environment path folder collector
-compiler-config"""
+compiled compiler-config"""
 REPLACED = "inference patch thread memory group-destroyed group-added"
 
 
@@ -39,7 +39,9 @@ def test_on_a_gpu_no_order_needs_fresh_ranks(suite):
     if suite.machine.device != "cuda":
         pytest.skip("needs CUDA")
     results = [suite.run(trial, processes="kept") for trial in shuffled(3)]
-    assert [result.leak_notice for result in results if result.leak] == []
+    assert [result.leak or result.account() for result in results if result.leak or result.surprise] == []
+    if unanswered := [result.detail for result in results if result.unanswered]:
+        pytest.skip(unanswered[0])
 
 
 @pytest.mark.parametrize("change", PUT_BACK.split())
@@ -47,12 +49,6 @@ def test_this_is_put_back(cpu_suite, change):
     before = look(cpu_suite)
     run_kept(cpu_suite, change)
     assert look(cpu_suite) == before
-
-
-def test_the_compilers_caches_are_emptied(cpu_suite):
-    state = look(cpu_suite)[1]
-    run_kept(cpu_suite, "compiled")
-    assert look(cpu_suite)[1].partition("'weight'")[2] == state.partition("'weight'")[2]
 
 
 @pytest.mark.parametrize("change", REPLACED.split())

@@ -55,7 +55,7 @@ CHANGES = {
     "device": lambda: torch.set_default_device("meta"),
     "no-grad": lambda: torch.set_grad_enabled(False),
     "anomaly": lambda: torch.autograd.set_detect_anomaly(True),
-    "autocast": lambda: entered(torch.autocast("cpu", torch.float16, cache_enabled=False)),
+    "autocast": lambda: entered(torch.autocast("cpu", cache_enabled=False)),
     "saved-hooks": lambda: entered(torch.autograd.graph.saved_tensors_hooks(torch.zeros_like, negate)),
     "module-hook": lambda: nn.modules.module.register_module_forward_hook(lambda module, inputs, out: out * 0),
     "optimizer-hook": lambda: register_optimizer_step_pre_hook(lambda optimizer, *_: optimizer.zero_grad()),

@@ -31,6 +31,11 @@ def results(suite, selector, processes):
         ("sharded-state", "clean", "as do the updates"),
         ("shared-statistics", "clean", "and the buffers"),
         ("odd-tensors", "clean", "and the buffers"),
+        ("micro-batches", "clean", "as do the updates"),
+        ("two-steps", "clean", "and the buffers"),
+        ("lazy", "clean", "and the buffers"),
+        ("loaded", "clean", "as do the updates"),
+        ("cut-predicted", "reproduced", "faint.weight has no gradient"),
         ("by-hand", "clean", "as do the updates"),
         ("small-step", "clean", "as do the updates"),
         ("reference-takes-no-step", "clean", "which takes no step to compare the updates with"),
@@ -55,8 +60,10 @@ def test_this_is_as_declared(cpu_suite, variant, outcome, detail):
         ("predicted-and-buffer", "predicted failure: the buffer norm.running_mean is"),
         ("uphill", "the update of first.weight is 200.00% off"),
         ("small-step-uphill", "the update of last.bias is 200.00% off"),
+        ("loaded-uphill", "the update of first.weight is 200.00% off"),
+        ("narrow-left-out", "the update of last.weight is 100.00% off"),
         ("one-bias", "the update of first.weight is 100.00% off"),
-        ("apart", "ranks 0 and 1 disagree on the update of first.weight"),
+        ("apart", "ranks 0 and 1 disagree on the new value of first.weight"),
         ("faint-sign", "the gradient of faint.bias is 200.00% off"),
         ("nan-weight", "the update of last.bias is not finite"),
         ("nan-buffer", "the buffer norm.running_var is not finite on rank 1"),
@@ -109,7 +116,7 @@ CASE = dataclasses.replace(
 
 @pytest.mark.parametrize(
     ("what", "detail"),
-    [("gradient", "the gradient of"), ("update", "the update of"), ("rank", "ranks 0 and 1 disagree on the update")],
+    [("gradient", "the gradient of"), ("update", "the update of"), ("rank", "ranks 0 and 1 disagree on the new value")],
     ids=["gradient", "update", "rank"],
 )
 @pytest.mark.parametrize("found", catalog.built_in(), ids=lambda found: found.case.name)

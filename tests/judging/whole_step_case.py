@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from repros.harness import (
+    BF16,
     FULL,
     PLAIN,
     TWO_RANKS,
@@ -41,6 +42,10 @@ class Net(nn.Module):
 
 def optimizer_for(net, how, shard):
     parameters = [p for p in net.parameters() if p.requires_grad]
+    if "one bias" in how:
+        parameters = [net.last.bias]
+    if "not the last" in how:
+        parameters = [p for p in parameters if p is not net.last.weight]
     if "zero" in how:
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -51,19 +56,25 @@ def optimizer_for(net, how, shard):
         slow = {"params": [net.last.bias], "lr": 1e-5, "maximize": "uphill" in how}
         return torch.optim.SGD([{"params": [p for p in parameters if p is not net.last.bias]}, slow], lr=10)
     rate = 0.2 if "apart" in how and shard == 1 else 0.1
+    if "loaded" in how or "narrow" in how:
+        rate = 6e-3  # about one unit in bfloat16's last place
     options = {"maximize": "uphill" in how, "momentum": 0.9 if "momentum" in how else 0}
-    return torch.optim.SGD([net.last.bias] if "one bias" in how else parameters, rate, **options)
+    return torch.optim.SGD(parameters, rate, **options)
 
 
 def train(run, how=""):
     how = how.split(", ")
     net = Net(how)
+    if "narrow" in how:
+        net.last.bfloat16()
     if "faint sign" in how:
         net.faint.bias.register_hook(torch.neg)
     for word, factor in {"nan gradient": float("nan"), "other gradient": 2}.items():
         if word in how:
             net.last.weight.register_hook(partial(torch.mul, other=factor))
     model = run.prepare(net, find_unused_parameters="find unused" in how)
+    if "loaded" in how:
+        net.load_state_dict({name: 3 * value for name, value in net.state_dict().items()})
     for batch in run.batches(8, 4):
         with run.autocast():
             loss = (model(batch) - 1).square().mean()
@@ -111,6 +122,31 @@ def train_with_odd_tensors(run):
     run.step()
 
 
+def accumulate(run, parts=1):
+    """Three steps. The keys' bias has a true gradient of zero, and micro-batches round it in another way."""
+    layer = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True), nn.Linear(8, 8))
+    model = run.prepare(layer)
+    stepping = torch.optim.AdamW(layer.parameters(), lr=1e-3)
+    schedule = torch.optim.lr_scheduler.StepLR(stepping, 1)
+    for _ in range(3):
+        layer.zero_grad()
+        for batch in run.batches(4, 5, 8):
+            for part in batch.chunk(parts):
+                run.backward((model(part) - 1).square().mean() / parts)
+        run.step(stepping)
+        schedule.step()
+
+
+def two_steps(run, lazy=False):
+    layers = nn.Sequential(nn.Linear(4, 6), (nn.LazyBatchNorm1d if lazy else partial(nn.BatchNorm1d, 6))(affine=False))
+    model = run.prepare(layers)
+    for _ in range(2):
+        layers.zero_grad()
+        for batch in run.batches(8, 4):
+            run.backward(model(batch).exp().mean())
+        run.step()
+
+
 class OwnError(ArithmeticError):
     pass
 
@@ -125,6 +161,7 @@ CUT = [Fails(NoGradient(("faint.weight", "faint.bias")))]
 LOST = [Fails(Notes({"named": "lost"}))]
 BOTH = [PLAIN, TWO_RANKS]
 ADAM, CLIPPED = partial(train, how="adam"), partial(train, how="clip")
+LOADED, NARROW = partial(train, how="loaded"), partial(train, how="narrow")
 SMALL_STEP, UPHILL = partial(train, how="small step"), partial(train, how="uphill")
 
 CASE = Case(
@@ -139,6 +176,7 @@ CASE = Case(
         failure("aliased", "", partial(fail, singular=True), [PLAIN], [Fails(Raises(torch.linalg.LinAlgError, "inv"))]),
         failure("other-class", "", fail, [PLAIN], [Fails(Raises(RuntimeError, "as reported"))]),
         failure("cut", "", partial(train, how="cut"), BOTH, CUT),
+        failure("cut-predicted", "", partial(train, how="cut"), BOTH, [Fails(WrongValues(partial(train, how="cut")))]),
         failure("cut-averaged", "", partial(train, how="cut, find unused"), [TWO_RANKS], CUT),
         failure("cut-clipped", "", partial(train, how="cut, clip"), BOTH, CUT, CLIPPED),
         failure("cut-and-nan", "", partial(train, how="cut, nan gradient"), BOTH, CUT),
@@ -156,6 +194,12 @@ CASE = Case(
         fix("sharded-state", "", partial(train, how="zero"), [TWO_RANKS], reference=ADAM),
         fix("shared-statistics", "", keep_the_mean_of_all_shards, [TWO_RANKS], reference=keep_the_mean_of_all_shards),
         fix("odd-tensors", "", train_with_odd_tensors, [PLAIN], reference=train_with_odd_tensors),
+        fix("micro-batches", "", partial(accumulate, parts=2), BOTH, reference=accumulate),
+        fix("two-steps", "", two_steps, BOTH, reference=two_steps),
+        fix("lazy", "", partial(two_steps, lazy=True), [PLAIN], reference=two_steps),
+        fix("loaded", "", partial(train, how="loaded"), [BF16], reference=LOADED),
+        fix("loaded-uphill", "", partial(train, how="loaded, uphill"), [PLAIN, BF16], reference=LOADED),
+        fix("narrow-left-out", "", partial(train, how="narrow, not the last"), [BF16], reference=NARROW),
         fix("by-hand", "", partial(train, how="by hand"), [PLAIN], reference=ADAM),
         fix("small-step", "", partial(train, how="small step, reordered"), [PLAIN], reference=SMALL_STEP),
         control(
