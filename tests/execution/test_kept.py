@@ -3,6 +3,7 @@ import random
 import signal
 from dataclasses import replace
 
+import psutil
 import pytest
 
 from repros import catalog
@@ -63,7 +64,7 @@ def test_this_gets_the_ranks_replaced(cpu_suite, change):
 def test_a_rank_that_died_while_idle_is_replaced(cpu_suite, eventually, is_gone):
     process = look(cpu_suite)[0]
     os.kill(process, signal.SIGKILL)
-    eventually(lambda: is_gone(process))
+    eventually(lambda: is_gone(process) and psutil.Process(process).num_threads() == 1)  # gloo's outlast the first
     assert look(cpu_suite)[0] != process
 
 
