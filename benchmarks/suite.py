@@ -98,7 +98,8 @@ def case_tests(table: Table, machine: Machine) -> None:
 
 def whole_suite(table: Table, machine: Machine) -> None:
     pytest = [*PYTEST, "--device", machine.device]
-    serial, parallel = seconds(partial(call, pytest)), seconds(partial(call, [*pytest, "-n", "auto"]))
+    serial = seconds(partial(call, pytest))
+    (parallel,) = medians({"parallel": partial(call, [*pytest, "-n", "auto"])}, rounds=3, warm_up=0).values()
     target = on_cpu(machine, "120 s", parallel <= 120)
     table.row("`pytest -n auto`, all of it", f"{parallel:.0f} s", f"`pytest` {serial:.0f} s", *target)
 

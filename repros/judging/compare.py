@@ -21,29 +21,33 @@ def _how_wrong(seen: Tensor, right: Tensor) -> str:
     return f"is {gap / whole:.2%} off" if (whole := size(right)) else "is not zero, unlike the reference"
 
 
+def _unequal_gradients(seen: Evidence, reference: Evidence) -> tuple[list[tuple[str, Tensor, Tensor]], float]:
+    """Most are equal to the bit. Also the floor to measure the others against."""
+    unequal = [
+        (name, gradient, right)
+        for name, right in reference.gradients.items()
+        if right is not None and (gradient := seen.gradients.get(name)) is not None and not same(gradient, right)
+    ]
+    return unequal, floor_among(reference.gradients.values()) if unequal else 0.0
+
+
 def wrong_gradients(seen: Evidence, reference: Evidence, tolerance: float) -> Iterator[str]:
     if odd := seen.gradients.keys() ^ reference.gradients.keys():
         yield f"only one of the run and its reference trains {', '.join(sorted(odd))}"
         return
-    pairs = [(name, seen.gradients[name], right) for name, right in reference.gradients.items()]
-    for name, gradient, right in pairs:  # first, because under DDP a missing gradient spoils the others
-        if (gradient is None) != (right is None):
-            yield f"{name} has {'no' if gradient is None else 'a'} gradient, unlike the reference"
-    floor = floor_among(reference.gradients.values())
-    for name, gradient, right in pairs:
-        if gradient is not None and right is not None and not is_close(gradient, right, tolerance, floor):
+    for name, right in reference.gradients.items():  # first, because under DDP a missing gradient spoils the others
+        if (seen.gradients[name] is None) != (right is None):
+            yield f"{name} has {'a' if right is None else 'no'} gradient, unlike the reference"
+    unequal, floor = _unequal_gradients(seen, reference)
+    for name, gradient, right in unequal:
+        if not is_close(gradient, right, tolerance, floor):
             yield f"the gradient of {name} {_how_wrong(gradient, right)}"
 
 
 def _limits(seen: Evidence, reference: Evidence, tolerance: float) -> dict[str, float]:
     """What an optimizer makes of a gradient is held to the relative error that the gradient itself is allowed."""
-    unequal = {
-        name: right
-        for name, right in reference.gradients.items()
-        if right is not None and (gradient := seen.gradients.get(name)) is not None and not same(gradient, right)
-    }
-    floor = floor_among(reference.gradients.values()) if unequal else 0.0
-    return {name: tolerance * floor / own for name, right in unequal.items() if 0 < (own := size(right)) < floor}
+    unequal, floor = _unequal_gradients(seen, reference)
+    return {name: tolerance * floor / own for name, _, right in unequal if 0 < (own := size(right)) < floor}
 
 
 def _wrong_update(ours: Update | None, right: Update | None, limit: float) -> str | None:

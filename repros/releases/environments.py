@@ -189,16 +189,18 @@ class Environments:
     def _checked(self, entry: Entry, recipe: Recipe) -> Environment:
         """Importing torch takes seconds, so that check is made once per device; the cheap one every time."""
         environment, notes = Environment(entry.path, self.device.type), entry.notes or {"checks": {}}
+        device_key = digest(self.device)
+        is_new = device_key not in notes["checks"]
+        if is_new:
+            self.on_status(f"checking {recipe.subject}")
         try:
-            _look_inside(environment, recipe, "metadata")
+            found = _look_inside(environment, recipe, self.device.type if is_new else "metadata")
         except Untestable as problem:
             if "environment holds" in str(problem):  # a command changed it; build it anew next time
                 entry.condemn()
             raise
-        device_key = digest(self.device)
-        if device_key not in notes["checks"]:
-            self.on_status(f"checking {recipe.subject}")
-            notes["checks"][device_key] = _look_inside(environment, recipe, self.device.type)
+        if is_new:
+            notes["checks"][device_key] = found
             entry.record(notes)
         return replace(environment, **notes["checks"][device_key])
 

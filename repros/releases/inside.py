@@ -1,6 +1,6 @@
 """Runs inside an environment, and prints what is really imported there.
 
-Arguments: a device, or "metadata" to import nothing; then PACKAGE==VERSION for each release to check.
+Arguments: a device to import them on, or "metadata" to import nothing; then PACKAGE==VERSION for each release to check.
 """
 
 from __future__ import annotations
@@ -64,10 +64,13 @@ def _inspect(device: str, pins: dict[str, str]) -> dict[str, Any]:
 def main() -> None:
     gc.disable()  # collecting takes a fifth of torch's import, and this process is brief
     device, *pins = sys.argv[1:]
-    if device == "metadata":
-        sys.path.insert(0, os.getcwd())  # as `python -m` and `python -c` would have it
+    wanted = dict(pin.split("==") for pin in pins)
     try:
-        found = _inspect(device, dict(pin.split("==") for pin in pins))
+        sys.path.insert(0, os.getcwd())  # as `python -m` and `python -c` would have it
+        found = _inspect("metadata", wanted)
+        del sys.path[0]
+        if device != "metadata" and "problem" not in found:
+            found = _inspect(device, wanted)
     except Exception as error:
         found = {"problem": f"it does not import: {type(error).__name__}: {error}"}
     print("\n" + json.dumps(found), flush=True)

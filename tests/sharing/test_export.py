@@ -14,7 +14,8 @@ from repros.versions import installed, within
 
 # A fork of a process that has imported torch, in which this project cannot be imported.
 RUN = """\
-import os, runpy, sys
+import gc, os, runpy, sys
+gc.freeze()  # or the collector would copy every page of the fork
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ.update(variables)
 sys.modules["repros"] = None
