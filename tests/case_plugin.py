@@ -101,10 +101,11 @@ class Gatherer:
             self.records[report.nodeid] = record
 
     def pytest_terminal_summary(self, terminalreporter, config):
-        for name, record in sorted(self.records.items()) if config.option.explain else ():
-            for finding in record.get("findings", ()):
-                terminalreporter.write_sep("-", name)
-                terminalreporter.write_line(describe(finding))
+        if config.option.explain:
+            for name, record in sorted(self.records.items()):
+                for finding in record.get("findings", ()):
+                    terminalreporter.write_sep("-", name)
+                    terminalreporter.write_line(describe(finding))
         if any("unexplained" in record for record in self.records.values()):
             terminalreporter.write_line(f"repros: causes not checked, as explain needs torch {OLDEST_TORCH_TO_EXPLAIN}")
         for notice in self.gathered("leak"):
