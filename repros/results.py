@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from repros.execution.machine import Machine
@@ -41,6 +41,12 @@ class Result:
         if self.unanswered:
             return "untested"
         return "surprise" if self.surprise else self.outcome
+
+    def overruling(self, kept: Result) -> Result:
+        """This result from fresh ranks, with what kept ones had shown if the two answers differ."""
+        if kept.outcome == self.outcome or kept.unanswered or self.unanswered:
+            return self
+        return replace(self, leak=f"{kept.outcome} ({kept.detail})")
 
     @property
     def leak_notice(self) -> str:

@@ -31,7 +31,7 @@ class Trial:
 
     @property
     def reference(self) -> Training:
-        return self.variant.reference or self.case.reference
+        return self.case.reference_for(self.variant)
 
     @property
     def compares_buffers(self) -> bool:

@@ -47,12 +47,17 @@ class _Child:
     log: Path
 
 
-def _serve(parent: Connection, inherited: Sequence[Connection], log: Path) -> None:
-    for connection in inherited:  # held open here, they would hide the parent's death from both sides
-        connection.close()
+def print_to(log: str | Path) -> None:
+    """Send all of this process's output there, that of C++ too."""
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
+
+
+def _serve(parent: Connection, inherited: Sequence[Connection], log: Path) -> None:
+    for connection in inherited:  # held open here, they would hide the parent's death from both sides
+        connection.close()
+    print_to(log)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     gc.enable()
     faulthandler.enable()

@@ -126,6 +126,9 @@ class Case:
         if not any(v.name == "reported" and v.role == "failure" for v in self.variants):
             raise ValueError(f'case {self.name} needs a variant failure("reported", ...)')
 
+    def reference_for(self, variant: Variant) -> Training:
+        return variant.reference or self.reference
+
     def compares_buffers_in(self, variant: Variant) -> bool:
         return self.compare_buffers if variant.compare_buffers is None else variant.compare_buffers
 

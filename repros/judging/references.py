@@ -62,7 +62,7 @@ class Witness:
         self, prediction: Prediction, shards: Sequence[int], follow_always: bool = False, **changes: Any
     ) -> Evidence:
         """On the same device at the same precision, with no DDP and no checkpoint."""
-        train = prediction.train or self.variant.reference or self.case.reference
+        train = prediction.train or self.case.reference_for(self.variant)
         setup = replace(self.setup, ranks=0, checkpoint="none", **changes)
         within = math.inf if follow_always else TOLERANCE[self.setup.dtype]
         how = replace(self._recording, follow_within=within, withheld=prediction.without_gradient)

@@ -107,13 +107,12 @@ class Suite:
             with self._linked() as link:
                 result = Result(**{**link.receive(), "setup": trial.setup})
         except NoAnswer as error:
-            if processes == "kept":
-                again = self.run(trial, explain=explain, processes="fresh")
-                return again if again.outcome == "error" else replace(again, leak=f"error ({error})")
             variant = trial.variant
             fails = variant.expected_failure(trial.setup, machine.device, machine.packages)
             expected = "reproduced" if fails else "clean"
             result = Result(trial.case.name, variant.name, variant.role, trial.setup, "error", expected, str(error))
+            if processes == "kept":
+                return self.run(trial, explain=explain, processes="fresh").overruling(result)
         return replace(result, rerun=f"{self._rerun} {arguments_for(trial, machine.device)}")
 
     def run(self, trial: Trial, *, explain: bool = False, processes: str | None = None) -> Result:

@@ -25,7 +25,7 @@ from repros import catalog, compat
 from repros.catalog.trial import Trial
 from repros.execution.machine import Machine
 from repros.execution.probe import probe
-from repros.execution.processes import Processes
+from repros.execution.processes import Processes, print_to
 from repros.execution.rank import preload
 from repros.execution.ranks import Ranks
 from repros.harness.setups import Setup
@@ -92,9 +92,7 @@ class _Worker:
             try:
                 os.setsid()
                 self._caller.close()
-                output = os.open(log, os.O_WRONLY | os.O_APPEND)
-                os.dup2(output, 1)
-                os.dup2(output, 2)
+                print_to(log)
                 worker = _Worker(connection, folder)
                 worker._reply({"pid": os.getpid()})
                 worker.serve()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from repros import compat
@@ -120,7 +120,4 @@ def run_trial(job: Job, ranks: Ranks, processes: str) -> Result:
     first = _attempt(job, ranks, processes)
     if processes == "fresh" or not (first.surprise or first.unanswered):
         return first
-    second = _attempt(job, ranks, "fresh")
-    if first.outcome == second.outcome or first.unanswered or second.unanswered:
-        return second
-    return replace(second, leak=f"{first.outcome} ({first.detail})")
+    return _attempt(job, ranks, "fresh").overruling(first)
