@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import uuid
@@ -15,29 +14,15 @@ from repros.errors import WrongCall
 MIB = 1 << 20
 FORMAT = 1
 
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def decode(data: bytes) -> str:
-    """Text as any editor or shell may have saved it."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, "replace")
-    head = data[:4096]
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) / 4:  # UTF-16 with no mark: ASCII leaves every other byte zero
-        return data.decode("utf-16-be" if even > odd else "utf-16-le", "replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        repaired = data.decode("utf-8-sig", "ignore")
-        return data.decode("cp1252", "replace") if repaired.isascii() else data.decode("utf-8-sig", "replace")
+    """Text as any editor or shell may have saved it. Not for workers: another release's environment lacks chardet."""
+    import chardet
+
+    found = chardet.detect(data, include_encodings=_ENCODINGS, no_match_encoding="utf-8", max_bytes=len(data) + 1)
+    return data.decode(found["encoding"] or "utf-8", "replace")
 
 
 def read_stream(stream: BinaryIO, name: str, limit: int) -> bytes:

@@ -1,4 +1,4 @@
-"""PyTorch's own words, by which its errors are told apart."""
+"""The words of PyTorch and of the system, by which errors are told apart."""
 
 from __future__ import annotations
 
@@ -13,6 +13,11 @@ _NO_MEMORY = re.compile(
     r"|\bCU[A-Z]+_(STATUS_)?(ALLOC|INTERNAL_ERROR_DEVICE_ALLOCATION)_FAILED"
 )
 _BUSY = re.compile(r"CUDA-capable device(s are|\(s\) is/are) busy or unavailable")
+_SHORTAGES = (
+    ("No space left on device|Disk quota exceeded", "a disk is full. Free some space"),
+    ("Cannot allocate memory|^MemoryError", "the machine ran out of memory. Wait for its other jobs"),
+    ("[Aa]ddress already in use", "a port is taken. Wait for the job that holds it"),
+)
 
 
 def gpu_trouble(message: str) -> str | None:
@@ -25,3 +30,10 @@ def gpu_trouble(message: str) -> str | None:
             "Wait for that one, or name a free GPU in CUDA_VISIBLE_DEVICES"
         )
     return None
+
+
+def machine_trouble(message: str) -> str | None:
+    """As `gpu_trouble`, for all that a machine can run out of."""
+    return gpu_trouble(message) or next(
+        (cause for words, cause in _SHORTAGES if re.search(words, message, re.MULTILINE)), None
+    )

@@ -42,6 +42,13 @@ def read(path: Path) -> CaseFile:
     return CaseFile(source, declared(source))
 
 
+@cache
+def parse(path: Path, text: str) -> CaseFile:
+    """For workers, which get the text from their caller and so run exactly what it read."""
+    source = Source.parse(path, text)
+    return CaseFile(source, declared(source))
+
+
 def _built_in_paths() -> dict[str, Path]:
     return {path.stem.replace("_", "-"): path for path in sorted(CASES.glob("[!_.]*.py"))}
 

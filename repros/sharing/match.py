@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from repros import files
 from repros.harness.case import Case, Variant
 from repros.harness.signatures import NoGradient, Overwritten, Raises, Signature
 from repros.messages import IN_PLACE
-from repros.text import printable
+from repros.sharing import logs
 
 SIZE_LIMIT = 16 * files.MIB
 _SHORTEST_PHRASE = 20
-# What launchers and CI services put before each line, wrapped ones included.
-_PREFIX = re.compile(r"^(?:[ \t]*(?:\[[a-z]+\d+\]:|\d+:(?= )|E(?=   )|>|\d{4}-\d\d-\d\d[T ][\d:.,]+Z?))+", re.MULTILINE)
-_DECORATION = re.compile(r"\\[nr]|[\s\u2500-\u257f\u200b]")
+Likeness = Callable[[Signature, str, Overwritten | None], tuple[int, str] | None]
 _VIEWS = ("AsStrided", "T", "Transpose", "Permute", "View", "Slice", "Select", "Squeeze", "Unsqueeze", "ReshapeAlias")
 
 
@@ -26,10 +24,6 @@ class Match:
     variant: Variant
     score: int
     reason: str
-
-
-def _squeezed(text: str) -> str:
-    return _DECORATION.sub("", _PREFIX.sub("", printable(text.replace("\r\n", "\n").replace("\r", "\n"))))
 
 
 def _family(error: Overwritten) -> str:
@@ -44,16 +38,20 @@ def _family(error: Overwritten) -> str:
 
 
 def _has(text: str, phrase: str) -> bool:
-    wanted = _squeezed(re.sub(r"'\w+'$", "", phrase)).lower()  # a name at the end is the case's own
+    wanted = logs.squeezed(re.sub(r"'\w+'$", "", phrase)).lower()  # a name at the end is the case's own
     return wanted in text or (len(text) >= _SHORTEST_PHRASE and text in wanted)
 
 
-def _likeness(signature: Signature, text: str, seen: Overwritten | None) -> tuple[int, str] | None:
+def _same_warning(signature: Signature, text: str, seen: Overwritten | None) -> tuple[int, str] | None:
+    if isinstance(signature, NoGradient) and signature.warning and _has(text, signature.warning):
+        return 24, "the same warning"  # which tells apart the cases that go on to raise the same error
+    return None
+
+
+def _same_error(signature: Signature, text: str, seen: Overwritten | None) -> tuple[int, str] | None:
     match signature:
         case Raises(text=phrase) if _has(text, phrase):
             return 20, "the same message"
-        case NoGradient(warning=str(phrase)) if _has(text, phrase):
-            return 24, "the same warning"  # it comes before, and explains, any error that follows it
         case Overwritten() if seen is not None and _family(seen) == _family(signature):
             alike = [
                 len(seen.shape) == len(signature.shape),
@@ -73,18 +71,30 @@ def _prominence(variant: Variant) -> int:
     return 1 if variant.name == "reported" else -4 if variant.role == "control" else 0
 
 
-def matches(log: str, cases: Iterable[Case]) -> list[Match]:
-    """Each case's closest variant, best first."""
-    squeezed = _squeezed(log)
-    text, seen = squeezed.lower(), Overwritten.parse(squeezed)
-    best = []
+def _matches_in(messages: Sequence[logs.Message], cases: Sequence[Case], likeness: Likeness) -> Iterator[Match]:
+    for reading in (reading for message in messages for reading in message.readings):
+        text, seen = reading.lower(), Overwritten.parse(reading)
+        for case in cases:
+            for variant in case.variants:
+                for fails in variant.fails:
+                    if like := likeness(fails.signature, text, seen):
+                        yield Match(case, variant, like[0] + _prominence(variant), like[1])
+
+
+def matches(log: str, cases: Sequence[Case]) -> list[Match]:
+    """Each case's closest variant, best first. The last error that any case knows outranks all before it."""
+    whole, messages = logs.read(log)
+    errors = [found for each in (whole, *messages) if (found := list(_matches_in([each], cases, _same_error)))]
+    last = errors[-1] if errors else []
+    warnings = list(_matches_in([whole, *messages], cases, _same_warning))
+    text = whole.readings[-1].lower()
+    ranked = []
     for case in cases:
-        clues = min(3, sum(_squeezed(clue).lower() in text for clue in case.clues))
-        found = [
-            Match(case, variant, like[0] + 2 * clues + _prominence(variant), like[1])
-            for variant in case.variants
-            for fails in variant.fails
-            if (like := _likeness(fails.signature, text, seen))
-        ]
-        best += [max(found, key=lambda match: match.score)] if found else []
-    return sorted(best, key=lambda match: -match.score)
+        is_current = not last or any(match.case is case for match in last)
+        considered = last if is_current else [match for found in errors for match in found]
+        if own := [match for match in (*considered, *warnings) if match.case is case]:
+            best = max(own, key=lambda match: match.score)
+            clues = min(3, sum(logs.squeezed(clue).lower() in text for clue in case.clues))
+            reason = best.reason if is_current else f"{best.reason}, though not the log's last error"
+            ranked.append((is_current, replace(best, score=best.score + 2 * clues, reason=reason)))
+    return [match for _, match in sorted(ranked, key=lambda each: (not each[0], -each[1].score))]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from repros.catalog import arguments_for
+from repros import catalog
 from repros.catalog.trial import Trial
 from repros.errors import NoAnswer
 from repros.execution.link import Link
@@ -95,6 +95,7 @@ class Suite:
         """Begin what `finish` ends. The link's connection becomes readable when that need not wait."""
         self._running = trial, explain, self._processes_for(trial, processes)
         job = {"path": str(trial.path), "variant": trial.variant.name, "setup": asdict(trial.setup)}
+        job["text"] = catalog.read(trial.path).source.text
         how = {"slot": self._slot, "timeout": self.timeout, "explain": explain, "processes": self._running[2]}
         request = {**job, **how, "machine": asdict(self.machine)}
         with self._linked() as link:
@@ -113,7 +114,7 @@ class Suite:
             result = Result(trial.case.name, variant.name, variant.role, trial.setup, "error", expected, str(error))
             if processes == "kept":
                 return self.run(trial, explain=explain, processes="fresh").overruling(result)
-        return replace(result, rerun=f"{self._rerun} {arguments_for(trial, machine.device)}")
+        return replace(result, rerun=f"{self._rerun} {catalog.arguments_for(trial, machine.device)}")
 
     def run(self, trial: Trial, *, explain: bool = False, processes: str | None = None) -> Result:
         self.start(trial, explain=explain, processes=processes)

@@ -21,6 +21,7 @@ class Part:
     """What a rank is sent."""
 
     path: Path
+    text: str
     variant: str
     setup: Setup
     failures: Sequence[int]  # positions in the variant's `fails`: those that would count as reproduced
@@ -44,7 +45,7 @@ def _observed(explaining: bool) -> Iterator[list[dict[str, Any]]]:
 
 def play(part: Part, seat: Seat) -> Reply:
     try:
-        case = declaration.imported(catalog.read(part.path).source)
+        case = declaration.imported(catalog.parse(part.path, part.text).source)
         variant = case.variant(part.variant)
         seat.join()  # after the import, which may set variables that the group reads
     except Exception as error:

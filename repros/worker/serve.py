@@ -77,9 +77,10 @@ class _Worker:
 
     def _run(self, request: dict[str, Any]) -> dict[str, Any]:
         path = Path(request["path"])
-        case = catalog.read(path).case
+        case = catalog.parse(path, request["text"]).case
         trial = Trial(path, case, case.variant(request["variant"]), Setup(**request["setup"]))
-        job = Job(trial, Machine(**request["machine"]), request["slot"], request["timeout"], request["explain"])
+        machine = Machine(**request["machine"])
+        job = Job(trial, request["text"], machine, request["slot"], request["timeout"], request["explain"])
         self._preload(trial.libraries, job.machine.device, ["repros.explainer.watch"] if job.explain else [])
         return asdict(run_trial(job, self._ranks, request["processes"]))
 

@@ -15,7 +15,7 @@ from repros.execution.processes import Ending
 from repros.execution.ranks import Ranks
 from repros.harness.signatures import Signature
 from repros.judging.verdict import Verdict, judge
-from repros.messages import gpu_trouble
+from repros.messages import machine_trouble
 from repros.results import Result
 from repros.versions import installed, within
 from repros.worker.rank import Part, Reply, play
@@ -24,6 +24,7 @@ from repros.worker.rank import Part, Reply, play
 @dataclass(frozen=True)
 class Job:
     trial: Trial
+    text: str  # of its case file
     machine: Machine
     slot: int
     timeout: float
@@ -61,7 +62,7 @@ def _errors(endings: Sequence[Ending]) -> Iterable[tuple[str, str]]:
 
 def _no_answer(endings: Sequence[Ending]) -> Verdict | None:
     for message, traceback in _errors(endings):
-        if cause := gpu_trouble(f"{message}\n{traceback}"):  # a library may wrap the error in its own
+        if cause := machine_trouble(f"{message}\n{traceback}"):  # a library may wrap the error in its own
             return Verdict("skipped", f"no answer: {cause}", traceback)
     return None
 
@@ -93,7 +94,7 @@ def _attempt(job: Job, ranks: Ranks, processes: str) -> Result:
     placement = place(setup.ranks, machine.gpus, job.slot, machine.exclusive)
     start = time.perf_counter()
     endings = ranks.run(
-        partial(play, Part(trial.path, variant.name, setup, failures, job.explain)),
+        partial(play, Part(trial.path, job.text, variant.name, setup, failures, job.explain)),
         placement,
         keep=processes == "kept",
         modules=trial.libraries,

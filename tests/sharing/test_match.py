@@ -39,11 +39,69 @@ def wrapped(prefix="", suffix=""):
         wrapped("2026-01-02T03:04:05.678Z E   ").encode(),
         wrapped("│ ", " │").encode(),
         json.dumps({"stderr": wrapped()}).encode(),
+        wrapped("│ ", " │").encode() + b"\xff",
+        (LOG + "█").encode()[:-1],
+        LOG.encode("utf-16")[:-1],
     ],
-    ids=["utf-8", "utf-16", "no mark", "cp1252", "crlf", "ranks", "colour", "pytest in ci", "boxed", "json"],
+    ids=lambda log: f"{len(log)} bytes",
 )
 def test_a_log_matches_however_it_arrives(log):
     assert best(files.decode(log)) == "uniformer-dpe"
+
+
+PREFIXES = [
+    "trainer-1  | ",
+    "[2026-01-02T03:04:{n:02}.{n}23Z] ",
+    "\x1b[36m(Worker pid=12{rank}, ip=10.0.0.7)\x1b[0m ",
+    "Jan  2 03:04:{n:02} node-a python[41{rank}]: [rank{rank}]: ",
+    "{n:>4} ~ never seen before ~ ",
+]
+
+
+def led_by(prefix, text, rank=0):
+    return [prefix.format(n=n, rank=rank) + line for n, line in enumerate(text.splitlines(True))]
+
+
+@pytest.mark.parametrize("prefix", PREFIXES)
+@pytest.mark.parametrize("text", [wrapped(), wrapped().partition("RuntimeError: ")[2]], ids=["traceback", "message"])
+def test_any_repeated_prefix_is_seen_through(prefix, text):
+    assert best("".join(led_by(prefix, text))) == "uniformer-dpe"
+
+
+@pytest.mark.parametrize("prefix", PREFIXES[2:4])
+def test_ranks_and_other_services_may_print_between_the_lines(prefix):
+    streams = [led_by(prefix, wrapped(), rank) for rank in range(4)] + [["db-1 | checkpoint complete\n"] * 99]
+    log = "starting\n" * 500 + "".join(line for turn in zip(*streams, strict=False) for line in turn)
+    assert best(log) == "uniformer-dpe"
+
+
+WARNING = "train.py:3: UserWarning: None of the inputs have requires_grad=True. Gradients will be None\n"
+NO_HISTORY = "RuntimeError: element 0 of tensors does not require grad and does not have a grad_fn\n"
+BUFFER = f"RuntimeError: {IN_PLACE}: [torch.FloatTensor [64]] is at version 3; expected version 2 instead.\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "case"),
+    [
+        (WARNING + "step\n" + LOG, "uniformer-dpe"),
+        (LOG + WARNING * 1000 + "ChildFailedError: train.py FAILED\n", "uniformer-dpe"),
+        (NO_HISTORY + LOG, "uniformer-dpe"),
+        (BUFFER + LOG, "uniformer-dpe"),
+        (LOG + BUFFER, "poseguider-batchnorm"),
+        (WARNING + "autocast is on\n" + NO_HISTORY, "frozen-checkpoint-input"),
+    ],
+    ids=["old warning", "later noise", "old error", "buffer, then view", "view, then buffer", "a warning explains it"],
+)
+def test_the_error_that_ended_the_run_comes_first(log, case):
+    assert best(log) == case
+
+
+def test_an_old_warning_is_still_listed_and_said_to_be_old():
+    last = matches(WARNING + LOG, CASES)[-1]
+    assert (last.case.name, last.reason) == (
+        "frozen-checkpoint-input",
+        "the same warning, though not the log's last error",
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,95 @@
+"""Find the messages in a log, whose lines may be wrapped, interleaved, and led by a launcher's prefix.
+
+No launcher is known by name. A prefix is what lines repeat at their start, give or take their numbers.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from repros.text import printable
+
+_OPENING = re.compile(r"\b\w*(?:Error|Exception|Warning):")
+_TOKEN = re.compile(r"\w+|\S")
+_CLOCK = re.compile(r"\d+:\d\d:\d\d(?:[.,]\d+)?|\d+\.\d{3,}")
+_DECORATION = re.compile(r"\\[nr]|[^!-~]")  # PyTorch's messages are ASCII, and a box round them is not
+_PREFIX_CHARACTERS = 300
+_MESSAGE_LINES = 150  # enough for eight ranks that wrap the same message at once
+_MESSAGE_CHARACTERS = 2000
+_MOST_MESSAGES = 50
+
+
+@dataclass(frozen=True)
+class Message:
+    """Each way to read it, squeezed. Nothing but a match can tell which reading has the right prefix."""
+
+    readings: tuple[str, ...]
+
+
+def squeezed(text: str) -> str:
+    """Without white space, so that it does not matter where a line was wrapped."""
+    return _DECORATION.sub("", text)
+
+
+def _shape(text: str) -> list[str]:
+    """One pattern for each token. Those with a digit, such as times and process ids, may vary."""
+    tokens = _TOKEN.findall(text[:_PREFIX_CHARACTERS])
+    return [r"\s*(?=[^\W\d]*\d)\w+" if re.search(r"\d", token) else rf"\s*{re.escape(token)}" for token in tokens]
+
+
+def _shared(one: Sequence[str], other: Sequence[str]) -> int:
+    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+
+
+def _joined(first: str, rest: Sequence[str]) -> str:
+    text = "\n".join(rest)[: 4 * _MESSAGE_CHARACTERS]
+    return squeezed(first + _OPENING.split(text, maxsplit=1)[0])[:_MESSAGE_CHARACTERS]
+
+
+def _readings(lead: str, first: str, following: Sequence[str]) -> Iterator[str]:
+    """Of the message that opens with `first`. Its prefix is a part of `lead`, which stands before that."""
+    shape = _shape(lead)
+    for length in sorted({_shared(shape, _shape(line)) for line in following} | {0}):
+        prefix = re.compile("".join(shape[:length]))
+        alike = [(_CLOCK.sub("", found[0]), line[found.end() :]) for line in following if (found := prefix.match(line))]
+        yield _joined(first, [text for _, text in alike])
+        if own := prefix.match(lead):  # ranks that print at once differ in more than the time
+            yield _joined(first, [text for sender, text in alike if sender == _CLOCK.sub("", own[0])])
+
+
+def _usual_prefix(lines: Sequence[str]) -> re.Pattern[str]:
+    """What most lines start with."""
+    shapes = [_shape(line) for line in lines[:: len(lines) // 200 + 1] if line.strip()]
+    usual: list[str] = []
+    while shapes:
+        starts = Counter(tuple(shape[: len(usual) + 1]) for shape in shapes if len(shape) > len(usual))
+        start, times = max(starts.items(), key=lambda item: item[1], default=((), 0))
+        if times <= 0.75 * len(shapes):
+            break
+        usual = list(start)
+    return re.compile("".join(usual))
+
+
+def read(log: str) -> tuple[Message, list[Message]]:
+    """The whole log as one message, and its last different errors and warnings, in order."""
+    lines = printable(log.replace("\r\n", "\n").replace("\r", "\n")).split("\n")
+    usual = _usual_prefix(lines)
+    bare = (line[found.end() :] if (found := usual.match(line)) else line for line in lines)
+    whole = Message(tuple(dict.fromkeys([squeezed("".join(lines)), squeezed("".join(bare))])))
+
+    messages: list[Message] = []
+    repeats: Counter[str] = Counter()
+    for number in reversed(range(len(lines))):
+        line = lines[number]
+        if opening := _OPENING.search(line):
+            lead, first = line[: opening.start()], line[opening.start() :]
+            repeats[first] += 1
+            if repeats[first] <= 3:  # a warning on every step must not crowd out the rest
+                following = lines[number + 1 : number + _MESSAGE_LINES]
+                messages.append(Message(tuple(dict.fromkeys(_readings(lead, first, following)))))
+        if len(messages) == _MOST_MESSAGES:
+            break
+    return whole, messages[::-1]
