@@ -41,6 +41,7 @@ class Target:
     variables: dict = field(default_factory=lambda: dict(os.environ))
     label: str = ""
     rerun: str = "repros run"
+    warnings: list = field(default_factory=list)
     machine: dict | None = None
 
 
@@ -49,15 +50,16 @@ TARGET, SUITE = pytest.StashKey[Target](), pytest.StashKey[Suite]()
 
 def other_release(config, stack):
     from repros.releases import matrix
+    from repros.releases.cases import Cases
     from repros.releases.environments import Environments, Options
 
     given = config.option
     environments = Environments(Options(given.device, given.named, given.index, given.pre, given.torch_backend))
     release = environments.one_torch(given.torch)
-    built = stack.enter_context(environments.open(environments.recipe(release, matrix.needs_of(catalog.select()))))
+    built = stack.enter_context(environments.open(environments.recipe(release, Cases(catalog.select()).needs)))
     given.device = built.device
     label, rerun = matrix.label(environments, release), matrix.rerun_prefix(environments, release)
-    return Target(str(built.executable), built.variables, label, rerun)
+    return Target(str(built.executable), built.variables, label, rerun, list(built.warnings))
 
 
 def suite_of(config):
@@ -93,10 +95,13 @@ def pytest_sessionstart(session):
     config = session.config
     if not config.option.collectonly:
         config.repros_batch = Batch.on(suite_of(config).machine, config.stash[TARGET].label)
+        config.repros_batch.warnings = config.stash[TARGET].warnings
 
 
 def pytest_report_header(config):
-    return None if config.option.collectonly else f"repros: {suite_of(config).machine}"
+    if config.option.collectonly:
+        return None
+    return [f"repros: {suite_of(config).machine}", *(f"repros: warning: {w}" for w in config.stash[TARGET].warnings)]
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -9,7 +9,7 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from packaging.version import Version
@@ -17,11 +17,15 @@ from packaging.version import Version
 from repros import catalog, files
 from repros.errors import ReprosError
 from repros.releases.environments import Environments, Options
-from repros.releases.index import public_version
+from repros.releases.release import public_version
 from repros.report import grid, markdown, page, result_file
 from repros.results import Batch, Result, exit_code
 
-NIGHTLY = "torch-nightly"
+NIGHTLY, NEWEST_DIFFUSERS = "torch-nightly", "diffusers-newest"
+NO_NIGHTLY = (
+    "PyTorch's nightly wheel was not tried. To turn that on, set the repository variable `TORCH_NIGHTLY_INDEX` to the "
+    "nightly index for this device, from the Preview command on PyTorch's install page."
+)
 MOST_BISECTIONS = 4  # one upstream change often surprises many variants
 
 
@@ -43,8 +47,8 @@ def plan() -> int:
     versions = [str(each.version) for each in Environments(Options("cpu")).torch_releases(os.environ["VERSIONS"])]
     backend = ["--torch-backend", os.environ["BACKEND"]]
     legs = [job(f"torch-{version}", ["--torch", version, *backend]) for version in versions]
-    for name, requirement in {"0.36.0": "diffusers==0.36.0", "newest": "diffusers"}.items():
-        legs.append(job(f"diffusers-{name}", ["--torch", versions[-1], "--with", requirement, *backend]))
+    for name, requirement in {"diffusers-0.36.0": "diffusers==0.36.0", NEWEST_DIFFUSERS: "diffusers"}.items():
+        legs.append(job(name, ["--torch", versions[-1], "--with", requirement, *backend]))
     if os.environ["NIGHTLY_INDEX"]:
         legs.append(job(NIGHTLY, ["--torch", "latest", *nightly_flags()]))
     append("GITHUB_OUTPUT", f"legs={json.dumps(legs)}")
@@ -60,13 +64,26 @@ def batch_of(leg: str) -> Batch:
         why = "every test was skipped"
     except ReprosError:
         why = "this leg produced no results. See its job's log."
-    if leg == NIGHTLY and not os.environ["NIGHTLY_INDEX"]:
-        why = "set the repository variable TORCH_NIGHTLY_INDEX to PyTorch's nightly index for this device."
     return Batch({"torch": leg.removeprefix("torch-")}, "", os.environ["DEVICE"], untested=why, label=leg)
 
 
 def version_in(batch: Batch, package: str = "torch") -> Version:
     return public_version(batch.packages[package])
+
+
+def check_installed(batches: Mapping[str, Batch]) -> None:
+    """A leg that fell back to older packages passes, and has not tested what it is there for."""
+    versions = {leg: version_in(each, "diffusers") for leg, each in batches.items() if "diffusers" in each.packages}
+    for leg in (NIGHTLY, NEWEST_DIFFUSERS):
+        batch = batches.get(leg)
+        if batch is None or batch.untested:
+            continue
+        if leg == NIGHTLY and not version_in(batch).is_devrelease:
+            batch.untested = f"{leg} got torch {version_in(batch)}, which is no nightly. Check TORCH_NIGHTLY_INDEX."
+        elif versions and versions.get(leg) != (newest := max(versions.values())):
+            batch.untested = (
+                f"{leg} got diffusers {versions.get(leg, 'not at all')}, and not {newest}. See its job's log."
+            )
 
 
 def range_for(surprise: Result, batch: Batch, batches: Sequence[Batch]) -> list[str]:
@@ -106,11 +123,18 @@ def bisections(batches: Sequence[Batch]) -> Iterator[dict[str, str]]:
 
 
 def merge() -> int:
-    legs = dict.fromkeys([*(leg["name"] for leg in json.loads(os.environ["LEGS"])), NIGHTLY])
-    batches = [batch_of(leg) for leg in legs]
+    legs = [leg["name"] for leg in json.loads(os.environ["LEGS"])]
+    if os.environ["NIGHTLY_INDEX"]:
+        legs.append(NIGHTLY)  # owed even if it was not planned
+    by_leg = {leg: batch_of(leg) for leg in legs}
+    check_installed(by_leg)
+    batches = list(by_leg.values())
     table = grid.arrange(batches)
     where = "GPU runners" if os.environ["DEVICE"] == "cuda" else "hosted CPUs, as the variable GPU_RUNNER is not set"
-    append("GITHUB_STEP_SUMMARY", f"This run used {where}.\n\n{markdown.render(table)}")
+    append(
+        "GITHUB_STEP_SUMMARY",
+        f"This run used {where}. {'' if NIGHTLY in legs else NO_NIGHTLY}\n\n{markdown.render(table)}",
+    )
     files.write_text(Path("report.html"), page.render(table))
     result_file.save(Path("report.json"), batches)
     append("GITHUB_OUTPUT", f"bisections={json.dumps(list(bisections(batches)))}")

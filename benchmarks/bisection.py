@@ -1,24 +1,24 @@
 """A real bisection, cold and cached, beside the same probes by hand. Run: python benchmarks/bisection.py
 
-It downloads each release three times, and needs about 45 GB of temporary space.
+It downloads each release six times, and needs about 35 GB of temporary space.
 """
 
 from __future__ import annotations
 
 import json
 import os
-import shutil
+import statistics
 import sys
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from measure import REPROS, Table, call, command_medians, seconds
 from uv import find_uv_bin
 
-from repros.releases.cache import Cache, Entry
+from repros.releases.cache import Cache
 
+ROUNDS = 3
 RANGE = ["--old", "2.9.0", "--new", "2.12.1"]
 # Passes from 2.11: earlier, autocast's cache keeps a weight that was cast under no_grad.
 SUBJECT = """
@@ -35,49 +35,52 @@ def run_subject(environment: Path) -> list[str]:
     return [str(environment / "bin" / "python"), "-c", f"try: exec({SUBJECT!r})\nexcept AssertionError: pass"]
 
 
-def with_pip(python: Path, pins: list[str], environment: Path, cache: Path) -> None:
-    call([python, "-m", "venv", environment])
-    call([environment / "bin" / "pip", "install", "--cache-dir", cache, *pins])
-
-
-def with_uv(python: Path, pins: list[str], environment: Path, cache: Path) -> None:
-    call([find_uv_bin(), "venv", "--cache-dir", cache, "--python", python, environment])
-    call([find_uv_bin(), "pip", "install", "--cache-dir", cache, "--python", environment, *pins])
-
-
-def by_hand(install: Callable[[Path, list[str], Path, Path], None], entries: list[Entry]) -> float:
-    """Seconds for the same probes: the same Pythons and versions, with one download cache for them all."""
-    total = 0.0
+def by_hand(probes: list[tuple[Path, list[str], int]]) -> float:
+    """Seconds for the same runs with uv: the same Pythons and versions, with one download cache for them all."""
     with tempfile.TemporaryDirectory() as name:
-        environment, cache = Path(name, "environment"), Path(name, "cache")
-        for entry in entries:
-            python = (entry.path / "bin" / "python").resolve()
-            pins = [f"{package}=={version}" for package, version in sorted(entry.distributions)]
-            total += seconds(partial(install, python, pins, environment, cache))
-            total += seconds(partial(call, run_subject(environment)))
-            shutil.rmtree(environment)
-    return total
+
+        def probe_all() -> None:
+            for number, (python, pins, runs) in enumerate(probes):
+                environment, uv = Path(name, str(number)), [find_uv_bin(), "--cache-dir", Path(name, "cache")]
+                call([*uv, "venv", "--python", python, environment])
+                call([*uv, "pip", "install", "--python", environment, *pins])
+                for _ in range(runs):
+                    call(run_subject(environment))
+
+        return seconds(probe_all)
+
+
+def cold_and_by_hand(bisect: list[str], result: Path) -> tuple[float, float]:
+    Cache().clean()
+    os.sync()  # or one side would pay for writing what the other downloaded
+    cold = seconds(partial(call, bisect))
+    entries = {dict(entry.distributions)["torch"]: entry for entry in Cache().entries()}
+    probes = []
+    for probe in json.loads(result.read_text())["probes"]:
+        if (entry := entries.get(probe["version"])) is None:
+            sys.exit(f"The environment of {probe['version']} did not stay cached. Raise REPROS_CACHE_GB.")
+        pins = [f"{package}=={version}" for package, version in sorted(entry.distributions)]
+        probes.append(((entry.path / "bin" / "python").resolve(), pins, probe["runs"]))
+    os.sync()
+    return cold, by_hand(probes)
 
 
 def main(table: Table, folder: Path) -> None:
     os.environ |= {"REPROS_CACHE_DIR": str(folder), "CUDA_VISIBLE_DEVICES": ""}
     result = folder / "result.json"
     bisect = [*REPROS, "bisect", *RANGE, "--json", str(result), "--", "python", "-c", SUBJECT]
-    cold = seconds(partial(call, bisect))
-    probes, entries = len(json.loads(result.read_text())["probes"]), Cache().entries()
-    if len(entries) != probes:
-        sys.exit(f"Only {len(entries)} of {probes} environments stayed cached. Raise REPROS_CACHE_GB.")
+    rounds = [cold_and_by_hand(bisect, result) for _ in range(ROUNDS)]
+    cold, uv = (statistics.median(side) for side in zip(*rounds, strict=True))
+    probes = json.loads(result.read_text())["probes"]
+    runs = sum(probe["runs"] for probe in probes)
+    name = f"Cold bisection, {len(probes)} probes and {runs} runs"
+    table.row(name, f"{cold:.0f} s, {cold / uv:.2f}x", f"uv by hand {uv:.0f} s", "1.1x", cold <= 1.1 * uv)
 
-    subjects = {entry.path.name: run_subject(entry.path) for entry in entries}
-    times = command_medians({"bisect": bisect, **subjects}, rounds=3)
-    own = sum(times[name] for name in subjects) / probes
-    added = times["bisect"] / probes - own
-    table.row("Added to a cached probe", f"{added:.2f} s", f"the subject {own:.2f} s", "1 s", added < 1)
-
-    uv, pip = by_hand(with_uv, entries), by_hand(with_pip, entries)
-    measured = f"{cold:.0f} s, {pip / cold:.1f}x faster"
-    baseline = f"venv and pip {pip:.0f} s; uv by hand {uv:.0f} s, {pip / uv:.1f}x"
-    table.row(f"Cold bisection, {probes} probes", measured, baseline, "5x", pip >= 5 * cold)
+    subjects = {dict(entry.distributions)["torch"]: run_subject(entry.path) for entry in Cache().entries()}
+    times = command_medians({"bisect": bisect, **subjects}, rounds=ROUNDS)
+    own = sum(times[probe["version"]] * probe["runs"] for probe in probes) / runs
+    added = times["bisect"] / runs - own
+    table.row("Added to a cached run", f"{added:.2f} s", f"the subject {own:.2f} s", "1 s", added < 1)
 
 
 if __name__ == "__main__":

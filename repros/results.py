@@ -30,6 +30,7 @@ class Result:
     processes: str = "fresh"  # or "kept": where the verdict came from
     leak: str = ""  # what kept ranks had shown, if fresh ones then showed something else
     unanswered: bool = False  # it was skipped for trouble with the machine, and should have run
+    reused: str = ""  # when it was measured, if an interrupted run did that and this one took it over
 
     @property
     def surprise(self) -> bool:
@@ -77,6 +78,7 @@ class Batch:
     device_name: str = ""
     untested: str = ""  # why this release could not be tested, or not to the end
     label: str = ""  # what was asked for, such as "2.11.0 diffusers==0.36.0"
+    warnings: list[str] = field(default_factory=list)  # about its environment
 
     @classmethod
     def on(cls, machine: Machine, label: str = "") -> Batch:

@@ -134,7 +134,7 @@ def index(cli, monkeypatch):
     # uv would start each of pyenv's shims, only for it to refuse. Those Pythons are found without them.
     settings |= {"PATH": os.pathsep.join(each for each in os.get_exec_path() if Path(each).name != "shims")}
     settings |= {"REPROS_CACHE_DIR": cli.variables["REPROS_CACHE_DIR"]}
-    for name in [name for name in os.environ if name.startswith(("UV_", "REPROS_"))]:
+    for name in [name for name in os.environ if name.startswith(("UV_", "REPROS_", "PIP_EXTRA_INDEX_URL"))]:
         monkeypatch.delenv(name)
         cli.variables.pop(name)
     for name, value in settings.items():

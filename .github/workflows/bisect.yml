@@ -19,10 +19,11 @@ on:
 permissions:
   contents: read
 
+# Not ubuntu-latest: glibc 2.41 and later refuse the wheels of torch 1.11 and 1.12.
 jobs:
   bisect:
     name: Bisect on ${{ vars.GPU_RUNNER && 'GPU' || 'CPU' }}
-    runs-on: ${{ vars.GPU_RUNNER || 'ubuntu-latest' }}
+    runs-on: ${{ vars.GPU_RUNNER || 'ubuntu-24.04' }}
     timeout-minutes: 120
     steps:
       - uses: actions/checkout@08c6903cd8c0fde910a37f88322edcfb5dd907a8 # v5.0.0

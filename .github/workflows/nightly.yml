@@ -16,10 +16,11 @@ env:
   BACKEND: ${{ vars.TORCH_BACKEND || (vars.GPU_RUNNER && 'auto' || 'cpu') }}
   NIGHTLY_INDEX: ${{ vars.TORCH_NIGHTLY_INDEX }}
 
+# Not ubuntu-latest: glibc 2.41 and later refuse the wheels of torch 1.11 and 1.12.
 jobs:
   plan:
     name: Read the releases from the index
-    runs-on: ubuntu-latest
+    runs-on: ubuntu-24.04
     timeout-minutes: 15
     outputs:
       legs: ${{ steps.plan.outputs.legs }}
@@ -36,7 +37,7 @@ jobs:
   test:
     name: ${{ matrix.leg.name }} on ${{ vars.GPU_RUNNER && 'GPU' || 'CPU' }}
     needs: plan
-    runs-on: ${{ vars.GPU_RUNNER || 'ubuntu-latest' }}
+    runs-on: ${{ vars.GPU_RUNNER || 'ubuntu-24.04' }}
     timeout-minutes: 60
     strategy:
       fail-fast: false
@@ -67,7 +68,7 @@ jobs:
     name: Merge the results
     needs: [plan, test]
     if: ${{ !cancelled() && needs.plan.result == 'success' }}
-    runs-on: ubuntu-latest
+    runs-on: ubuntu-24.04
     timeout-minutes: 15
     outputs:
       bisections: ${{ steps.merge.outputs.bisections }}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from pathlib import Path
 from typing import Annotated
@@ -20,6 +21,7 @@ def matrix(
     size: options.Size = options.Sizes.small,
     setup: options.SetupId = None,
     match: options.Match = None,
+    explain: options.Explain = False,
     timeout: options.Timeout = None,
     json: options.Json = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume an interrupted run.")] = False,
@@ -34,17 +36,19 @@ def matrix(
     """Run cases, or a command after `--`, on several torch releases."""
     from repros import catalog, files
     from repros.cli.screen import out, status
+    from repros.releases.cases import Cases
     from repros.releases.environments import Environments, Options
     from repros.releases.matrix import UNFINISHED, Matrix
     from repros.report import grid, result_file, terminal
     from repros.results import Batch, exit_code
     from repros.suite import DEFAULT_TIMEOUT
 
-    command = options.command_in(context, bool(selectors), match, timeout)
+    command = options.command_in(context, bool(selectors), match, timeout, explain)
     trials = [] if command else catalog.select(selectors or (), size.value, setup)
     if command and processes != options.ProcessKinds.auto:
         raise WrongCall("--processes is for cases; a command starts its own. Leave it out.")
-    files.check_writable(json, inputs=command.arguments if command else {trial.path for trial in trials})
+    subject = command or Cases(trials, timeout or DEFAULT_TIMEOUT, processes.value)
+    files.check_writable(json, inputs=subject.paths)
     saved_at = 0.0
 
     def on_progress(batch: Batch) -> None:
@@ -55,16 +59,17 @@ def matrix(
         else:
             show(f"running on torch {batch.label} | {grid.tally(batch.results)}")
         if json and (finished or time.monotonic() - saved_at > 5):  # the whole file is rewritten each time
-            result_file.save(json, batches)
+            with contextlib.suppress(WrongCall):  # the disk may have room again by the end
+                result_file.save(json, batches)
             saved_at = time.monotonic()
 
-    with status() as show:
-        how = Options(device.value, named or (), index or (), pre, torch_backend, python, cache_gb)
-        environments = Environments(how, show)
+    how = Options(device.value, named or (), index or (), pre, torch_backend, python, cache_gb)
+    with status() as show, Environments(how, show) as environments:
         chosen = environments.torch_releases(torch)
         terminal.say(out, f"{grid.count(len(chosen), 'torch release')} on {environments.device.type}", "bold")
-        subject, limit = command or trials, timeout or DEFAULT_TIMEOUT
-        job = Matrix(environments, subject, limit, on_progress, resume=not fresh, processes=processes.value)
+        for warning in environments.warnings:
+            terminal.say(out, f"Warning: {warning}", "yellow")
+        job = Matrix(environments, subject, on_progress, resume=not fresh, output=json)
         batches = [job.blank(release) for release in chosen]
         try:
             job.run(chosen, batches)

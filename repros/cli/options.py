@@ -60,6 +60,7 @@ Timeout = Annotated[
     typer.Option(metavar="SECONDS", callback=_positive, help="Limit for a setup (default 120) or a command (1800)."),
 ]
 Match = Annotated[str | None, typer.Option(metavar="REGEX", help="A failure counts only if its output matches.")]
+Explain = Annotated[bool, typer.Option("--explain", help="Judge the command by what `repros explain` finds in it.")]
 Versions = Annotated[
     str, typer.Option("--torch", metavar="VERSIONS", help="A list, a specifier such as '>=2.4', minors or latest.")
 ]
@@ -80,20 +81,26 @@ class WithCommand(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-def command_in(context: typer.Context, has_case: bool, match: str | None, timeout: float | None) -> Command | None:
+def command_in(
+    context: typer.Context, has_case: bool, match: str | None, timeout: float | None, explain: bool
+) -> Command | None:
     from repros.releases.command import DEFAULT_TIMEOUT, Command
+    from repros.releases.explained import Explained
 
     arguments = context.meta.get("command")
     if arguments is None:
-        if match is not None:
-            raise WrongCall("--match is for a command after `--`; a case has its own signature. Leave it out.")
+        if match is not None or explain:
+            flag = "--explain" if explain else "--match"
+            raise WrongCall(f"{flag} is for a command after `--`; a case has its own signature. Leave it out.")
         return None
+    if explain and match is not None:
+        raise WrongCall("--explain judges a command by its findings, and --match by its output. Give one of them.")
     if has_case or not arguments:
         raise WrongCall("Give either a case, or a command after `--`, such as `-- python train.py`.")
     try:
         pattern = None if match is None else re.compile(match, re.MULTILINE)
     except re.error as error:
         raise WrongCall(f"--match is not a regular expression: {error}. Put a backslash before [ and (.") from None
-    command = Command(arguments, pattern, timeout or DEFAULT_TIMEOUT)
+    command = (Explained if explain else Command)(arguments, pattern, timeout or DEFAULT_TIMEOUT)
     command.check()
     return command

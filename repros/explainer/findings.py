@@ -47,6 +47,14 @@ def _place_rows(label: str, place: dict[str, Any] | None) -> Iterator[str]:
         yield _row("", f"    {inside['source']}", wrap=False)
 
 
+def brief(finding: Finding) -> str:
+    """On one line, for a table or a bug report."""
+    places = [
+        f"{label} {_short(at['file'])}:{at['line']}" for name, label in _PLACES.items() if (at := finding.get(name))
+    ]
+    return ", ".join([f"{finding['kind']} ({'silent' if finding['silent'] else 'PyTorch raised'})", *places])
+
+
 def describe(finding: Finding) -> str:
     ranks = finding.get("ranks", [finding["rank"]])
     where = f" on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}" if ranks != [0] else ""

@@ -48,8 +48,9 @@ class _AfterImport:
 
             def execute_then(module: types.ModuleType) -> None:
                 execute(module)
-                sys.meta_path.remove(self)
-                self._then()
+                if self in sys.meta_path:  # a shim named torch imports the real one in turn
+                    sys.meta_path.remove(self)
+                    self._then()
 
             spec.loader.exec_module = execute_then
         return spec
@@ -60,7 +61,9 @@ def _watch(folder: str, roots: list[str]) -> None:
     from repros.explainer.watch import watching
 
     sites.user_roots += roots
-    _for_good.enter_context(watching(Explanation(spool.writer(Path(folder)))))
+    write = spool.writer(Path(folder))
+    write(Explanation())  # to show that something was watched
+    _for_good.enter_context(watching(Explanation(write)))
 
 
 class _Bootstrap:
@@ -93,6 +96,11 @@ def _begin(folder: str, roots: list[str]) -> None:
         _watch(folder, roots)
     else:
         sys.meta_path.insert(0, _AfterImport(partial(_watch, folder, roots)))
+
+
+def startup(folder: Path) -> str:
+    """Source code that watches the Python that runs it, and hands in the findings at `folder`."""
+    return f"{interpreters.loader()}importlib.import_module({__name__!r})._begin({str(folder)!r}, [])"
 
 
 def _without_our_frames(traceback: types.TracebackType | None) -> types.TracebackType | None:

@@ -1,173 +1,164 @@
-"""Find the release at which a case or a command changed its behaviour."""
+"""Find the release at which a subject changed its behaviour, and confirm it."""
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.version import Version
 
-from repros import files
-from repros.catalog.trial import Trial
 from repros.errors import NoAnswer
-from repros.releases.command import Command, Reading
-from repros.releases.environments import Environment, Environments
-from repros.releases.index import Release
-from repros.releases.matrix import needs_of, suite_in
-from repros.releases.search import NEW, OLD, UNTESTABLE, search
+from repros.releases.conclusion import Conclusion, Probe
+from repros.releases.environments import Environments, our_trouble
+from repros.releases.recipe import Recipe
+from repros.releases.release import Release
+from repros.releases.search import NEW, OLD, UNTESTABLE, Boundary, next_probe, search
+from repros.releases.subject import Behaviour, Subject
+
+FLAKY = "flaky: "
 
 
-@dataclass(frozen=True)
-class Probe:
-    version: str
-    verdict: str
-    build: str
-    device: str
-    detail: str
-    seconds: float
-    date: str
-    python: str
-    commit: str
-    log: str
+def _overall(runs: Sequence[Behaviour]) -> Behaviour:
+    """What a release did, if all its runs agree."""
+    kinds = Counter(run.kind for run in runs)
+    if len(kinds) == 1:
+        return runs[0]
+    details = {run.kind: run.detail for run in reversed(runs)}
+    seen = "; ".join(f"{count} of {len(runs)} runs: {details[kind]}" for kind, count in kinds.items())
+    if len(kinds.keys() - {None}) == 1:  # no run contradicts another
+        return Behaviour(None, f"not every run gave an answer: {seen}")
+    return Behaviour(None, FLAKY + seen, f"the subject is flaky ({seen}), so other probes may have been luck")
 
 
-@dataclass
-class Finding:
-    """The fields of a bisection's JSON file."""
-
-    package: str
-    status: str = "error"
-    last_old: str | None = None
-    first_new: str | None = None
-    untested_between: list[str] = field(default_factory=list)
-    probes: list[Probe] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    summary: str = "The bisection stopped before it finished."
-
-    def probe(self, version: str | None) -> Probe:
-        return next(probe for probe in self.probes if probe.version == version)
-
-
-class Variant:
-    """A variant as a subject: judged by its outcome, in the first setup that the oldest release can run."""
-
-    def __init__(self, trials: Sequence[Trial], timeout: float) -> None:
-        self.trials, self._timeout = trials, timeout
-
-    def read(self, environment: Environment, log: Path) -> Reading:
-        with suite_in(environment, self._timeout, "fresh") as suite:
-            for trial in self.trials:
-                result = suite.run(trial)
-                if result.unanswered:  # no reason to move on to another setup
-                    raise NoAnswer(result.detail)
-                if result.outcome != "skipped":
-                    self.trials = [trial]
-                    break
-            files.write_text(
-                log, f"{suite.machine}\n{result.name}: {result.outcome}\n{result.detail}\n{result.traceback}"
-            )
-        detail = f"{result.outcome}: {result.detail.partition(' Hint:')[0]}"
-        warning = f"this is an error and not the case's own failure: {result.detail}" * (result.outcome == "error")
-        return Reading(None if result.outcome == "skipped" else result.outcome, detail, warning)
+class _BothEndsFail(Exception):
+    """Without --match there is no telling which of two failures the user is after."""
 
 
 @dataclass
 class Bisection:
     environments: Environments
-    subject: Variant | Command
+    subject: Subject
     releases: Sequence[Release]
     held: Release | None = None
     repeat: int = 1
-    on_start: Callable[[Release, int], None] = lambda release, steps_left: None
-    on_probe: Callable[[Finding], None] = lambda _: None
+    on_start: Callable[[Release, int], None] = lambda release, steps_left: None  # 0 steps: a side is run again
+    on_probe: Callable[[Probe], None] = lambda _: None
 
     def __post_init__(self) -> None:
-        self.finding = Finding(self.releases[0].package)
-        self.logs = Path(tempfile.mkdtemp(prefix="bisect-", dir=self.environments.cache.folder("logs")))
-        self._needs = needs_of(self.subject.trials) if isinstance(self.subject, Variant) else set()
-        self._ends: list[Reading] = []  # the old end's, then the new end's
+        self.conclusion = Conclusion(self.releases[0].package)
+        with our_trouble():
+            self.logs = Path(tempfile.mkdtemp(prefix="bisect-", dir=self.environments.cache.folder("logs")))
+        self._ends: list[Behaviour] = []  # the old end's, then the new end's
+        self._probes: dict[int, Probe] = {}
+        self._runs: dict[int, list[Behaviour]] = defaultdict(list)
 
-    def _read(self, environment: Environment, log: Path) -> Reading:
-        logs = [log, *(log.with_suffix(f".{turn}.log") for turn in range(2, self.repeat + 1))]
-        readings = [self.subject.read(environment, each) for each in logs]
-        if len(states := Counter(reading.state for reading in readings)) == 1:
-            return readings[0]
-        seen = ", ".join(f"{count} x {state or UNTESTABLE}" for state, count in states.items())
-        return Reading(None, f"flaky: {seen}", f"the subject is flaky ({seen}), so other probes may have been luck")
+    def _warn(self, warning: str) -> None:
+        if warning not in self.conclusion.warnings:
+            self.conclusion.warnings.append(warning)
 
-    def _verdict(self, release: Release, reading: Reading) -> str:
-        if reading.warning:
-            self.finding.warnings.append(f"{release}: {reading.warning}")
-        if reading.state is None:
+    def _recipe(self, index: int) -> Recipe:
+        return self.environments.recipe(self.releases[index], self.subject.needs, self.held)
+
+    def _following(self, index: int) -> Recipe | None:
+        """The environment to build meanwhile: the next one, unless that depends on what this probe shows."""
+        if len(self._ends) == 2:
+            return None
+        verdicts = {each: probe.verdict for each, probe in self._probes.items()}
+        step = next_probe(len(self.releases), verdicts | {index: NEW if self._ends else OLD})
+        return self._recipe(step[0]) if step else None
+
+    def _run(self, index: int) -> Behaviour:
+        """Run a release `repeat` more times, and return what all its runs so far come to."""
+        release, probe, runs = self.releases[index], self._probes[index], self._runs[index]
+        start = time.perf_counter()
+
+        def next_log() -> Path:
+            return Path(probe.log).with_suffix(f".{len(runs) + 1}.log" if runs else ".log")
+
+        try:
+            with our_trouble(), self.environments.open(self._recipe(index), self._following(index)) as environment:
+                probe.build, probe.python = environment.builds.get(release.package, ""), environment.python
+                probe.commit = environment.commit if release.package == "torch" else ""
+                for warning in environment.warnings:
+                    self._warn(warning)
+                self.environments.on_status(f"running on {release}")
+                for _ in range(self.repeat):
+                    runs.append(self.subject.read(environment, next_log()))
+        except NoAnswer as error:
+            with contextlib.suppress(OSError), next_log().open("a", encoding="utf-8", errors="replace") as log:
+                print(error, file=log)
+            runs.append(Behaviour(None, str(error)))
+        behaviour = _overall(runs)
+        probe.detail, probe.runs = behaviour.detail, len(runs)
+        probe.seconds = round(probe.seconds + time.perf_counter() - start, 3)
+        if behaviour.warning:
+            self._warn(f"{release}: {behaviour.warning}")
+        return behaviour
+
+    def _verdict(self, release: Release, behaviour: Behaviour) -> str:
+        if behaviour.kind is None:
             return UNTESTABLE
         if len(self._ends) < 2:
-            self._ends.append(reading)
+            self._ends.append(behaviour)
         for verdict, end in zip((OLD, NEW), self._ends, strict=False):
-            if reading.state == end.state:
-                if reading.last_words != end.last_words:
-                    self.finding.warnings.append(
-                        f"{release} was counted as {verdict}, but its output ends differently ({reading.detail}). "
+            if behaviour.kind == end.kind:
+                if behaviour.last_words != end.last_words:
+                    self._warn(
+                        f"{release} was counted as {verdict}, but its output ends differently ({behaviour.detail}). "
                         "If that is another failure, use --match."
                     )
                 return verdict
-        self.finding.warnings.append(f"{release} behaves like neither end, so it was not counted: {reading.detail}")
+        self._warn(f"{release} behaves like neither end, so it was not counted: {behaviour.detail}")
         return UNTESTABLE
 
     def _probe(self, index: int, steps_left: int) -> str:
         release = self.releases[index]
         self.on_start(release, steps_left)
+        date = release.date.date().isoformat() if release.date else ""
         log = self.logs / f"{release.package}-{release.version}.log"
-        start = time.perf_counter()
-        environment = Environment(Path(), self.environments.device.type)
-        try:
-            with self.environments.open(self.environments.recipe(release, self._needs, self.held)) as environment:
-                self.environments.on_status(f"running on {release}")
-                reading = self._read(environment, log)
-        except NoAnswer as error:
-            reading = Reading(None, str(error))
-            files.write_text(log, f"{error}\n")
-        probe = Probe(
-            version=str(release.version),
-            verdict=self._verdict(release, reading),
-            build=environment.builds.get(release.package, ""),
-            device=environment.device,
-            detail=reading.detail,
-            seconds=round(time.perf_counter() - start, 3),
-            date=release.date.date().isoformat() if release.date else "",
-            python=environment.python,
-            commit=environment.commit if release.package == "torch" else "",
-            log=str(log),
-        )
-        self.finding.probes.append(probe)
-        self.on_probe(self.finding)
-        if probe.verdict == NEW and all(end.failed for end in self._ends):
+        probe = self._probes[index] = Probe(str(release.version), "", date, self.environments.device.type, str(log))
+        probe.verdict = self._verdict(release, self._run(index))
+        self.conclusion.probes.append(probe)
+        self.on_probe(probe)
+        if probe.verdict == NEW and all(end.is_failure for end in self._ends):
             raise _BothEndsFail
         return probe.verdict
 
-    def run(self) -> Finding:
-        finding = self.finding
+    def _confirm(self, boundary: Boundary) -> None:
+        """One chance failure makes a boundary out of nothing, so both sides must do the same again."""
+        conclusion = self.conclusion
+        for index in (boundary.last_old, boundary.first_new):
+            self.on_start(self.releases[index], 0)
+            probe = self._probes[index]
+            if self._run(index).kind is None:
+                probe.verdict = UNTESTABLE
+                conclusion.unconfirmed.append(probe.version)
+            self.on_probe(probe)
+        hidden = [str(self.releases[index].version) for index in boundary.hidden]
+        conclusion.untested_between = sorted([*hidden, *conclusion.unconfirmed], key=Version)
+        conclusion.status = "ambiguous" if conclusion.untested_between else "found"
+        if not conclusion.unconfirmed:
+            conclusion.last_old = self._probes[boundary.last_old].version
+            conclusion.first_new = self._probes[boundary.first_new].version
+
+    def run(self) -> Conclusion:
+        conclusion = self.conclusion
         try:
             boundary = search(len(self.releases), self._probe)
         except _BothEndsFail:
-            finding.summary = "The two ends fail in different ways. Say which failure you mean with --match."
-            return finding
+            conclusion.summary = "The two ends fail in different ways. Say which failure you mean with --match."
+            return conclusion
         if boundary is not None:
-            finding.last_old = str(self.releases[boundary.last_old].version)
-            finding.first_new = str(self.releases[boundary.first_new].version)
-            finding.untested_between = [str(self.releases[index].version) for index in boundary.hidden]
-            finding.status = "ambiguous" if boundary.hidden else "found"
+            self._confirm(boundary)
         elif len(self._ends) == 2:
-            finding.untested_between = [probe.version for probe in finding.probes if probe.verdict == UNTESTABLE]
-            finding.untested_between.sort(key=Version)
-            finding.status = "ambiguous" if finding.untested_between else "no-change"
+            untested = [probe.version for probe in conclusion.probes if probe.verdict == UNTESTABLE]
+            conclusion.untested_between = sorted(untested, key=Version)
+            conclusion.status = "ambiguous" if untested else "no-change"
         else:
-            finding.summary = "Fewer than two releases could be tested. See why above, or widen the range."
-        return finding
-
-
-class _BothEndsFail(Exception):
-    """Without --match there is no telling which of two failures the user is after."""
+            conclusion.summary = "Fewer than two releases could be tested. See why above, or widen the range."
+        return conclusion

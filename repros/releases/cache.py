@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
+from packaging.utils import canonicalize_name
 
 from repros import files
 from repros.errors import NoAnswer, WrongCall
@@ -60,10 +61,13 @@ class Entry:
     @property
     def distributions(self) -> set[tuple[str, str]]:
         found = (path.stem.partition("-") for path in self.path.glob("lib/*/site-packages/*.dist-info"))
-        return {(name, version) for name, _, version in found}
+        return {(canonicalize_name(name), version) for name, _, version in found}
 
     def record(self, notes: dict[str, Any]) -> None:
-        files.write_json(self.path / _READY, notes)
+        try:
+            files.write_json(self.path / _READY, notes)
+        except WrongCall as error:  # the path is ours, so the call was fine
+            raise Untestable(str(error)) from None
 
     def condemn(self) -> None:
         (self.path / _READY).unlink(missing_ok=True)
@@ -95,6 +99,10 @@ class Cache:
             fcntl.flock(file, kind)
             yield
 
+    def changing(self) -> contextlib.AbstractContextManager[None]:
+        """One command at a time adds to the cache or takes from it."""
+        return self._lock("changes", fcntl.LOCK_EX)
+
     def entries(self) -> list[Entry]:
         """Half-built ones first, then the least recently used."""
         return sorted((Entry(path) for path in self.root.glob("envs/*")), key=lambda entry: entry.last_used)
@@ -112,15 +120,15 @@ class Cache:
             self.uv("cache", "clean", *{name for name, _ in unused})
         return True
 
-    def _shrink(self, needed: int) -> None:
-        def is_tight() -> bool:
-            return disk_usage(self.root) + needed > self.budget or shutil.disk_usage(self.root).free < needed
+    def has_room(self, needed: int) -> bool:
+        return disk_usage(self.root) + needed <= self.budget and shutil.disk_usage(self.root).free >= needed
 
+    def _shrink(self, needed: int) -> None:
         for entry in self.entries():
-            if entry.notes and not is_tight():
+            if entry.notes and self.has_room(needed):
                 return
             self._evict(entry)
-        if is_tight():
+        if not self.has_room(needed):
             self.uv("cache", "clean")
 
     def make_room(self, needed: int) -> None:
@@ -138,11 +146,15 @@ class Cache:
         entry = Entry(self.folder("envs") / key)
         with self._lock(key, fcntl.LOCK_SH):
             if entry.notes is None:
-                with self._lock("changes", fcntl.LOCK_EX):
+                with self.changing():
                     if entry.notes is None:  # or another command built it while we waited
                         self._build(entry, build)
             os.utime(entry.path / _READY)
             yield entry
+
+    def prepare(self, key: str, build: Callable[[Path], dict[str, Any]]) -> None:
+        with self.use(key, build):
+            pass
 
     def _build(self, entry: Entry, build: Callable[[Path], dict[str, Any]]) -> None:
         shutil.rmtree(entry.path, ignore_errors=True)
@@ -157,8 +169,8 @@ class Cache:
         """Remove all that is not in use, and return what is."""
         if not self.root.exists():
             return []
-        with self._lock("changes", fcntl.LOCK_EX):
+        with self.changing():
             busy = [entry for entry in self.entries() if not self._evict(entry)]
-            for name in ("uv",) if busy else ("uv", "logs", "progress"):
+            for name in ("uv",) if busy else ("uv", "pages", "logs", "progress"):
                 shutil.rmtree(self.root / name, ignore_errors=True)
         return busy

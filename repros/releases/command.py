@@ -1,41 +1,34 @@
-"""Run a user's command in an environment, and tell how it ended."""
+"""A user's command, as the subject of a matrix or a bisection."""
 
 from __future__ import annotations
 
+import contextlib
+import json
+import os
 import re
+import shlex
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from repros import files
-from repros.errors import WrongCall
-from repros.exits import ending
-from repros.releases import processes
+from repros.errors import NoAnswer, WrongCall
+from repros.harness.setups import PLAIN
+from repros.messages import machine_trouble
+from repros.releases import processes, witness
 from repros.releases.environments import Environment
-from repros.text import one_line, printable
+from repros.releases.failure import Failure, Record, failure_of
+from repros.releases.index_settings import redacted
+from repros.releases.subject import Behaviour, Subject
+from repros.results import Batch, Result
+from repros.text import one_line
+from repros.versions import OLDEST_TORCH
 
 DEFAULT_TIMEOUT = 1800.0
-OUTPUT_LIMIT = 16 * files.MIB  # from the end; the log keeps everything
 UNTESTABLE_EXIT = 125
-_EXCEPTION = re.compile(
-    r"^(?:\[\w+\]:)?[ E]*(?:\w+\.)*([A-Z]\w*(?:Error|Exception)|Exception)(?:: *(.*))?$|^E +(assert .*)$", re.MULTILINE
-)
-_WRAPPERS = ("ChildFailedError", "ProcessRaisedException", "CalledProcessError")  # they report another's error
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What a subject did. Readings with the same `state` count as the same behaviour."""
-
-    state: str | None  # None: untestable
-    detail: str
-    warning: str = ""
-    last_words: str = ""  # with no exception, all there is to tell failures apart, and too weak to decide
-
-    @property
-    def failed(self) -> bool:
-        return self.state is not None and self.state.startswith("fails")
 
 
 def _runs_another_python(program: Path) -> bool:
@@ -46,44 +39,47 @@ def _runs_another_python(program: Path) -> bool:
     return names_python or program.parent.name == "shims" or bool(re.fullmatch(r"python[\d.]*", program.name))
 
 
-def _first_words(text: str) -> str:
-    return " ".join(re.findall(r"[A-Za-z]{2,}", text)[:3])
-
-
-def _failure(output: str, code: int | None) -> Reading:
-    """A failure's kind is its exception class and first words, which hold no shapes or numbers."""
-    if code is None:
-        return Reading("fails: time-out", "timed out")
-    errors = [found for found in _EXCEPTION.finditer(output) if found[1] not in _WRAPPERS]
-    last_line = one_line(output.strip().rpartition("\n")[2], 200)
-    if errors:
-        name, message = errors[-1][1] or "AssertionError", errors[-1][2] or errors[-1][3] or ""
-    elif missing := re.search("No module named .*", last_line):  # from `python -m`
-        name, message = "ModuleNotFoundError", missing[0]
-    else:
-        detail = f"{ending(code)} after: {last_line}" if last_line else ending(code)
-        return Reading(f"fails: {ending(code)}", detail, last_words=_first_words(last_line))
-    detail = one_line(f"{name}: {message}" if message else name, 400)
-    unsound = name in ("ImportError", "ModuleNotFoundError", "SyntaxError")
-    warning = f"{detail} may be about the environment and not your subject: see --with and --match" if unsound else ""
-    return Reading(f"fails: {name} {_first_words(message)}".strip(), detail, warning)
+def _records_in(path: Path) -> Iterator[Record]:
+    for line in files.tail(path, processes.OUTPUT_LIMIT).splitlines():
+        with contextlib.suppress(ValueError):  # cut short by a kill
+            yield Record(**json.loads(line))
 
 
 @dataclass(frozen=True)
-class Command:
-    arguments: Sequence[str]
+class Command(Subject):
+    words: Sequence[str]
     match: re.Pattern[str] | None = None
     timeout: float = DEFAULT_TIMEOUT
 
+    @property
+    def name(self) -> str:
+        return redacted(shlex.join(self.words))
+
+    @property
+    def identity(self) -> object:
+        return Path.cwd(), self.words, self.arguments(""), self.timeout
+
+    @property
+    def paths(self) -> set[Path]:
+        named = [part for word in self.words for part in (word, word.partition("=")[2], word.partition("::")[0])]
+        return {Path.cwd(), *(Path(part) for part in named if os.path.exists(part))}
+
+    def oldest(self, package: str) -> str | None:
+        return OLDEST_TORCH if package == "torch" else None
+
+    def arguments(self, device: str) -> str:
+        match = ["--match", self.match.pattern] if self.match else []
+        return f"{shlex.join(['--device', device, *match])} -- {self.name}"
+
     def check(self) -> None:
         """Catch a mistyped script before gigabytes are installed for it."""
-        program, *rest = self.arguments
+        program, *rest = self.words
         script = rest[0] if rest and re.fullmatch(r"python[\d.]*", program) and rest[0].endswith(".py") else None
         if (missing := program if "/" in program else script) and not Path(missing).is_file():
             raise WrongCall(f"{missing} does not exist. Check the path.")
 
     def _program(self, environment: Environment) -> str:
-        name = self.arguments[0]
+        name = self.words[0]
         found = shutil.which(name, path=environment.variables["PATH"])
         if found is None or (not Path(found).is_relative_to(environment.path) and _runs_another_python(Path(found))):
             raise WrongCall(
@@ -92,26 +88,67 @@ class Command:
             )
         return found
 
-    def _execute(self, environment: Environment, log: Path) -> int | None:
-        arguments = [self._program(environment), *self.arguments[1:]]
-        variables = environment.variables | {"PYTHONUNBUFFERED": "1"}
-        with log.open("wb") as output:
-            try:
-                return processes.run(arguments, variables, self.timeout, stdout=output, stderr=output)
-            except OSError as error:
-                raise WrongCall(f"Cannot run {self.arguments[0]}: {error.strerror}. Check its first line.") from None
+    def _execute(self, environment: Environment, log: Path, more: Mapping[str, str]) -> Failure | None:
+        """None if it passed. A log that cannot be written raises `OSError`, and the command never hears of it."""
+        arguments = [self._program(environment), *self.words[1:]]
+        with log.open("wb") as file, tempfile.NamedTemporaryFile(dir=log.parent, prefix=".endings-") as records:
 
-    def read(self, environment: Environment, log: Path) -> Reading:
-        code = self._execute(environment, log)
-        if code == 0:
-            return Reading("passes", "passed")
-        if code == UNTESTABLE_EXIT:
-            return Reading(None, f"exited with {UNTESTABLE_EXIT}")
-        output = printable(files.tail(log, OUTPUT_LIMIT))
-        failure = _failure(output, code)
+            def copy(chunk: bytes) -> None:
+                file.write(chunk)
+                file.flush()
+
+            variables = {**environment.variables, **more, "PYTHONUNBUFFERED": "1", witness.RECORDS: records.name}
+            try:
+                finished = processes.run(arguments, variables, self.timeout, copy=copy)
+            except OSError as error:
+                if error.filename != arguments[0]:
+                    raise
+                raise WrongCall(f"Cannot run {self.words[0]}: {error.strerror}. Check its first line.") from None
+            if finished.code == UNTESTABLE_EXIT:
+                raise NoAnswer(f"exited with {UNTESTABLE_EXIT}")
+            failure = failure_of(finished, list(_records_in(Path(records.name)))) if finished.code != 0 else None
+        if (
+            failure
+            and (trouble := machine_trouble(failure.cause))
+            and not (self.match and self.match.search(failure.cause))
+        ):
+            raise NoAnswer(f"{trouble}. If that is the failure you mean, name it with --match ({failure.detail})")
+        return failure
+
+    def read(self, environment: Environment, log: Path) -> Behaviour:
+        failure = self._execute(environment, log, {})
+        if failure is None:
+            return Behaviour("passes", "passed")
+        failed = Behaviour("fails", failure.detail, is_failure=True, timed_out=failure.kind == "time-out")
         if self.match is None:
-            return failure
-        if found := self.match.search(output):
-            start = output.rfind("\n", 0, found.start()) + 1
-            return Reading("fails", one_line(output[start:].partition("\n")[0], 400) or failure.detail)
-        return Reading(None, f"failed without matching --match ({failure.detail})")
+            hint = f"{failure.detail} may be about the environment and not your subject: see --with and --match"
+            warning = hint if failure.may_be_the_environment else ""
+            return replace(failed, kind=f"fails: {failure.kind}", warning=warning, last_words=failure.last_words)
+        found = self.match.search(failure.output)
+        if found is None:
+            return Behaviour(None, f"failed without matching --match ({failure.detail})")
+        line = one_line(failure.output[failure.output.rfind("\n", 0, found.start()) + 1 :].partition("\n")[0], 400)
+        return replace(failed, detail=f"timed out after: {line}" if failed.timed_out else line or failure.detail)
+
+    def results(self, environment: Environment, batch: Batch, log: Path, rerun: str) -> Iterator[Result]:
+        start = time.perf_counter()
+        try:
+            seen = self.read(environment, log)
+        except NoAnswer as error:
+            seen = Behaviour(None, str(error))
+        if seen.kind is None:
+            raise NoAnswer(f"the command gave no answer: {seen.detail}. Its output is in {log}")
+        if seen.timed_out:  # which shows a slow machine as well as it does a hang
+            outcome, detail = "error", f"{seen.detail}. If it is only slow, raise --timeout from {self.timeout:g}"
+        elif seen.is_failure and seen.warning:
+            outcome, detail = "error", seen.warning
+        else:
+            outcome, detail = "reproduced" if seen.is_failure or seen.findings else "clean", seen.detail
+            batch.warnings += [seen.warning] if seen.warning else []
+        yield Result(
+            *(self.name, "reported", "failure", PLAIN, outcome, "clean", detail),
+            seconds=round(time.perf_counter() - start, 3),
+            traceback=redacted(files.tail(log, 2000)),
+            rerun=f"{rerun} {self.arguments(environment.device)}",
+            findings=seen.findings,
+        )

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import json
 import os
+import shutil
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,21 +16,21 @@ from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
-from repros import files, interpreters
-from repros.errors import WrongCall
+from repros.errors import ReprosError, WrongCall
 from repros.harness.case import Package
-from repros.releases import device, processes, pythons, selection
+from repros.releases import companions, device, index_settings, nightlies, pythons, selection, witness
 from repros.releases.cache import GB, Cache, Entry
-from repros.releases.index import Index, Release
-from repros.releases.index_settings import index_urls, redacted
-from repros.releases.recipe import Anchor, Recipe, cutoff, resolve
-from repros.releases.uv import Untestable
+from repros.releases.index import Index
+from repros.releases.index_settings import Address, redacted
+from repros.releases.inspection import look_inside
+from repros.releases.recipe import Recipe, resolve
+from repros.releases.release import Release
+from repros.releases.uv import Untestable, Uv
 from repros.versions import OLDEST_TORCH
 
-# torch imports these without declaring them, and old releases break on today's.
-_UNDECLARED = ("numpy", "setuptools")
-_CHECK_SECONDS = 600
+_WITNESS = Path(witness.__file__).read_bytes()
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Environment:
     builds: dict[str, str] = field(default_factory=dict)
     python: str = ""
     commit: str = ""  # torch's
+    distributions: dict[str, str] = field(default_factory=dict)
+    warnings: Sequence[str] = ()
 
     @property
     def executable(self) -> Path:
@@ -91,22 +94,13 @@ def _estimate(recipe: Recipe, pins: Sequence[str]) -> int:
     return 7 * GB if any(pin.startswith("nvidia-") for pin in pins) else 4 * largest
 
 
-def _look_inside(environment: Environment, recipe: Recipe, how: str) -> dict[str, Any]:
-    command = interpreters.command(environment.executable, "repros.releases.inside")
-    command += [how, *(anchor.release.pin for anchor in recipe.anchors)]
-    with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
-        code = processes.run(command, environment.variables, _CHECK_SECONDS, stdout=stdout, stderr=stderr)
-        if code is None:
-            raise Untestable(f"importing it took over {_CHECK_SECONDS} s")
-        stdout.seek(0)
-        stderr.seek(0)
-        try:
-            found: dict[str, Any] = json.loads(stdout.read().splitlines()[-1])
-        except (IndexError, ValueError):
-            raise Untestable(f"importing it crashed ({code}): {files.decode(stderr.read())[-500:]}") from None
-    if "problem" in found:
-        raise Untestable(found["problem"])
-    return found
+@contextlib.contextmanager
+def our_trouble() -> Iterator[None]:
+    """A file or a process of ours that fails, as on a full disk, says nothing of the subject."""
+    try:
+        yield
+    except OSError as error:
+        raise Untestable(f"repros met trouble on this machine: {error}. Check the free space.") from None
 
 
 class Environments:
@@ -117,11 +111,27 @@ class Environments:
         self._named = {canonicalize_name(each.name): each for each in map(_requirement, options.named)}
         self.device = device.resolve(options.device)
         self.cache = Cache(options.cache_gb)
-        self.index = Index(index_urls(options.indexes))
-        self._uv = replace(self.cache.uv, indexes=self.index.urls)
+        self.index = Index(index_settings.read(options.indexes))
+        self._uv = replace(self.cache.uv, users=self.index.settings.uv)
         self.cache.folder("envs")
         self._python = pythons.requested(self._uv, options.python) if options.python else None
-        self._backend = options.torch_backend or os.environ.get("UV_TORCH_BACKEND")
+        configured = os.environ.get("UV_TORCH_BACKEND") or self.index.settings.uv.get("torch-backend")
+        self._backend = configured if options.torch_backend is None else options.torch_backend
+        self._stop, self._background = threading.Event(), list[threading.Thread]()
+
+    def __enter__(self) -> Environments:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop.set()
+        for thread in self._background:
+            thread.join(5)  # time to end uv and clear up; one that waits for another command's lock is left
+
+    @property
+    def warnings(self) -> list[str]:
+        """About the whole command."""
+        unread = [f"Going on without an extra index of pip's. {why}" for why in self.index.unreadable.values()]
+        return list(filter(None, [self.device.warning, *unread]))
 
     def releases(self, package: str) -> list[Release]:
         if canonicalize_name(package) in self._named:
@@ -129,7 +139,19 @@ class Environments:
         return self._listed(package)
 
     def torch_releases(self, versions: str) -> list[Release]:
-        return selection.choose(self.releases("torch"), versions, self.options.pre, OLDEST_TORCH)
+        releases = self.releases("torch")
+        return selection.choose(releases, versions, self.options.pre, OLDEST_TORCH, self._unready(releases))
+
+    def _unready(self, torch: Sequence[Release]) -> set[Version]:
+        """The last nightlies, if they have no torchvision yet."""
+        if not (self.options.pre and torch[-1].version.is_devrelease):
+            return set()
+        with our_trouble(), self.cache.changing():
+            uv = self._with_indexes(self._uv, ["torch", "torchvision"])
+            newest = nightlies.newest_with_torchvision(uv, torch, self.index.releases("torchvision"))
+        return {
+            each.version for each in torch if newest and each.version.is_devrelease and each.version > newest.version
+        }
 
     def one_torch(self, version: str) -> Release:
         first, *others = self.torch_releases(version)
@@ -142,24 +164,11 @@ class Environments:
             return found
         raise WrongCall(f"The index has no package named {package!r}. Check the name, or add --index.")
 
-    def _companions(self, release: Release, needs: Iterable[Package]) -> tuple[str, ...]:
-        """Those of `needs` that existed in the release's day. A variant that needs another is skipped."""
-        date = cutoff(release)
-        names = {
-            need.name
-            for need in needs
-            for each in selection.eligible(self.index.releases(need.name), self.options.pre, need.since)
-            if date is None or each.date is None or each.date <= date
-        }
-        if release.package == "torch":
-            names |= {name for name in _UNDECLARED if self.index.releases(name, on=release.index)}
-        return tuple(sorted(name for name in names if canonicalize_name(name) not in self._named))
-
     def recipe(self, subject: Release, needs: Iterable[Package] = (), held: Release | None = None) -> Recipe:
         wanted = {need for need in needs if canonicalize_name(need.name) not in ("torch", subject.package)}
         tied = {need for need in wanted if held and need.name == "torchvision"}
-        anchors = [Anchor(held, self._companions(held, tied))] if held else []
-        anchors.append(Anchor(subject, self._companions(subject, wanted - tied)))
+        parts = [(held, tied), (subject, wanted - tied)] if held else [(subject, wanted)]
+        anchors = [companions.anchor(self.index, *part, self.options.pre, self._named) for part in parts]
         return Recipe(tuple(anchors), tuple(self.options.named), self.options.pre, self._backend)
 
     def key(self, recipe: Recipe) -> str:
@@ -169,43 +178,85 @@ class Environments:
             for name, each in self._named.items()
             if not each.url
         ]
-        return digest(
-            recipe.requirements, newest, recipe.uv_options, self._python, list(map(redacted, self.index.urls))
+        indexes = self.index.settings.first, self.index.settings.pooled
+        return digest(recipe.requirements, newest, recipe.uv_options, self._python, indexes, _WITNESS)
+
+    def _with_indexes(self, uv: Uv, packages: Sequence[str]) -> Uv:
+        """uv then sees `packages` as `Index` does. Only while the cache is `changing`."""
+        order = self.index.order()
+        folder = self.cache.folder("pages") / digest(order)  # uv caches a wheel by the address of its index
+        shutil.rmtree(folder, ignore_errors=True)
+        self.index.publish(folder, packages)
+        pytorchs = [index for index in order if self.index.is_pytorchs(index)]
+        return replace(
+            uv,
+            indexes=[Address(folder.as_uri()), *order] if folder.exists() else order,
+            undated=[index for index in order if index in pytorchs or not self.index.has_dates(index)],
+            # For a CUDA library that only PyTorch's index has yet. A private package must never fall through.
+            falls_through=bool(pytorchs) and set(self.index.settings.first) <= set(pytorchs),
         )
 
-    def _build(self, recipe: Recipe, path: Path) -> dict[str, Any]:
-        self.on_status(f"resolving {recipe.subject}")
-        python, pins = resolve(self._uv, recipe, [self._python] if self._python else pythons.candidates(self._uv))
-        self.cache.make_room(_estimate(recipe, pins))
-        self.on_status(f"installing {recipe.subject} on {python}")
+    def _build(self, recipe: Recipe, path: Path, in_background: bool = False) -> dict[str, Any]:
+        tell: Callable[[str], None] = (lambda _: None) if in_background else self.on_status
+        uv = self._with_indexes(replace(self._uv, stop=self._stop if in_background else None), recipe.packages)
+        tell(f"resolving {recipe.subject}")
+        python, pins = resolve(uv, recipe, [self._python] if self._python else pythons.candidates(uv))
+        self.cache.make_room(needed := _estimate(recipe, pins))
+        if in_background and not (self.cache.has_room(needed) and shutil.disk_usage(self.cache.root).free > 2 * needed):
+            raise Untestable("the subject that is running may need the room")
+        tell(f"installing {recipe.subject} on {python}")
         try:
-            self._uv("venv", "--quiet", "--no-project", "--python", python.request, path)
-            options = ["--quiet", "--no-deps", "--python", str(path), *recipe.uv_options]
-            self._uv("pip", "install", *options, "--requirements", "-", stdin="\n".join(pins))
+            uv("venv", "--quiet", "--no-project", "--python", python.request, path)
+            with tempfile.NamedTemporaryFile("w", encoding="utf-8") as listed:
+                print(*pins, sep="\n", file=listed, flush=True)
+                uv("pip", "install", "--quiet", "--no-deps", "--python", path, *recipe.uv_options, "-r", listed.name)
         except Untestable as failure:
             raise Untestable(f"it does not install on {python}: {failure}") from None
-        return {"requirements": list(map(redacted, recipe.requirements)), "python": str(python), "checks": {}}
+        site = next(path.glob("lib/*/site-packages"))
+        (site / "_repros_witness.py").write_bytes(_WITNESS)
+        (site / "_repros_witness.pth").write_text("import _repros_witness; _repros_witness.start()\n")
+        installed = dict(Entry(path).distributions)
+        return {
+            "requirements": list(map(redacted, recipe.requirements)),
+            "python": str(python),
+            "warnings": list(companions.warnings(self.index, recipe, installed, python.minor)),
+            "checks": {},
+        }
+
+    def _build_ahead(self, recipe: Recipe) -> None:
+        def build() -> None:
+            # Whatever goes wrong does so again, and is told, when the environment is opened.
+            with contextlib.suppress(ReprosError, OSError):
+                self.cache.prepare(self.key(recipe), lambda path: self._build(recipe, path, in_background=True))
+
+        self._background.append(threading.Thread(target=build, daemon=True))
+        self._background[-1].start()
 
     def _checked(self, entry: Entry, recipe: Recipe) -> Environment:
         """Importing torch takes seconds, so that check is made once per device; the cheap one every time."""
-        environment, notes = Environment(entry.path, self.device.type), entry.notes or {"checks": {}}
-        device_key = digest(self.device)
+        notes = entry.notes or {"checks": {}, "warnings": []}
+        environment = Environment(entry.path, self.device.type, distributions=dict(entry.distributions))
+        device_key = digest(self.device.type, self.device.identity)
         is_new = device_key not in notes["checks"]
         if is_new:
             self.on_status(f"checking {recipe.subject}")
-        try:
-            found = _look_inside(environment, recipe, self.device.type if is_new else "metadata")
-        except Untestable as problem:
-            if "environment holds" in str(problem):  # a command changed it; build it anew next time
+        pins = [anchor.release.pin for anchor in recipe.anchors]
+        found = look_inside(
+            environment.executable, environment.variables, self.device.type if is_new else "metadata", pins
+        )
+        if "problem" in found:
+            if found.get("is_changed"):  # by a command; build it anew next time
                 entry.condemn()
-            raise
+            raise Untestable(found["problem"])
         if is_new:
             notes["checks"][device_key] = found
             entry.record(notes)
-        return replace(environment, **notes["checks"][device_key])
+        return replace(environment, warnings=[*self.warnings, *notes["warnings"]], **notes["checks"][device_key])
 
     @contextlib.contextmanager
-    def open(self, recipe: Recipe) -> Iterator[Environment]:
-        """Raises `Untestable` if it cannot be built, or cannot run on the device."""
+    def open(self, recipe: Recipe, following: Recipe | None = None) -> Iterator[Environment]:
+        """Raises `Untestable` if it cannot be built, or cannot run on the device. `following` is built meanwhile."""
         with self.cache.use(self.key(recipe), lambda path: self._build(recipe, path)) as entry:
+            if following:
+                self._build_ahead(following)
             yield self._checked(entry, recipe)

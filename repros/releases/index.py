@@ -1,134 +1,120 @@
-"""A package's releases, with their dates, wheels and yanks, as the index lists them."""
+"""The configured indexes as one: which of them supplies each package, and when its releases came out."""
 
 from __future__ import annotations
 
 import contextlib
-import os
+import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime
-from functools import cache
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from datetime import datetime, timezone
 from pathlib import Path
-from urllib.parse import urlparse
-from urllib.request import url2pathname
 
 import requests
-from packaging import tags
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
-from packaging.version import InvalidVersion, Version
-from pypi_simple import (
-    DistributionPackage,
-    NoSuchProjectError,
-    ProjectPage,
-    PyPISimple,
-    UnsupportedContentTypeError,
-    UnsupportedRepoVersionError,
-)
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion
+from pypi_simple import UnsupportedContentTypeError, UnsupportedRepoVersionError
 
-from repros import files
 from repros.errors import NoAnswer
-from repros.releases.index_settings import redacted
+from repros.releases import pages
+from repros.releases.index_settings import Address, Settings, redacted
+from repros.releases.release import Release, public_version
 
-_TIMEOUT_SECONDS = 30
-PAGE_LIMIT = 128 * files.MIB
-
-
-def public_version(text: str) -> Version:
-    """Without the build, so that 2.4.0+cpu and 2.4.0+cu121 are one release."""
-    return Version(Version(text).public)
-
-
-@cache
-def _tags_of(python: tuple[int, int]) -> frozenset[tags.Tag]:
-    name = f"cp{python[0]}{python[1]}"
-    return frozenset([*tags.cpython_tags(python, [name]), *tags.compatible_tags(python, name)])
-
-
-def _suits(file: DistributionPackage, python: tuple[int, int]) -> bool:
-    with contextlib.suppress(InvalidSpecifier):
-        if f"{python[0]}.{python[1]}.99" not in SpecifierSet(file.requires_python or ""):
-            return False
-    try:
-        return not _tags_of(python).isdisjoint(parse_wheel_filename(file.filename)[3])
-    except InvalidWheelFilename:
-        return file.package_type == "sdist"
-
-
-@dataclass(frozen=True)
-class Release:
-    package: str
-    version: Version
-    files: Sequence[DistributionPackage]
-    index: str
-
-    def __str__(self) -> str:
-        return f"{self.package} {self.version}"
-
-    @property
-    def pin(self) -> str:
-        return f"{self.package}=={self.version}"
-
-    @property
-    def date(self) -> datetime | None:
-        """The first upload: wheels are sometimes added or uploaded again much later."""
-        return min((file.upload_time for file in self.files if file.upload_time), default=None)
-
-    @property
-    def yanked(self) -> bool:
-        return all(file.is_yanked for file in self.files)
-
-    def runs_on(self, python: tuple[int, int]) -> bool:
-        return any(_suits(file, python) for file in self.files)
-
-
-def _limit_size(response: requests.Response, **_: object) -> None:
-    body = bytearray()
-    for chunk in response.iter_content(files.MIB):
-        body += chunk
-        if len(body) > PAGE_LIMIT:
-            raise ValueError(f"its page is over the limit of {PAGE_LIMIT // files.MIB} MiB")
-    response._content = bytes(body)  # where requests keeps a body that has been read
-
-
-def _page(url: str, package: str) -> ProjectPage | None:
-    if url.startswith("file://"):
-        path = Path(url2pathname(urlparse(url).path), package, "index.html")
-        return ProjectPage.from_html(package, files.read_bytes(path, PAGE_LIMIT)) if path.is_file() else None
-    with PyPISimple(url) as client:
-        client.s.hooks["response"].append(_limit_size)
-        client.s.verify = os.environ.get("SSL_CERT_FILE") or True  # as uv does
-        try:
-            return client.get_project_page(package, timeout=_TIMEOUT_SECONDS)
-        except NoSuchProjectError:
-            return None
+# What torch needs from its own index, under the names that its builds have used.
+_TRITONS = [f"{prefix}triton{suffix}" for prefix in ("", "pytorch-") for suffix in ("", "-rocm", "-xpu")]
+_TORCHS_OWN = ("torch", "torchvision", *_TRITONS)
+_LONG_AGO = datetime(2000, 1, 1, tzinfo=timezone.utc)
+_PYTORCHS_PATH = re.compile(r"/whl(/nightly|/test)?(/(cpu|xpu|cu\d+|rocm[\d.]+))?/?$")
 
 
 class Index:
-    """As in uv, the first of `urls` that has a package is the only one asked for its releases."""
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.unreadable: dict[Address, str] = {}  # extras of pip's, which pip too would go on without
+        self._pages: dict[tuple[Address, str], list[Release]] = {}
 
-    def __init__(self, urls: Sequence[str]) -> None:
-        self.urls = urls
-        self._on = cache(self._read)
+    @property
+    def _all(self) -> list[Address]:
+        return list(dict.fromkeys([*self.settings.first, *self.settings.pooled]))
 
-    def _read(self, url: str, package: str) -> list[Release]:
+    def _read(self, index: Address, package: str) -> list[Release]:
         try:
-            page = _page(url, package)
+            listed = [] if index in self.unreadable else pages.read(index, package)
         except (OSError, ValueError, UnsupportedContentTypeError, UnsupportedRepoVersionError) as error:
-            forbidden = isinstance(error, requests.HTTPError) and getattr(error.response, "status_code", 0) == 403
-            if forbidden and url != self.urls[-1]:
+            status = getattr(error.response, "status_code", 0) if isinstance(error, requests.HTTPError) else 0
+            if status == 403 and index != self.settings.default:
                 return []  # how PyTorch's index says that it lacks a package
-            raise NoAnswer(
-                redacted(f"Cannot read {package} from the index {url}: {error}\nCheck the address, or try again.")
-            ) from None
+            advice = "Check its credentials." if status in (401, 403) else "Check the address, or try again."
+            problem = redacted(f"Cannot read {package} from the index {index.url}: {error}\n{advice}")
+            if index in (*self.settings.first, self.settings.default):
+                raise NoAnswer(problem) from None
+            self.unreadable[index] = problem
+            return []
         grouped = defaultdict(list)
-        for file in page.packages if page else ():
+        for file in listed:
             with contextlib.suppress(InvalidVersion):
                 grouped[public_version(file.version or "")].append(file)
-        return [Release(package, version, grouped[version], url) for version in sorted(grouped)]
+        return [Release(package, version, grouped[version], index) for version in sorted(grouped)]
 
-    def releases(self, package: str, on: str | None = None) -> list[Release]:
+    def on(self, index: Address, package: str) -> list[Release]:
+        if (index, package) not in self._pages:
+            self._pages[index, package] = self._read(index, package)
+        return self._pages[index, package]
+
+    def is_pytorchs(self, index: Address) -> bool:
+        """PyTorch's indexes also hold old copies of what torch depends on, which must not hide today's."""
+        torch = self.on(index, "torch") if index != self.settings.default else []
+        is_nightly = all(release.version.is_devrelease for release in torch)
+        return bool(torch) and (is_nightly or bool(_PYTORCHS_PATH.search(index.url)))
+
+    def _supplies(self, index: Address, package: str) -> bool:
+        if not self.on(index, package):
+            return False
+        builds = (file.version or "" for release in self.on(index, package) for file in release.files)
+        return not self.is_pytorchs(index) or package in _TORCHS_OWN or any("+" in b or "dev" in b for b in builds)
+
+    def _first_with(self, package: str, indexes: Iterable[Address]) -> list[Release]:
+        return next(filter(None, (self.on(index, package) for index in indexes)), [])
+
+    def _listed(self, package: str) -> list[Release]:
+        for index in self.settings.first:
+            if self._supplies(index, package):
+                return self.on(index, package)
+        suppliers = [index for index in reversed(self.settings.pooled) if self._supplies(index, package)]
+        pooled = {release.version: release for index in suppliers for release in self.on(index, package)}
+        return [pooled[version] for version in sorted(pooled)] or self._first_with(package, self._all)
+
+    def _dated(self, release: Release) -> Release:
+        """A mirror often drops the dates, which the default index still has."""
+        if release.date is None:
+            with contextlib.suppress(NoAnswer):  # which need not be reachable for any other reason
+                for same in self.on(self.settings.default, release.package):
+                    if same.version == release.version and same.date:
+                        return replace(release, files=[replace(f, upload_time=same.date) for f in release.files])
+        return release
+
+    def releases(self, package: str) -> list[Release]:
         """Oldest first, with yanked releases and pre-releases."""
-        name = canonicalize_name(package)
-        return next(filter(None, (self._on(url, name) for url in ([on] if on else self.urls))), [])
+        return [self._dated(release) for release in self._listed(canonicalize_name(package))]
+
+    def has_dates(self, index: Address) -> bool:
+        """As far as its pages that were read show."""
+        read = [page for (each, _), page in list(self._pages.items()) if each == index and page]
+        return all(any(release.date for release in page) for page in read) if read else index == self.settings.default
+
+    def order(self) -> list[Address]:
+        """For uv, which takes a package from the first index that has it. Extras of pip's must hide nothing."""
+        ranked = dict.fromkeys([*self.settings.first, self.settings.default, *self.settings.pooled])
+        return [index for index in sorted(ranked, key=self.is_pytorchs) if index not in self.unreadable]
+
+    def publish(self, folder: Path, packages: Sequence[str]) -> None:
+        """Write an index for uv to ask first, with those of `packages` that `order` alone would get wrong."""
+        order = self.order()
+        own = _TORCHS_OWN if any(map(self.is_pytorchs, order)) else ()
+        for package in {*map(canonicalize_name, packages), *own}:
+            releases = self.releases(package)
+            if releases != self._first_with(package, order):
+                listed = [file for release in releases for file in release.files]
+                if not any(file.upload_time for file in listed):  # or a limit on dates would hide them all
+                    listed = [replace(file, upload_time=_LONG_AGO) for file in listed]
+                pages.write(folder, package, listed)

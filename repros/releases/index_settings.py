@@ -1,4 +1,4 @@
-"""Which package indexes the user has configured, for uv or for pip."""
+"""Which package indexes the user has configured, for uv or for pip, and how to reach them."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import configparser
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from pypi_simple import PYPI_SIMPLE_ENDPOINT
 
@@ -20,10 +22,29 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+Table = dict[str, Any]
+
 
 def redacted(text: str) -> str:
     """`text` without the credentials of any URL in it."""
     return re.sub(r"(?<=://)[^/\s]+@", "", text)
+
+
+@dataclass(frozen=True)
+class Address:
+    url: str  # without credentials, so that it is safe to show
+    credentials: tuple[str, str] | None = field(default=None, repr=False, compare=False)
+    table: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # its `[[index]]` in uv.toml
+
+
+@dataclass(frozen=True)
+class Settings:
+    first: Sequence[Address]  # as in uv, the first of these that has a package is the only one used for it
+    pooled: Sequence[
+        Address
+    ]  # the default and pip's extras, whose releases add up. The first with a release supplies it
+    default: Address
+    uv: Table = field(repr=False)  # uv's other settings
 
 
 def _config_folders() -> list[Path]:
@@ -36,15 +57,15 @@ def _read(path: Path) -> str:
     return files.decode(files.read_bytes(path, files.MIB)) if path.is_file() else ""
 
 
-def _toml(path: Path) -> dict[str, Any]:
+def _toml(path: Path) -> Table:
     try:
-        document: dict[str, Any] = tomllib.loads(_read(path))
+        document: Table = tomllib.loads(_read(path))
     except tomllib.TOMLDecodeError as error:
         raise WrongCall(f"Cannot read the index settings in {path}: {error}. Mend that file.") from None
     return document.get("tool", {}).get("uv", {}) if path.name == "pyproject.toml" else document
 
 
-def _uv_settings() -> list[dict[str, Any]]:
+def _uv_files() -> list[Table]:
     """uv's configuration files, the strongest first."""
     if chosen := os.environ.get("UV_CONFIG_FILE"):
         return [_toml(Path(chosen))]
@@ -55,40 +76,77 @@ def _uv_settings() -> list[dict[str, Any]]:
     return [next(filter(None, nearby), {}), *shared]
 
 
-def _defaults(settings: Sequence[dict[str, Any]]) -> Iterator[str | None]:
-    yield from map(os.environ.get, ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"))
-    for each in settings:
-        yield each.get("pip", {}).get("index-url")
-        yield from (index.get("url") for index in each.get("index", []) if index.get("default"))
-        yield each.get("index-url")
+def _in_pip_files(key: str) -> str:
     user, *system = (folder / "pip" / "pip.conf" for folder in _config_folders())
     chosen = Path(os.environ.get("PIP_CONFIG_FILE", ""))
-    shared = [user, Path.home() / ".pip" / "pip.conf", Path("/etc/pip.conf"), *system]
-    for path in [] if str(chosen) == os.devnull else [chosen, Path(sys.prefix) / "pip.conf", *shared]:
+    if str(chosen) == os.devnull:
+        return ""
+    for path in (
+        chosen,
+        Path(sys.prefix, "pip.conf"),
+        user,
+        Path.home() / ".pip/pip.conf",
+        Path("/etc/pip.conf"),
+        *system,
+    ):
         parser = configparser.RawConfigParser(strict=False)
         try:
             parser.read_string(_read(path))
         except configparser.Error:
             raise WrongCall(f"Cannot read the index settings in {path}: it is not an INI file. Mend it.") from None
         for section in ("install", "global"):
-            yield from (parser.get(section, key, fallback=None) for key in ("index-url", "index_url"))
+            for spelling in (key, key.replace("-", "_")):
+                if value := parser.get(section, spelling, fallback=""):
+                    return value
+    return ""
 
 
-def _as_url(index: str) -> str:
-    index = re.sub(r"^[\w-]+=", "", index)  # uv's NAME=URL
-    if index.startswith(("http://", "https://", "file://")):
-        return index
-    if Path(index).is_dir():
-        return Path(index).resolve().as_uri()
-    raise WrongCall(f"{redacted(index)!r} is not an index. Give an http(s) URL or a folder.")
+def _defaults(uv_files: Sequence[Table]) -> Iterator[str | None]:
+    yield from map(os.environ.get, ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"))
+    for each in uv_files:
+        yield each.get("pip", {}).get("index-url")
+        yield from (index.get("url") for index in each.get("index", []) if index.get("default"))
+        yield each.get("index-url")
 
 
-def index_urls(given: Sequence[str] = ()) -> tuple[str, ...]:
-    """Every index in the order uv tries them: `given`, the configured extra ones, then the default."""
-    settings = _uv_settings()
-    extra = [*given, *os.environ.get("UV_INDEX", "").split(), *os.environ.get("UV_EXTRA_INDEX_URL", "").split()]
-    for each in settings:
-        extra += [i["url"] for i in each.get("index", []) if "url" in i and not (i.get("default") or i.get("explicit"))]
-        extra += [*each.get("pip", {}).get("extra-index-url", []), *each.get("extra-index-url", [])]
-    default = next(filter(None, _defaults(settings)), PYPI_SIMPLE_ENDPOINT)
-    return tuple(dict.fromkeys(map(_as_url, [*extra, default])))
+def _address(text: str, tables: Sequence[Table]) -> Address:
+    name, url = text.split("=", 1) if re.match(r"[\w.-]+=", text) else ("", text)  # uv's NAME=URL
+    table = next((each for each in tables if each.get("url", "").rstrip("/") == url.rstrip("/")), {})
+    if not url.startswith(("http://", "https://", "file://")):
+        if not Path(url).is_dir():
+            raise WrongCall(f"{redacted(url)!r} is not an index. Give an http(s) URL or a folder.")
+        url = Path(url).resolve().as_uri()
+    try:
+        parts = urlsplit(url)
+        parts.port  # noqa: B018  # it raises if a slash in the password cut the host short
+    except ValueError:
+        raise WrongCall("An index's URL is malformed. Percent-encode any / ? # or [ in its password.") from None
+    stem = "UV_INDEX_" + re.sub(r"[^A-Z0-9]", "_", (name or table.get("name", "")).upper())
+    credentials = os.environ.get(f"{stem}_USERNAME", ""), os.environ.get(f"{stem}_PASSWORD", "")
+    if not any(credentials):
+        credentials = unquote(parts.username or ""), unquote(parts.password or "")
+    return Address(redacted(url), credentials if any(credentials) else None, table)
+
+
+def read(given: Sequence[str] = ()) -> Settings:
+    """The indexes in `given` come before those that are configured."""
+    uv_files = _uv_files()
+    tables = [index for each in uv_files for index in each.get("index", [])]
+
+    def addresses(texts: Sequence[str]) -> list[Address]:
+        return list(dict.fromkeys(_address(text, tables) for text in texts))
+
+    first = [*given, *os.environ.get("UV_INDEX", "").split(), *os.environ.get("UV_EXTRA_INDEX_URL", "").split()]
+    others: Table = {}
+    for each in uv_files:
+        first += [i["url"] for i in each.get("index", []) if "url" in i and not (i.get("default") or i.get("explicit"))]
+        first += [*each.get("pip", {}).get("extra-index-url", []), *each.get("extra-index-url", [])]
+        others = each | each.get("pip", {}) | others
+    default = next(filter(None, _defaults(uv_files)), None)
+    standing = []
+    if default is None:  # only then is pip.conf in force
+        default = _in_pip_files("index-url") or PYPI_SIMPLE_ENDPOINT
+        standing = [each for each in _in_pip_files("extra-index-url").split() if "://" in each]
+    extras = os.environ.get("PIP_EXTRA_INDEX_URL", "").split()
+    pooled = [*extras, default] if extras else [default, *standing]
+    return Settings(addresses(first), addresses(pooled), _address(default, tables), others)

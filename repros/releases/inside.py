@@ -27,9 +27,6 @@ def _module_of(package: str) -> str | None:
 
 
 def _problem(package: str, version: str, load: bool) -> str | None:
-    found = installed(package)
-    if found is None or release(found) != release(version):
-        return f"the environment holds {package} {found}, not {version}"
     if (name := _module_of(package)) is None:
         return None
     spec = importlib.util.find_spec(name)
@@ -44,6 +41,9 @@ def _problem(package: str, version: str, load: bool) -> str | None:
 
 def _inspect(device: str, pins: dict[str, str]) -> dict[str, Any]:
     for package, version in pins.items():
+        found = installed(package)
+        if found is None or release(found) != release(version):
+            return {"problem": f"the environment holds {package} {found}, not {version}", "is_changed": True}
         if problem := _problem(package, version, load=device != "metadata"):
             return {"problem": problem}
     builds = {package: installed(package) for package in pins}

@@ -40,7 +40,8 @@ def _known(uv: Uv) -> Iterator[Python]:
     yield Python(running, sys.executable)  # usually enough, and then uv is not asked
     installed = list(_from_pyenv())
     downloads: list[Python] = []
-    for entry in json.loads(uv("python", "list", "--output-format", "json")):
+    printed = uv("python", "list", "--output-format", "json").splitlines()  # warnings among it
+    for entry in json.loads(next(line for line in printed if line.startswith("["))):
         usual = entry["implementation"] == "cpython" and entry["variant"] == "default"
         if usual and (version := re.fullmatch(r"3\.(\d+)\.\d+", entry["version"])):
             python = Python((3, int(version[1])), entry["path"] or f"3.{version[1]}")

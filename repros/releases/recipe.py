@@ -11,8 +11,8 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from repros.releases.index import Release
 from repros.releases.pythons import Python
+from repros.releases.release import Release
 from repros.releases.uv import Untestable, Uv
 
 GRACE = timedelta(days=14)  # a matching torchvision can follow torch by some days
@@ -29,6 +29,8 @@ class Anchor:
 
     release: Release
     companions: tuple[str, ...]
+    undated: tuple[str, ...] = ()  # companions that no date can limit
+    floors: tuple[str, ...] = ()  # constraints, which install nothing
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class Recipe:
         return [*(each for anchor in self.anchors for each in (anchor.release.pin, *anchor.companions)), *self.named]
 
     @property
+    def packages(self) -> list[str]:
+        return [Requirement(each).name for each in self.requirements]
+
+    @property
     def uv_options(self) -> list[str]:
         return ["--torch-backend", self.torch_backend] if self.torch_backend else []
 
@@ -55,9 +61,11 @@ def _name(line: str) -> str:
     return re.split(r"[=\s\[]", line)[0]
 
 
-def _compile(uv: Uv, requirements: Iterable[str], output: Path, options: Sequence[str | Path]) -> list[str]:
-    quiet = ["--quiet", "--no-header", "--no-annotate"]
-    uv("pip", "compile", "-", "--output-file", output, *quiet, *options, stdin="\n".join(requirements))
+def compile_pins(uv: Uv, requirements: Iterable[str], output: Path, options: Sequence[str | Path]) -> list[str]:
+    """Versions that `output` already holds are preferred."""
+    wanted = output.with_suffix(".in")
+    wanted.write_text("\n".join(requirements), encoding="utf-8")
+    uv("pip", "compile", wanted, "--output-file", output, "--quiet", "--no-header", "--no-annotate", *options)
     return output.read_text(encoding="utf-8").splitlines()
 
 
@@ -73,18 +81,21 @@ def _resolve_on(uv: Uv, recipe: Recipe, python: Python, wheels_only: str) -> lis
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "held").write_text("\n".join(_TIED_TO_TORCH))
+        (folder / "floors").write_text("\n".join(floor for anchor in recipe.anchors for floor in anchor.floors))
+        options += ["--constraints", str(folder / "floors")]
         for position, anchor in enumerate(recipe.anchors):
             if (date := cutoff(anchor.release)) is None:
                 continue
-            dated = ["--exclude-newer", date.isoformat(), "--exclude-newer-package", f"{anchor.release.package}=false"]
+            dated = ["--exclude-newer", date.isoformat()]
+            dated += [f"--exclude-newer-package={name}=false" for name in (anchor.release.package, *anchor.undated)]
             dated += ["--excludes", str(folder / "held")] if position else []
-            pins = _compile(uv, [anchor.release.pin, *anchor.companions], folder / str(position), options + dated)
+            pins = compile_pins(uv, [anchor.release.pin, *anchor.companions], folder / str(position), options + dated)
             if len(recipe.anchors) == 1 and not recipe.named and not recipe.uv_options:
                 return pins  # nothing is exempt, so a second pass would repeat them
             preferred = {_name(pin): pin for pin in pins} | preferred
         (folder / "all").write_text("\n".join(preferred.values()), encoding="utf-8")
         fresh = [f"--upgrade-package={Requirement(each).name}" for each in recipe.named]
-        return _compile(uv, recipe.requirements, folder / "all", [*options, *fresh, *recipe.uv_options])
+        return compile_pins(uv, recipe.requirements, folder / "all", [*options, *fresh, *recipe.uv_options])
 
 
 def _attempts(recipe: Recipe, pythons: Iterable[Python]) -> Iterator[tuple[Python, str]]:

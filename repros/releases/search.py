@@ -32,22 +32,24 @@ def _window(verdicts: Mapping[int, str]) -> Boundary:
     )
 
 
+def next_probe(count: int, verdicts: Mapping[int, str]) -> tuple[int, int] | None:
+    """The item to test after `verdicts`, and the steps then left. An untestable end gives way to its neighbour."""
+    for ends_left, inwards, wanted in ((2, range(count), OLD), (1, reversed(range(count)), NEW)):
+        end = next((index for index in inwards if verdicts.get(index) != UNTESTABLE), None)
+        if end is not None and end not in verdicts:
+            return end, ends_left + steps_left(max(0, count - len(verdicts) - ends_left))
+        if end is None or verdicts[end] != wanted:
+            return None
+    untested = [index for index in _window(verdicts).hidden if index not in verdicts]
+    return (untested[len(untested) // 2], steps_left(len(untested))) if untested else None
+
+
 def search(count: int, probe: Callable[[int, int], str]) -> Boundary | None:
     """Search `range(count)`, calling `probe(index, steps_left)` at most once per item, the ends first.
 
-    An untestable end gives way to its neighbour. None means that no old item and new item were both seen.
+    None means that no old item and new item were both seen.
     """
     verdicts: dict[int, str] = {}
-    for ends_left, inwards, wanted in ((2, range(count), OLD), (1, reversed(range(count)), NEW)):
-        for index in inwards:
-            if index in verdicts:
-                return None
-            verdicts[index] = probe(index, ends_left + steps_left(max(0, count - len(verdicts) - ends_left)))
-            if verdicts[index] != UNTESTABLE:
-                break
-        if wanted not in verdicts.values():
-            return None
-    while untested := [index for index in _window(verdicts).hidden if index not in verdicts]:
-        middle = untested[len(untested) // 2]
-        verdicts[middle] = probe(middle, steps_left(len(untested)))
-    return _window(verdicts)
+    while step := next_probe(count, verdicts):
+        verdicts[step[0]] = probe(*step)
+    return _window(verdicts) if {OLD, NEW} <= set(verdicts.values()) else None

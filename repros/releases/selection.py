@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.version import InvalidVersion
+from packaging.version import InvalidVersion, Version
 
 from repros.errors import WrongCall
-from repros.releases.index import Release, public_version
+from repros.releases.release import Release, public_version
 from repros.versions import within
 
 
@@ -35,8 +35,17 @@ def named(releases: Sequence[Release], text: str) -> Release:
     raise WrongCall(f"The index has no {releases[0].package} {text}. The nearest are {listed}.")
 
 
-def choose(releases: Sequence[Release], text: str, pre: bool = False, oldest: str | None = None) -> list[Release]:
-    """Versions, `minors` and `latest` add up. Specifiers narrow `minors` and `latest`, or else stand alone."""
+def choose(
+    releases: Sequence[Release],
+    text: str,
+    pre: bool = False,
+    oldest: str | None = None,
+    unready: Container[Version] = (),
+) -> list[Release]:
+    """Versions, `minors` and `latest` add up. Specifiers narrow `minors` and `latest`, or else stand alone.
+
+    Those in `unready` are chosen only by name.
+    """
     words = [word for word in re.split(r"[\s,]+", re.sub(r"([<>=!~])\s+", r"\1", text)) if word]
     bounds = [word for word in words if word[0] in "<>=!~"] + [f"=={w}" for w in words if re.fullmatch(r"[\d.]+\*", w)]
     keywords = {"minors", "latest"} & set(words)
@@ -45,6 +54,7 @@ def choose(releases: Sequence[Release], text: str, pre: bool = False, oldest: st
     except InvalidSpecifier:
         raise WrongCall(f"{text!r} is not a version specifier. Write one such as '>=2.4,<2.8'.") from None
     pool = [release for release in eligible(releases, pre, oldest) if release.version in specifier]
+    pool = [release for release in pool if release.version not in unready]
     chosen = pool.copy() if bounds and not keywords else []
     if "minors" in keywords:
         chosen += {release.version.release[:2]: release for release in pool}.values()

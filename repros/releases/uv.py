@@ -1,22 +1,34 @@
-"""Calls to uv."""
+"""Calls to uv, with the user's indexes and network, and none of their choices of versions or links."""
 
 from __future__ import annotations
 
+import json
+import math
 import os
-import subprocess
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from uv import find_uv_bin
 
 from repros.errors import NoAnswer
-from repros.releases.index_settings import redacted
+from repros.exits import ending
+from repros.releases import processes
+from repros.releases.index_settings import Address, redacted
 
-# These would choose an index, an environment or versions behind our back.
-_OVERRIDDEN = (
-    "UV_INDEX_URL UV_EXTRA_INDEX_URL UV_INDEX UV_FIND_LINKS UV_PYTHON UV_SYSTEM_PYTHON UV_EXCLUDE_NEWER UV_NO_CACHE "
-    "UV_CONSTRAINT UV_OVERRIDE UV_TORCH_BACKEND UV_LINK_MODE VIRTUAL_ENV CONDA_PREFIX PYTHONPATH PYTHONHOME"
+# Of uv's settings only these pass, which say how to reach the network and where to get a Python.
+_KEPT_SETTINGS = re.compile(
+    r"native-tls|system-certs|allow-insecure-host|keyring-provider|offline|(https?|no)-proxy|concurrent-\w+"
+    r"|python-(downloads(-json-url)?|preference|install-mirror)"
+)
+_KEPT_VARIABLES = re.compile(
+    r"UV_(NATIVE_TLS|SYSTEM_CERTS|INSECURE_HOST|KEYRING_PROVIDER|CREDENTIALS_DIR|OFFLINE|HTTP_\w+|\w+_TIMEOUT"
+    r"|CONCURRENT_\w+|(NO_)?MANAGED_PYTHON|PYTHON_(DOWNLOADS|PREFERENCE|INSTALL)\w*|(CUDA_DRIVER_VERSION|AMD_GPU_\w+))"
+    r"|(?!UV_|VIRTUAL_ENV$|CONDA_PREFIX$|PYTHONPATH$|PYTHONHOME$).*"
 )
 
 
@@ -24,27 +36,55 @@ class Untestable(NoAnswer):
     """One release cannot be tested here. Others still may be."""
 
 
+def _toml(table: Mapping[str, Any]) -> Iterator[str]:
+    return (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in table.items())
+
+
 @dataclass(frozen=True)
 class Uv:
     cache: Path
-    indexes: Sequence[str] = ()
+    users: Mapping[str, Any] = field(default_factory=dict, repr=False)  # the settings in the user's own files
+    indexes: Sequence[Address] = ()
+    undated: Sequence[Address] = ()  # a limit on dates would hide all that these hold
+    falls_through: bool = False  # to a later index, if no version on the first will do
+    stop: threading.Event | None = None  # for work in the background, which also yields the processor
 
-    def __call__(self, *arguments: str | Path, stdin: str = "") -> str:
-        variables = {name: value for name, value in os.environ.items() if name not in _OVERRIDDEN.split()}
-        variables |= {"UV_CACHE_DIR": str(self.cache), "NO_COLOR": "1"}
-        if self.indexes:  # not on the command line, where other users could read their passwords
-            variables["UV_DEFAULT_INDEX"] = self.indexes[-1]
-            variables |= {"UV_INDEX": " ".join(self.indexes[:-1])} if self.indexes[:-1] else {}
+    def _config(self) -> Iterator[str]:
+        yield from _toml({key: value for key, value in self.users.items() if _KEPT_SETTINGS.fullmatch(key)})
+        # A reflink would be counted twice in the cache's size, and a symlink would dangle once uv's cache is cleaned.
+        yield from _toml({"link-mode": "hardlink"})
+        if self.falls_through:
+            yield from _toml({"index-strategy": "unsafe-first-match"})
+        for position, index in enumerate(self.indexes):
+            table = {key: index.table[key] for key in ("authenticate", "format") if key in index.table}
+            table |= {"name": f"repros{position}", "url": index.url, "default": index == self.indexes[-1]}
+            table |= {"ignore-error-codes": [403, *index.table.get("ignore-error-codes", ())]}
+            if index in self.undated:
+                table["exclude-newer"] = False
+            yield "[[index]]\n"
+            yield from _toml(table)
+
+    def _variables(self) -> dict[str, str]:
+        variables = {name: value for name, value in os.environ.items() if _KEPT_VARIABLES.fullmatch(name)}
+        for position, index in enumerate(self.indexes):
+            # Neither on the command line, where other users could read them, nor in a file.
+            for part, value in zip(("USERNAME", "PASSWORD"), index.credentials or (), strict=False):
+                if value:
+                    variables[f"UV_INDEX_REPROS{position}_{part}"] = value
+        return variables | {"UV_CACHE_DIR": str(self.cache), "NO_COLOR": "1"}
+
+    def __call__(self, *arguments: str | Path) -> str:
+        """All that it printed."""
         self.cache.mkdir(parents=True, exist_ok=True)
-        done = subprocess.run(
-            [find_uv_bin(), *arguments],
-            input=stdin,
-            env=variables,
-            cwd=self.cache.parent,  # away from the user's project and its pins
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-        )
-        if done.returncode:
-            raise Untestable(redacted(" ".join(done.stderr.split()))[-1500:] or f"uv exited with {done.returncode}")
-        return done.stdout
+        with tempfile.TemporaryDirectory(prefix="repros-") as name:
+            config = Path(name, "uv.toml")
+            config.write_text("".join(self._config()), encoding="utf-8")
+            command = [find_uv_bin(), "--config-file", config, *arguments]
+            if self.stop:
+                command = ["nice", "-n", "19", *command]
+            done = processes.run(command, self._variables(), math.inf, folder=Path(name), stop=self.stop)
+        if done.code is None:
+            raise NoAnswer("uv was stopped")
+        if done.code:
+            raise Untestable(redacted(" ".join(done.output.split()))[-1500:] or f"uv {ending(done.code)}")
+        return done.output

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from packaging.version import InvalidVersion, Version
@@ -61,6 +61,15 @@ class Grid:
         return [(column, result) for column in self.columns for result in column.batch.results if result.leak]
 
     @property
+    def warnings(self) -> list[tuple[str, str]]:
+        """Each one once, with the titles of the columns that it is about."""
+        titles: dict[str, list[str]] = {}
+        for column in self.columns:
+            for warning in (*column.batch.warnings, *_reuse(column.batch)):
+                titles.setdefault(warning, []).append(column.title)
+        return [(", ".join(each), warning) for warning, each in titles.items()]
+
+    @property
     def untested(self) -> list[Column]:
         return [column for column in self.columns if column.batch.untested]
 
@@ -84,6 +93,15 @@ def tally(results: Sequence[Result]) -> str:
     return ", ".join([*parts, count(outcomes["surprise"], "surprise")])
 
 
+def _reuse(batch: Batch) -> Iterator[str]:
+    if reused := [result for result in batch.results if result.reused]:
+        cases = ", ".join(dict.fromkeys(result.case for result in reused))
+        yield (
+            f"reused {len(reused)} of {count(len(batch.results), 'result')} from an interrupted run, measured from "
+            f"{min(result.reused for result in reused)} on: {cases}. If an input has changed since, pass --fresh."
+        )
+
+
 def _row(result: Result) -> str:
     """Fixes and controls share the row of `reported`; every other failure has its own."""
     return (
@@ -102,17 +120,26 @@ def _order(batch: Batch) -> tuple[Version, str]:
         return Version("9999"), _title(batch)
 
 
+def _weight(result: Result) -> tuple[bool, bool, bool]:
+    return result.surprise, result.outcome != "skipped", result.unanswered
+
+
 def _merged(batches: Iterable[Batch]) -> list[Batch]:
-    """One batch per environment. A repeated trial counts once, and a surprise is never hidden by a repeat."""
-    merged: dict[object, Batch] = {}
+    """One batch per environment. A repeated trial counts once, and no repeat hides a surprise or a run cut short."""
+    alike: dict[object, list[Batch]] = {}
     for batch in batches:
         key = (_title(batch), frozenset(batch.packages.items()), batch.python, batch.device, batch.device_name)
-        both = [*merged[key].results, *batch.results] if key in merged else batch.results
-        kept = {(r.case, r.variant, r.setup): r for r in both}
-        kept |= {(r.case, r.variant, r.setup): r for r in both if not r.unanswered}
-        kept |= {(r.case, r.variant, r.setup): r for r in both if r.surprise}
-        merged[key] = replace(batch, results=list(kept.values()))
-    return sorted(merged.values(), key=_order)
+        alike.setdefault(key, []).append(batch)
+    merged = []
+    for group in alike.values():
+        kept: dict[object, Result] = {}
+        for result in (result for batch in group for result in batch.results):
+            trial = result.case, result.variant, result.setup
+            kept[trial] = max(result, kept.get(trial, result), key=_weight)
+        untested = "; ".join(sorted({batch.untested for batch in group if batch.untested}))
+        warnings = sorted({warning for batch in group for warning in batch.warnings})
+        merged.append(replace(group[-1], results=list(kept.values()), untested=untested, warnings=warnings))
+    return sorted(merged, key=_order)
 
 
 def _distinct_title(batch: Batch, batches: Sequence[Batch]) -> str:

@@ -48,6 +48,8 @@ def render(grid: Grid) -> str:
         parts += [f"### Untested: {code(column.title)}", block(column.batch.untested)]
     for column, result in grid.leaks[:MOST_SURPRISES]:
         parts += [f"### Kept and fresh ranks differ on {code(column.title)}", block(result.leak_notice)]
+    for titles, warning in grid.warnings[:MOST_SURPRISES]:
+        parts += [f"### Warning on {code(titles)}", block(warning)]
     environments = [_row([code(column.title), code(column.environment)]) for column in grid.columns]
     parts.append("\n".join(["| Column | Environment |", "| --- | --- |", *environments]))
     return "\n\n".join(parts) + "\n"

@@ -50,6 +50,7 @@ def parse_result(entry: object) -> Result:
 def parse_batch(entry: object) -> Batch:
     values = _checked(Batch, entry)
     values["packages"] = {name: str(version) for name, version in values["packages"].items()}
+    values["warnings"] = [str(warning) for warning in values.get("warnings", [])]
     return Batch(**{**values, "results": [parse_result(result) for result in values.get("results", [])]})
 
 

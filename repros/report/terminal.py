@@ -103,4 +103,6 @@ def print_grid(console: Console, grid: Grid) -> None:
         say(console, f"{column.title} untested: {column.batch.untested}", STYLES["untested"])
     for column, result in grid.leaks:
         say(console, f"Warning on {column.title}: {result.leak_notice}", "yellow")
+    for titles, warning in grid.warnings:
+        say(console, f"Warning on {titles}: {warning}", "yellow")
     say(console, grid.headline, "bold")

@@ -1,28 +1,16 @@
-import os
 import shlex
-import sys
+import signal
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 
 from repros import catalog
+from tests.releases.opening import handover
 
 PASS, FAIL, SKIP = "pass", "raise RuntimeError('the real fault')", "raise SystemExit(125)"
 OTHER = "raise ImportError('something else')"
 TRAIN = ["--", "python", "-c", "import torch; torch.train()"]
-
-
-@pytest.fixture
-def history(index):
-    """Publishes torch 2.0.0, 2.1.0 and so on, whose `train()` does these things. None does not install."""
-
-    def publish(*behaviours):
-        for minor, body in enumerate(behaviours):
-            source = body and f"class version: git_version = 'commit{minor}'\ndef train(): {body}"
-            index.add("torch", f"2.{minor}.0", source, date=f"2024-01-0{minor + 1}")
-
-    return publish
 
 
 def verdicts(done):
@@ -37,6 +25,7 @@ def test_it_finds_a_change_either_way_and_words_it_for_a_report(history, repros,
     assert done.returncode == 0
     assert {"format": 1, "status": "found", "last_old": "2.1.0", "first_new": "2.2.0"}.items() <= done.json.items()
     assert list(verdicts(done).items()) == [("2.0.0", "old"), ("2.2.0", "new"), ("2.1.0", "old")]
+    assert [probe["runs"] for probe in done.json["probes"]] == [1, 2, 2]
     for part in ("steps left", "(released 2024-01-03, Python 3.", "the real fault", "compare/commit1...commit2"):
         assert part in done.stdout
     assert any("the real fault" in Path(probe["log"]).read_text() for probe in done.json["probes"])
@@ -101,6 +90,18 @@ def test_repeating_exposes_a_flaky_subject(history, repros):
     assert "2.1.0: the subject is flaky" in done.stdout
 
 
+def test_killing_the_bisection_ends_its_subject(history, cli, eventually, is_gone):
+    child = "c = subprocess.Popen(['sleep', '600'], env={})"
+    history(
+        f"import os, subprocess; {child}; print(os.getpid(), c.pid, file=open('pids', 'w'), flush=True); c.wait()", PASS
+    )
+    pids = cli.write("pids", "")
+    with cli.start("bisect", *TRAIN) as process:
+        eventually(lambda: pids.read_text().endswith("\n"))
+        process.send_signal(signal.SIGKILL)
+    eventually(lambda: all(is_gone(int(pid)) for pid in pids.read_text().split()), 60)
+
+
 def test_a_hung_subject_is_ended_with_all_its_children(history, repros, cli, eventually, is_gone):
     child = "subprocess.Popen(['sleep', '600'], start_new_session=True)"
     history(PASS, f"import subprocess; c = {child}; print(c.pid, file=open('child', 'w'), flush=True); c.wait()")
@@ -114,6 +115,8 @@ def test_a_hung_subject_is_ended_with_all_its_children(history, repros, cli, eve
     [
         ([], "Name a case"),
         (["uniformer-dpe", *TRAIN], "either a case, or a command"),
+        (["--explain", "uniformer-dpe"], "--explain is for a command"),
+        (["--explain", "--match", "x", *TRAIN], "Give one of them"),
         (["--match", "[", *TRAIN], "not a regular expression"),
         (["--", "python", "absent.py"], "absent.py does not exist"),
         (["--", "pytest"], "install the program with --with"),
@@ -132,14 +135,7 @@ def test_a_wrong_call_says_what_to_change(history, repros, arguments, message):
 
 def test_a_case_is_judged_by_its_outcome_while_torch_is_held(index, repros, cli):
     """In a worker the torch wheel hands over to the installed torch, and a library's release mends the case."""
-    real = metadata.distribution("torch")
-    handover = f"""import sys
-if "repros.worker" in sys.modules:
-    del sys.modules["torch"]
-    sys.path += {[path for path in sys.path if os.path.isabs(path)]!r}
-    sys.path.insert(0, {str(real.locate_file(""))!r})
-    import torch"""
-    index.add("torch", real.version, handover, date="2025-01-01")
+    index.add("torch", metadata.version("torch"), handover('"repros.worker" in sys.modules'), date="2025-01-01")
     index.add("layers", "1.0", "def shift(x): return x.add_(1)", requires=["torch"])
     index.add("layers", "2.0", "def shift(x): return x + 1", requires=["torch"])
     text = (catalog.CASES.parent / "sharing" / "template.py").read_text()

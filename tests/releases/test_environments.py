@@ -8,16 +8,10 @@ import pytest
 
 from repros.harness.case import Package
 from repros.releases import pythons
-from repros.releases.cache import Entry
 from repros.releases.device import Device
 from repros.releases.environments import Environments, Options
 from repros.releases.uv import Untestable
-from tests.releases.opening import opened
-
-
-def contents(version, needs=(), **options):
-    with opened(version, needs, **options) as environment:
-        return dict(Entry(environment.path).distributions)
+from tests.releases.opening import contents, opened
 
 
 def test_companions_are_of_the_releases_day_unless_the_user_named_them(index):
@@ -65,6 +59,7 @@ def test_the_python_suits_the_companions_too(index):
         ({"source": "__version__ = '1.0'"}, "gives version 1.0, not 2.0.0"),
         ({"source": "raise OSError('libcudnn.so')"}, "does not import: OSError: libcudnn.so"),
         ({"source": "import os; os._exit(4)"}, "importing it crashed"),
+        ({"source": "raise ImportError('libtorch_cpu.so: cannot enable executable stack')"}, "glibc 2.41 and later"),
     ],
 )
 def test_a_release_that_cannot_be_used_is_untestable_with_its_cause(index, wheel, cause):
@@ -89,3 +84,22 @@ def test_nothing_of_the_callers_leaks_in(index, cli, monkeypatch):
     cli.write("torch/__init__.py", "")  # as in a checkout of PyTorch
     with pytest.raises(Untestable, match="Run from another folder"):
         contents("2.0.0")
+
+
+def test_an_amd_card_is_not_passed_over_in_silence(index, repros, cli, monkeypatch):
+    index.add("torch", "2.0.0")
+    monkeypatch.setattr("repros.releases.device.AMD_DRIVER", cli.write("kfd", ""))
+    done = repros("matrix", "--torch", "latest", "--", "true")
+    assert "has an AMD GPU" in done.stdout
+    assert "has an AMD GPU" in done.json["runs"][0]["warnings"][0]
+    assert "AMD" not in repros("matrix", "--torch", "latest", "--device", "cpu", "--", "true").stdout
+
+
+def test_the_next_environment_is_built_while_the_subject_runs(index, repros, cli):
+    for version in ("2.0.0", "2.1.0"):
+        index.add("torch", version)
+    both = f"[ $(ls {cli.folder}/cache/repros-store/envs/*/repros.json | wc -l) = 2 ]"
+    done = repros(
+        "matrix", "--torch", "minors", "--timeout", "120", "--", "sh", "-c", f"until {both}; do sleep 0.05; done"
+    )
+    assert done.returncode == 0

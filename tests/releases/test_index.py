@@ -3,8 +3,7 @@
 import pytest
 
 from repros.errors import WrongCall
-from repros.releases import index as index_module
-from repros.releases.index_settings import index_urls
+from repros.releases import index_settings, pages
 
 NIGHTLIES = ["2.11.0.dev20250101", "2.11.0.dev20250102"]
 
@@ -56,8 +55,13 @@ def test_an_index_that_is_down_is_no_answer_and_keeps_its_password(index, repros
     assert "secret" not in done.stdout
 
 
+def test_a_hiccup_of_the_index_is_retried(stocked, repros):
+    stocked.hiccups = 2
+    assert repros("releases", "--torch", "latest").stdout.split() == ["2.10.0"]
+
+
 def test_a_page_over_the_limit_is_refused(stocked, repros, monkeypatch):
-    monkeypatch.setattr(index_module, "PAGE_LIMIT", 100)
+    monkeypatch.setattr(pages, "PAGE_LIMIT", 100)
     assert "over the limit" in repros("releases").stdout
 
 
@@ -69,8 +73,22 @@ def unconfigured(index, monkeypatch, cli):
     monkeypatch.setenv("UV_CONFIG_FILE", str(cli.write("uv.toml", "")))
 
 
+def index_urls(given=()):
+    settings = index_settings.read(given)
+    return tuple(each.url for each in (*settings.first, *settings.pooled))
+
+
+def test_pips_standing_extras_count_where_its_file_is_in_force(unconfigured, cli, monkeypatch):
+    cli.write("pip.conf", "[global]\nindex-url = https://pip.example\nextra-index-url = https://more.example")
+    assert index_urls() == ("https://pip.example", "https://more.example")
+    monkeypatch.setenv("UV_DEFAULT_INDEX", "https://env.example")
+    assert index_urls() == ("https://env.example",)
+
+
 def test_the_strongest_setting_names_the_index(unconfigured, cli, monkeypatch):
-    (cli.folder / "pip.conf").write_text("[global]\r\nindex-url = https://pip.example\r\n", encoding="utf-16")
+    (cli.folder / "pip.conf").write_text(
+        "[global]\r\nindex-url = https://pip.example\r\nextra-index-url = .\r\n", encoding="utf-16"
+    )
     assert index_urls() == ("https://pip.example",)
     cli.write("uv.toml", 'index = [{url = "https://extra.example"}, {url = "https://uv.example", default = true}]')
     assert index_urls() == ("https://extra.example", "https://uv.example")

@@ -11,7 +11,7 @@ from rich.console import Console
 from repros.errors import WrongCall
 from repros.harness import PLAIN
 from repros.report import grid, markdown, page, result_file, terminal
-from repros.results import Batch, Result
+from repros.results import Batch, Result, exit_code
 
 STORED = Path(__file__).with_name("format-1.json")
 HOSTILE = "<script>x</script> | \\| ``` [link](http://a.example) [bold red]@team\x1b[2J\n# heading\n````"
@@ -44,6 +44,21 @@ def test_releases_are_in_version_order_and_surprises_come_first():
         ("a-case", ["untested", "reproduced", "clean"]),
         ("a-case:other", ["untested", "clean", "untested"]),
     ]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_run_that_was_cut_short_shows_in_either_order(step):
+    skipped = replace(REPRODUCED, outcome="skipped")
+    batches = [batch("2.9.1", skipped, untested="interrupted"), batch("2.9.1", REPRODUCED)][::step]
+    (column,) = grid.arrange(batches).columns
+    assert (column.batch.untested, column.batch.results, exit_code([column.batch])) == ("interrupted", [REPRODUCED], 3)
+
+
+def test_every_renderer_shows_a_warning():
+    table = grid.arrange([batch(version, REPRODUCED, warnings=["no dates"]) for version in ("2.8.0", "2.9.1")])
+    assert table.warnings == [("2.8.0, 2.9.1", "no dates")]
+    assert "no dates" in markdown.render(table)
+    assert "no dates" in page.render(table)
 
 
 def test_merging_joins_shards_keeps_environments_apart_and_hides_no_surprise():

@@ -41,6 +41,8 @@ def merge(cli, step):
     def run(changes, variant="reported", setup=REENTRANT, **variables):
         legs = {f"torch-{version}": (f"{version}+cpu", "0.40.0", "clean") for version in ("2.1.2", "2.2.2", "2.3.1")}
         legs |= {"torch-nightly": ("2.4.0.dev20240101+cpu", "0.40.0", "clean"), **changes}
+        if variables.get("NIGHTLY_INDEX") == "":
+            del legs["torch-nightly"]
         (cli.folder / "legs").mkdir()
         for name, leg in legs.items():
             if leg:
@@ -77,10 +79,26 @@ def test_a_leg_that_produced_nothing_fails_the_run(merge, leg):
     assert "Untested: `torch-2.2.2`" in summary
 
 
-def test_without_a_nightly_index_the_run_fails_and_says_what_to_set(merge):
-    code, _, summary = merge({"torch-nightly": None}, NIGHTLY_INDEX="")
-    assert code == 3
+def test_with_no_variable_set_the_run_passes_and_says_how_to_turn_the_nightly_wheel_on(merge):
+    code, _, summary = merge({}, NIGHTLY_INDEX="")
+    assert code == 0
+    assert "nightly wheel was not tried" in summary
     assert "TORCH_NIGHTLY_INDEX" in summary
+
+
+@pytest.mark.parametrize(
+    ("name", "leg", "words"),
+    [
+        ("torch-nightly", None, "produced no results"),
+        ("torch-nightly", ("2.3.1+cpu", "0.40.0", "clean"), "which is no nightly"),
+        ("torch-nightly", ("2.4.0.dev1+cpu", "0.36.0", "clean"), "got diffusers 0.36.0, and not 0.40.0"),
+        ("diffusers-newest", ("2.3.1+cpu", "0.36.0", "clean"), "got diffusers 0.36.0, and not 0.40.0"),
+    ],
+)
+def test_a_leg_that_did_not_test_what_it_is_for_fails_the_run(merge, name, leg, words):
+    code, _, summary = merge({name: leg})
+    assert code == 3
+    assert words in summary
 
 
 @pytest.mark.parametrize(

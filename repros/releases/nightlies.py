@@ -1,0 +1,31 @@
+"""Which of torch's nightlies is the newest that can be used. A day's wheels are uploaded one by one."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from repros.releases.recipe import compile_pins
+from repros.releases.release import Release, public_version
+from repros.releases.uv import Untestable, Uv
+
+
+def _at_hand(releases: Sequence[Release]) -> list[Release]:
+    return [r for r in releases if r.version.is_devrelease and not r.yanked and r.runs_on(sys.version_info[:2])]
+
+
+def newest_with_torchvision(uv: Uv, torch: Sequence[Release], torchvision: Sequence[Release]) -> Release | None:
+    visions = {release.version.dev: release for release in _at_hand(torchvision)}
+    both = [release for release in _at_hand(torch) if release.version.dev in visions]
+    if not both:
+        return None
+    # That day's torchvision may have been built on the torch of the day before, which only its metadata says.
+    wanted = [visions[both[-1].version.dev].pin, f"torch<={both[-1].version}"]
+    options = ["--python", sys.executable, "--prerelease", "if-necessary"]
+    with contextlib.suppress(Untestable), tempfile.TemporaryDirectory() as name:
+        pins = dict(pin.split("==") for pin in compile_pins(uv, wanted, Path(name, "pins"), options))
+        return next((release for release in torch if release.version == public_version(pins["torch"])), both[-1])
+    return both[-1]

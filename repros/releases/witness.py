@@ -1,0 +1,56 @@
+"""Records whether an exception ended this Python. No output can tell: a handled traceback looks the same.
+
+This file is copied into each environment, whose every Python calls `start` as it starts up.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+
+RECORDS, STARTUP = "REPROS_ENDINGS", "REPROS_STARTUP"  # a file to append to, and code to run first
+
+
+def _child_code(error: BaseException) -> object:
+    """If this is how torchrun, `mp.spawn` or `subprocess` tells of a child's end, that child's exit code."""
+    if failures := getattr(error, "failures", None) if type(error).__name__ == "ChildFailedError" else None:
+        return min(failures.values(), key=lambda failure: failure.timestamp).exitcode
+    names = {"CalledProcessError": "returncode", "ProcessExitedException": "exit_code"}
+    return getattr(error, names.get(type(error).__name__, ""), None)
+
+
+def _describe(error: BaseException | None) -> dict[str, object]:
+    if not isinstance(error, Exception):
+        return {}
+    import traceback
+
+    text = "".join(traceback.format_exception(error))[-20_000:]
+    return {"name": type(error).__name__, "message": str(error)[:20_000], "text": text, "child": _child_code(error)}
+
+
+def start() -> None:
+    if RECORDS not in os.environ:
+        return
+    path, real_exit = os.environ[RECORDS], sys.exit
+    handled: dict[str, object] = {}
+
+    def exit_and_remember(status: str | int | None = None) -> None:
+        """An exception has also ended the program if its handler exits, as Hydra's does."""
+        nonlocal handled
+        handled = _describe(sys.exc_info()[1]) if status else {}
+        real_exit(status)
+
+    def record() -> None:
+        import contextlib
+        import json
+
+        # Python keeps an exception that nothing caught in `last_value`.
+        ending = _describe(getattr(sys, "last_value", None)) or handled
+        with contextlib.suppress(OSError), open(path, "ab", buffering=0) as file:
+            file.write(json.dumps({"pid": os.getpid(), **ending}).encode() + b"\n")
+
+    exit_and_remember.__module__, exit_and_remember.__qualname__ = "sys", "exit"  # so that it still pickles
+    sys.exit = exit_and_remember  # type: ignore[assignment]
+    atexit.register(record)
+    exec(os.environ.get(STARTUP, ""), {})

@@ -1,0 +1,80 @@
+"""Ways in which a subject can seem to change between two releases when it does not."""
+
+import resource
+from functools import partial
+
+import pytest
+
+PASS, FAIL = "pass", "raise RuntimeError('the real fault')"
+TRAIN = ["--", "python", "-c", "import torch; torch.train()"]
+KILLED, SEGFAULT = "import os; os.kill(os.getpid(), 9)", "import os; os.kill(os.getpid(), 11)"
+HANDLED = """\
+import traceback
+try:
+    raise RuntimeError('no flash attention here')
+except RuntimeError:
+    traceback.print_exc()
+"""
+
+
+def on_run(number, body):
+    """Does `body` on that run of the whole bisection, whatever the release."""
+    return f"print(file=open('runs', 'a'), flush=True)\nif len(open('runs').read()) == {number}: {body}"
+
+
+@pytest.mark.parametrize("run", [1, 2], ids=["the old end", "the new end"])
+def test_one_chance_kill_is_flakiness_and_no_boundary(history, repros, run):
+    history(*[on_run(run, KILLED)] * 3)
+    done = repros("bisect", *TRAIN)
+    assert (done.returncode, done.json["status"], done.json["first_new"]) == (3, "ambiguous", None)
+    assert done.json["unconfirmed"] == ["2.0.0" if run == 1 else "2.2.0"]
+    assert "is flaky" in done.json["summary"]
+    assert "1 of 2 runs: was killed by SIGKILL; 1 of 2 runs: passed" in done.json["summary"]
+    assert "changed between" not in done.stdout
+    assert len(done.json["probes"]) == 3
+
+
+def test_a_subject_that_trips_over_its_own_leftovers_is_no_boundary(history, repros):
+    history(*["import os; os.mkdir('checkpoints')"] * 2)
+    assert repros("bisect", *TRAIN).json["unconfirmed"] == ["2.0.0"]
+
+
+def test_a_side_that_cannot_be_run_again_is_not_confirmed_and_not_called_flaky(history, repros):
+    history(on_run(3, "raise SystemExit(125)"), on_run(0, PASS) + f"\n{FAIL}")
+    done = repros("bisect", *TRAIN)
+    assert (done.returncode, done.json["first_new"]) == (3, None)
+    assert "could not be run again" in done.stdout
+    assert "flaky" not in done.stdout
+
+
+@pytest.mark.parametrize("command", [["bisect"], ["matrix", "--torch", "minors"]], ids=lambda words: words[0])
+def test_a_log_that_cannot_be_written_is_not_the_subjects_failure(history, repros, cli, command):
+    history(PASS, "print('chatter' * 100_000)")
+    assert repros("matrix", "--torch", "minors", *TRAIN).returncode == 0  # which builds both
+    done = cli(*command, *TRAIN, preexec_fn=partial(resource.setrlimit, resource.RLIMIT_FSIZE, (100_000, 100_000)))
+    assert done.returncode == 3
+    assert "repros met trouble on this machine" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("body", "cause", "match"),
+    [
+        ("open('/dev/full', 'wb', 0).write(b'x')", "a disk is full", "No space"),
+        ("raise RuntimeError('CUDA out of memory. Tried to allocate')", "the GPU ran out of memory", "out of memory"),
+    ],
+)
+def test_the_machines_trouble_is_untestable_unless_the_user_names_it(history, repros, body, cause, match):
+    history(PASS, body)
+    done = repros("bisect", *TRAIN)
+    assert (done.returncode, done.json["probes"][1]["verdict"]) == (3, "untestable")
+    assert cause in done.stdout
+    assert repros("bisect", "--match", match, *TRAIN).json["status"] == "found"
+
+
+def test_a_handled_traceback_does_not_make_two_deaths_alike(history, repros):
+    history(HANDLED, HANDLED + KILLED, HANDLED + SEGFAULT)
+    done = repros("bisect", *TRAIN)
+    assert (done.returncode, done.json["status"]) == (3, "ambiguous")
+    assert [probe["detail"] for probe in done.json["probes"][1:]] == ["was killed by SIGSEGV", "was killed by SIGKILL"]
+    matched = repros("bisect", "--match", "flash attention", *TRAIN)
+    assert [probe["verdict"] for probe in matched.json["probes"]] == ["old", "untestable", "untestable"]
