@@ -13,8 +13,9 @@ from pathlib import Path
 from packaging.version import Version
 
 from repros.errors import NoAnswer
+from repros.releases.cache import our_trouble
 from repros.releases.conclusion import Conclusion, Probe
-from repros.releases.environments import Environments, our_trouble
+from repros.releases.environments import Environments
 from repros.releases.recipe import Recipe
 from repros.releases.release import Release
 from repros.releases.search import NEW, OLD, UNTESTABLE, Boundary, next_probe, search

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import hashlib
 import json
 import math
 import os
@@ -23,6 +24,19 @@ from repros.releases.uv import Untestable, Uv
 GB = 10**9
 DEFAULT_BUDGET_GB = 25.0
 _READY = "repros.json"  # written last, so that its absence marks a half-built environment
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+@contextlib.contextmanager
+def our_trouble() -> Iterator[None]:
+    """A file or a process of ours that fails, as on a full disk, says nothing of the subject."""
+    try:
+        yield
+    except OSError as error:
+        raise Untestable(f"repros met trouble on this machine: {error}. Check the free space.") from None
 
 
 def disk_usage(folder: Path) -> int:

@@ -10,7 +10,7 @@ from repros import catalog
 from repros.catalog.trial import Trial
 from repros.errors import NoAnswer, WrongCall
 from repros.harness.case import Package
-from repros.releases.environments import Environment
+from repros.releases.environment import Environment
 from repros.releases.failure import first_words
 from repros.releases.subject import Behaviour, Subject
 from repros.results import Batch, Result

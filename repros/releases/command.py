@@ -19,7 +19,7 @@ from repros.errors import NoAnswer, WrongCall
 from repros.harness.setups import PLAIN
 from repros.messages import machine_trouble
 from repros.releases import processes, witness
-from repros.releases.environments import Environment
+from repros.releases.environment import Environment
 from repros.releases.failure import Failure, Record, failure_of
 from repros.releases.index_settings import redacted
 from repros.releases.subject import Behaviour, Subject

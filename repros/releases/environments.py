@@ -1,18 +1,13 @@
-"""Real environments for other releases, built by uv."""
+"""From what the user asked for to environments of other releases, built, checked and lent."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
-import shutil
-import sys
-import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -20,17 +15,17 @@ from packaging.version import Version
 
 from repros.errors import ReprosError, WrongCall
 from repros.harness.case import Package
-from repros.releases import companions, device, index_settings, nightlies, pythons, selection, witness
-from repros.releases.cache import GB, Cache, Entry
+from repros.releases import companions, device, index_settings, nightlies, pythons, selection
+from repros.releases.builder import WITNESS, Builder
+from repros.releases.cache import Cache, Entry, digest, our_trouble
+from repros.releases.environment import Environment
 from repros.releases.index import Index
-from repros.releases.index_settings import Address, redacted
+from repros.releases.index_settings import redacted
 from repros.releases.inspection import look_inside
-from repros.releases.recipe import Recipe, resolve
+from repros.releases.recipe import Recipe
 from repros.releases.release import Release
-from repros.releases.uv import Untestable, Uv
+from repros.releases.uv import Untestable
 from repros.versions import OLDEST_TORCH
-
-_WITNESS = Path(witness.__file__).read_bytes()
 
 
 @dataclass(frozen=True)
@@ -52,55 +47,11 @@ class Options:
         return [redacted(word) for pair in pairs if pair[1] for word in pair] + ["--pre"] * self.pre
 
 
-@dataclass(frozen=True)
-class Environment:
-    path: Path
-    device: str
-    builds: dict[str, str] = field(default_factory=dict)
-    python: str = ""
-    commit: str = ""  # torch's
-    distributions: dict[str, str] = field(default_factory=dict)
-    warnings: Sequence[str] = ()
-
-    @property
-    def executable(self) -> Path:
-        return self.path / "bin" / "python"
-
-    @property
-    def variables(self) -> dict[str, str]:
-        """The caller's, with this environment first on PATH and no way back to the caller's packages."""
-        variables = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")}
-        own = Path(sys.prefix, "bin") if sys.prefix != sys.base_prefix else None
-        path = [folder for folder in os.get_exec_path() if Path(folder) != own]
-        variables |= {"PATH": os.pathsep.join([str(self.path / "bin"), *path]), "VIRTUAL_ENV": str(self.path)}
-        variables |= {"PYTHONNOUSERSITE": "1", "REPROS_DEVICE": self.device}
-        return variables | ({"CUDA_VISIBLE_DEVICES": ""} if self.device == "cpu" else {})
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()[:16]
-
-
 def _requirement(text: str) -> Requirement:
     try:
         return Requirement(text)
     except InvalidRequirement:
         raise WrongCall(f"--with {text!r} is not a requirement. Write one such as 'diffusers==0.36.0'.") from None
-
-
-def _estimate(recipe: Recipe, pins: Sequence[str]) -> int:
-    """Bytes that an install may take: the index gives wheel sizes, but not those of their dependencies."""
-    largest = sum(max(file.size or 0 for file in anchor.release.files) for anchor in recipe.anchors)
-    return 7 * GB if any(pin.startswith("nvidia-") for pin in pins) else 4 * largest
-
-
-@contextlib.contextmanager
-def our_trouble() -> Iterator[None]:
-    """A file or a process of ours that fails, as on a full disk, says nothing of the subject."""
-    try:
-        yield
-    except OSError as error:
-        raise Untestable(f"repros met trouble on this machine: {error}. Check the free space.") from None
 
 
 class Environments:
@@ -112,9 +63,10 @@ class Environments:
         self.device = device.resolve(options.device)
         self.cache = Cache(options.cache_gb)
         self.index = Index(index_settings.read(options.indexes))
-        self._uv = replace(self.cache.uv, users=self.index.settings.uv)
+        uv = replace(self.cache.uv, users=self.index.settings.uv)
         self.cache.folder("envs")
-        self._python = pythons.requested(self._uv, options.python) if options.python else None
+        python = pythons.requested(uv, options.python) if options.python else None
+        self._builder = Builder(self.cache, self.index, uv, python, on_status)
         configured = os.environ.get("UV_TORCH_BACKEND") or self.index.settings.uv.get("torch-backend")
         self._backend = configured if options.torch_backend is None else options.torch_backend
         self._stop, self._background = threading.Event(), list[threading.Thread]()
@@ -147,7 +99,7 @@ class Environments:
         if not (self.options.pre and torch[-1].version.is_devrelease):
             return set()
         with our_trouble(), self.cache.changing():
-            uv = self._with_indexes(self._uv, ["torch", "torchvision"])
+            uv = self._builder.with_indexes(["torch", "torchvision"])
             newest = nightlies.newest_with_torchvision(uv, torch, self.index.releases("torchvision"))
         return {
             each.version for each in torch if newest and each.version.is_devrelease and each.version > newest.version
@@ -179,55 +131,15 @@ class Environments:
             if not each.url
         ]
         indexes = self.index.settings.first, self.index.settings.pooled
-        return digest(recipe.requirements, newest, recipe.uv_options, self._python, indexes, _WITNESS)
-
-    def _with_indexes(self, uv: Uv, packages: Sequence[str]) -> Uv:
-        """uv then sees `packages` as `Index` does. Only while the cache is `changing`."""
-        order = self.index.order()
-        folder = self.cache.folder("pages") / digest(order)  # uv caches a wheel by the address of its index
-        shutil.rmtree(folder, ignore_errors=True)
-        self.index.publish(folder, packages)
-        pytorchs = [index for index in order if self.index.is_pytorchs(index)]
-        return replace(
-            uv,
-            indexes=[Address(folder.as_uri()), *order] if folder.exists() else order,
-            undated=[index for index in order if index in pytorchs or not self.index.has_dates(index)],
-            # For a CUDA library that only PyTorch's index has yet. A private package must never fall through.
-            falls_through=bool(pytorchs) and set(self.index.settings.first) <= set(pytorchs),
-        )
-
-    def _build(self, recipe: Recipe, path: Path, in_background: bool = False) -> dict[str, Any]:
-        tell: Callable[[str], None] = (lambda _: None) if in_background else self.on_status
-        uv = self._with_indexes(replace(self._uv, stop=self._stop if in_background else None), recipe.packages)
-        tell(f"resolving {recipe.subject}")
-        python, pins = resolve(uv, recipe, [self._python] if self._python else pythons.candidates(uv))
-        self.cache.make_room(needed := _estimate(recipe, pins))
-        if in_background and not (self.cache.has_room(needed) and shutil.disk_usage(self.cache.root).free > 2 * needed):
-            raise Untestable("the subject that is running may need the room")
-        tell(f"installing {recipe.subject} on {python}")
-        try:
-            uv("venv", "--quiet", "--no-project", "--python", python.request, path)
-            with tempfile.NamedTemporaryFile("w", encoding="utf-8") as listed:
-                print(*pins, sep="\n", file=listed, flush=True)
-                uv("pip", "install", "--quiet", "--no-deps", "--python", path, *recipe.uv_options, "-r", listed.name)
-        except Untestable as failure:
-            raise Untestable(f"it does not install on {python}: {failure}") from None
-        site = next(path.glob("lib/*/site-packages"))
-        (site / "_repros_witness.py").write_bytes(_WITNESS)
-        (site / "_repros_witness.pth").write_text("import _repros_witness; _repros_witness.start()\n")
-        installed = dict(Entry(path).distributions)
-        return {
-            "requirements": list(map(redacted, recipe.requirements)),
-            "python": str(python),
-            "warnings": list(companions.warnings(self.index, recipe, installed, python.minor)),
-            "checks": {},
-        }
+        return digest(recipe.requirements, newest, recipe.uv_options, self._builder.python, indexes, WITNESS)
 
     def _build_ahead(self, recipe: Recipe) -> None:
+        quiet = replace(self._builder, uv=replace(self._builder.uv, stop=self._stop), on_status=lambda _: None)
+
         def build() -> None:
             # Whatever goes wrong does so again, and is told, when the environment is opened.
             with contextlib.suppress(ReprosError, OSError):
-                self.cache.prepare(self.key(recipe), lambda path: self._build(recipe, path, in_background=True))
+                self.cache.prepare(self.key(recipe), partial(quiet.build, recipe))
 
         self._background.append(threading.Thread(target=build, daemon=True))
         self._background[-1].start()
@@ -256,7 +168,7 @@ class Environments:
     @contextlib.contextmanager
     def open(self, recipe: Recipe, following: Recipe | None = None) -> Iterator[Environment]:
         """Raises `Untestable` if it cannot be built, or cannot run on the device. `following` is built meanwhile."""
-        with self.cache.use(self.key(recipe), lambda path: self._build(recipe, path)) as entry:
+        with self.cache.use(self.key(recipe), partial(self._builder.build, recipe)) as entry:
             if following:
                 self._build_ahead(following)
             yield self._checked(entry, recipe)

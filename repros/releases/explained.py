@@ -11,7 +11,7 @@ from repros.explainer import require_torch, script, spool
 from repros.explainer.findings import brief
 from repros.releases import witness
 from repros.releases.command import Command
-from repros.releases.environments import Environment
+from repros.releases.environment import Environment
 from repros.releases.subject import Behaviour
 from repros.versions import OLDEST_TORCH_TO_EXPLAIN
 

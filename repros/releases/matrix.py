@@ -11,7 +11,8 @@ from pathlib import Path
 
 import repros
 from repros.errors import NoAnswer
-from repros.releases.environments import Environments, digest, our_trouble
+from repros.releases.cache import digest, our_trouble
+from repros.releases.environments import Environments
 from repros.releases.index_settings import redacted
 from repros.releases.inputs import Inputs
 from repros.releases.progress import Progress

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from repros.harness.case import Package
-from repros.releases.environments import Environment
+from repros.releases.environment import Environment
 from repros.results import Batch, Result
 
 

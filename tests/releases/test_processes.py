@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from repros.releases.command import Command
-from repros.releases.environments import Environment
+from repros.releases.environment import Environment
 
 CALLS = 30  # enough for several turns of a polling loop
 

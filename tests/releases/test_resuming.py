@@ -69,7 +69,7 @@ def test_nothing_is_reused_after_a_change(stalled, cli, change):
         cli.variables["BATCH"] = "2"
     ran, printed = again(change) if change == "--fresh" else again()
     assert ran == ["2.0.0", "2.1.0"]
-    assert "reused" not in printed
+    assert "from an interrupted run" not in printed
     assert change == "--fresh" or f"{change} has changed" in printed
 
 
