@@ -14,15 +14,14 @@ from repros.errors import WrongCall
 MIB = 1 << 20
 FORMAT = 1
 
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-
 
 def decode(data: bytes) -> str:
-    """Text as any editor or shell may have saved it. Not for workers: another release's environment lacks chardet."""
-    import chardet
+    """Text as any editor or shell may have saved it. Not for workers: another release's environment lacks bs4."""
+    from bs4 import UnicodeDammit
 
-    found = chardet.detect(data, include_encodings=_ENCODINGS, no_match_encoding="utf-8", max_bytes=len(data) + 1)
-    return data.decode(found["encoding"] or "utf-8", "replace")
+    # The statistical detectors take a coloured log in UTF-16 for Chinese, so they get no turn: Latin-1 reads anything.
+    encodings = [json.detect_encoding(data), "cp1252", "latin-1"]
+    return str(UnicodeDammit(data, user_encodings=encodings).unicode_markup) if data else ""
 
 
 def read_stream(stream: BinaryIO, name: str, limit: int) -> bytes:

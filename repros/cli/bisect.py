@@ -17,14 +17,13 @@ if TYPE_CHECKING:
     from repros.releases.bisect import Bisection
 
 
-def _again(job: Bisection, timeout: float | None) -> str:
+def _again(job: Bisection) -> str:
     """The command that repeats the bisection."""
     first, last = job.releases[0], job.releases[-1]
     flags = ["--package", first.package] if first.package != "torch" else []
     flags += ["--old", str(first.version), "--new", str(last.version), *job.environments.options.arguments()]
     flags += ["--torch", str(job.held.version)] if job.held else []
     flags += ["--repeat", str(job.repeat)] if job.repeat > 1 else []
-    flags += ["--timeout", f"{timeout:g}"] if timeout else []
     return f"repros bisect {shlex.join(flags)} {job.subject.arguments(job.environments.device.type)}"
 
 
@@ -103,7 +102,7 @@ def bisect(
         for warning in environments.warnings:
             say(out, f"Warning: {warning}", "yellow")
         conclusion = job.run()
-    conclusion.summary = paragraph(conclusion, subject.name, str(held) if held else None, _again(job, timeout))
+    conclusion.summary = paragraph(conclusion, subject.name, str(held) if held else None, _again(job))
     for warning in conclusion.warnings:
         say(out, f"Warning: {warning}", "yellow")
     say(out, f"\nResult: {conclusion.status}", "bold")

@@ -133,7 +133,8 @@ class Bisection:
     def _confirm(self, boundary: Boundary) -> None:
         """One chance failure makes a boundary out of nothing, so both sides must do the same again."""
         conclusion = self.conclusion
-        for index in (boundary.last_old, boundary.first_new):
+        # The side that ran last goes first, or a subject that fails every other time would pass for steady.
+        for index in [each for each in reversed(self._probes) if each in (boundary.last_old, boundary.first_new)]:
             self.on_start(self.releases[index], 0)
             probe = self._probes[index]
             if self._run(index).kind is None:

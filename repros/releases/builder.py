@@ -40,12 +40,18 @@ class Builder:
         shutil.rmtree(folder, ignore_errors=True)
         self.index.publish(folder, packages)
         pytorchs = [index for index in order if self.index.is_pytorchs(index)]
+        # PyTorch's index answers 403 for what it lacks. From any other, that is a refusal, and must stop uv.
+        order = [
+            replace(each, table={"ignore-error-codes": [403], **each.table}) if each in pytorchs else each
+            for each in order
+        ]
+        others = set(order) - {self.index.settings.default}
         return replace(
             self.uv,
             indexes=[Address(folder.as_uri()), *order] if folder.exists() else order,
             undated=[index for index in order if index in pytorchs or not self.index.has_dates(index)],
-            # For a CUDA library that only PyTorch's index has yet. A private package must never fall through.
-            falls_through=bool(pytorchs) and set(self.index.settings.first) <= set(pytorchs),
+            # To a version that only PyTorch's index or an extra of pip's has. Never from a private index.
+            falls_through=bool(others) and set(self.index.settings.first) <= set(pytorchs),
         )
 
     def build(self, recipe: Recipe, path: Path) -> dict[str, Any]:

@@ -56,7 +56,8 @@ class Cases(Subject):
         return max(filter(None, bounds), key=release, default=None)
 
     def arguments(self, device: str) -> str:
-        return catalog.arguments_for(self.trials[0], device)
+        timeout = f" --timeout {self.timeout:g}" if self.timeout != DEFAULT_TIMEOUT else ""
+        return catalog.arguments_for(self.trials[0], device) + timeout
 
     def _suite(self, environment: Environment, processes: str, rerun: str = "") -> Suite:
         device, python, variables = environment.device, environment.executable, environment.variables

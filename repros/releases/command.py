@@ -29,6 +29,7 @@ from repros.versions import OLDEST_TORCH
 
 DEFAULT_TIMEOUT = 1800.0
 UNTESTABLE_EXIT = 125
+_OF_THE_ENVIRONMENT = ("ImportError", "ModuleNotFoundError", "SyntaxError")
 
 
 def _runs_another_python(program: Path) -> bool:
@@ -57,7 +58,7 @@ class Command(Subject):
 
     @property
     def identity(self) -> object:
-        return Path.cwd(), self.words, self.arguments(""), self.timeout
+        return Path.cwd(), self.words, self.arguments("")
 
     @property
     def paths(self) -> set[Path]:
@@ -69,7 +70,8 @@ class Command(Subject):
 
     def arguments(self, device: str) -> str:
         match = ["--match", self.match.pattern] if self.match else []
-        return f"{shlex.join(['--device', device, *match])} -- {self.name}"
+        timeout = ["--timeout", f"{self.timeout:g}"] if self.timeout != DEFAULT_TIMEOUT else []
+        return f"{shlex.join([*timeout, '--device', device, *match])} -- {self.name}"
 
     def check(self) -> None:
         """Catch a mistyped script before gigabytes are installed for it."""
@@ -122,7 +124,7 @@ class Command(Subject):
         failed = Behaviour("fails", failure.detail, is_failure=True, timed_out=failure.kind == "time-out")
         if self.match is None:
             hint = f"{failure.detail} may be about the environment and not your subject: see --with and --match"
-            warning = hint if failure.may_be_the_environment else ""
+            warning = hint if failure.exception in _OF_THE_ENVIRONMENT else ""
             return replace(failed, kind=f"fails: {failure.kind}", warning=warning, last_words=failure.last_words)
         found = self.match.search(failure.output)
         if found is None:

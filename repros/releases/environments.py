@@ -51,7 +51,9 @@ def _requirement(text: str) -> Requirement:
     try:
         return Requirement(text)
     except InvalidRequirement:
-        raise WrongCall(f"--with {text!r} is not a requirement. Write one such as 'diffusers==0.36.0'.") from None
+        raise WrongCall(
+            f"--with {redacted(text)!r} is not a requirement. Write one such as 'diffusers==0.36.0'."
+        ) from None
 
 
 class Environments:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from repros.exits import ending
 from repros.releases.index_settings import redacted
@@ -16,11 +16,8 @@ _EXCEPTION = re.compile(r"^(?:\[\w+\]:)?[ E]*(?:\w+\.)*([A-Z]\w*(?:Error|Excepti
 _IN_PYTEST = re.compile(
     r"^E +(?:(?:\w+\.)*([A-Z]\w*(?:Error|Exception)|Exception|Failed)(?:: *(.*))?|(assert .*))$", re.M
 )
-_TESTS_FAILED = re.compile(
-    r"\b\d+ (failed|errors?)\b.* in [\d.]+s|^FAILED \(", re.M
-)  # pytest's summary, and unittest's
+_TESTS_FAILED = re.compile(r"^(=+ )?(\d+ \w+, )*[1-9]\d* (failed|errors?)(, \d+ \w+)* in [\d.]+s|^FAILED \(", re.M)
 _TRACEBACK = re.compile(r"^(.*)Traceback \(most recent call last\):\n(?:\1 .*\n)*\1(.*)\n?", re.M)
-_OF_THE_ENVIRONMENT = ("ImportError", "ModuleNotFoundError", "SyntaxError")
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,8 @@ class Record:
     name: str = ""
     message: str = ""
     text: str = ""
-    child: int | None = None  # the exit code of the child whose end this exception only passes on
+    child_code: int | None = None  # of the child whose end this exception only passes on
+    child_pid: int | None = None
 
 
 @dataclass(frozen=True)
@@ -39,17 +37,21 @@ class Failure:
     kind: str  # it holds no shapes or numbers, so it is the same wherever the same thing happens
     detail: str
     output: str  # less the tracebacks that are known to have been handled
-    cause: str = ""  # the whole text of what ended it
+    cause: str = ""  # the words of what ended it, and of the exceptions that this was raised from
     last_words: str = ""  # with no exception, all there is to tell failures apart, and too weak to decide
-    may_be_the_environment: bool = False
-
-    @property
-    def is_cut_short(self) -> bool:
-        return self.kind == "time-out" or self.kind.startswith("was killed")
+    exception: str = ""  # its class
 
 
 def first_words(text: str) -> str:
     return " ".join(re.findall(r"[A-Za-z]{2,}", text)[:3])
+
+
+def _shown(text: str) -> str:
+    return redacted(printable(text))
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]
 
 
 def _last_in(text: str, pattern: re.Pattern[str] = _EXCEPTION) -> Record | None:
@@ -60,62 +62,74 @@ def _last_in(text: str, pattern: re.Pattern[str] = _EXCEPTION) -> Record | None:
     return Record(0, name or "AssertionError", "".join(message), text="".join(message))
 
 
-def _root_cause(error: Record, records: Sequence[Record]) -> Record | int:
-    """Through a launcher's exception to that of the child, or to its exit code if it raised none."""
+def _root_cause(error: Record, records: Sequence[Record], output: str) -> Record | int:
+    """Through a launcher's exception to that of its child, or to the child's exit code if it raised none."""
     if error.name == "ProcessRaisedException":
-        return _last_in(error.message) or error
-    if error.child is None:
+        raised = _last_in(error.message) or error
+        return replace(raised, pid=error.pid, text=error.message)
+    if error.child_code is None:
         return error
+    earlier = records[: records.index(error)]
+    children = [each for each in earlier if error.child_pid in (None, each.pid)]
     # A rank often aborts after its exception, as its process group is torn down.
-    raised = [each for each in records if each.name and each is not error]
-    if not raised or error.child not in (1, -signal.SIGABRT):
-        return error.child
-    launchers = [each for each in raised if each.child is not None]
-    return _root_cause((launchers or raised)[0], [each for each in raised if each.child is None])
+    if error.child_code in (1, -signal.SIGABRT) and children and _was_printed(children[-1], output):
+        return _root_cause(children[-1], earlier, output)
+    return error.child_code
 
 
-def _ended_by(finished: Finished, code: int, output: str, records: Sequence[Record]) -> Record | int:
-    closing = output.strip().rpartition("\n")[2]
+def _was_printed(record: Record, output: str) -> bool:
+    """A Python whose failure its parent hid, as one that looks for an optional package, did not end that parent."""
+    return bool(record.name) and record.name in output and _shown(record.message).strip().partition("\n")[0] in output
+
+
+def _ended_by(pid: int, code: int, output: str, records: Sequence[Record]) -> Record | int:
+    closing = _last_line(output)
     if code == 1 and (missing := re.search(": (No module named .*)", closing)):  # from `python -m`
         return Record(0, "ModuleNotFoundError", missing[1])
-    if (
-        code > 0
-        and _TESTS_FAILED.search(output[-2000:])
-        and (error := _last_in(output, _IN_PYTEST) or _last_in(output))
-    ):
+    tests_failed = code in (1, 2) and _TESTS_FAILED.search(output[-2000:])  # by pytest's summary, or unittest's
+    if tests_failed and (error := _last_in(output, _IN_PYTEST) or _last_in(output)):
         return error
-    own = [each for each in records if each.pid == finished.pid]
-    if not own and code == 1:  # a shell script, which ends as its last Python did
-        own = [each for each in records if each.name]
-        if not records and (error := _last_in(closing)):  # a Python that we could not witness
-            return error
-    return _root_cause(own[-1], records) if own and own[-1].name else code
+    if own := [each for each in records if each.pid == pid]:
+        return _root_cause(own[-1], records, output) if own[-1].name else code
+    if code - 128 in signal.valid_signals():  # as a shell passes it on
+        return 128 - code
+    if code == 1 and records and _was_printed(records[-1], output):  # a shell ends as its last Python did
+        return _root_cause(records[-1], records, output)
+    if code == 1 and not records:  # a Python that we could not witness
+        return _last_in(closing) or code
+    return code
 
 
 def _less_handled(output: str, records: Sequence[Record]) -> str:
-    fatal = redacted(printable("\n".join(each.text for each in records)))
+    fatal = _shown("\n".join(each.text for each in records))
     return _TRACEBACK.sub(lambda found: found[0] if found[2].strip() in fatal else "", output)
 
 
+def _without_exception(code: int, is_childs: bool, output: str, records: Sequence[Record]) -> Failure:
+    # With code 1 a traceback may have ended a fork, whose end no witness records, or a `main` that returned 1.
+    kept = output if code == 1 else _less_handled(output, records)
+    if is_childs:  # the last words are the launcher's
+        return Failure(ending(code), f"a child process {ending(code)}", kept)
+    closing = one_line(_last_line(kept), 200)
+    kind, detail = ending(code), f"{ending(code)} after: {closing}" if closing else ending(code)
+    if code == 1 and (logged := _last_in(closing)):  # which tells two failures apart, if it does not prove the cause
+        kind += f" after {logged.name} {first_words(logged.message)}"
+    return Failure(kind, detail, kept, closing, first_words(closing))
+
+
 def failure_of(finished: Finished, records: Sequence[Record]) -> Failure:
-    output = redacted(printable(finished.output))
+    output = _shown(finished.output)
     if finished.code is None:
         return Failure("time-out", "timed out", _less_handled(output, records))
-    cause = _ended_by(finished, finished.code, output, records)
+    cause = _ended_by(finished.pid, finished.code, output, records)
     if isinstance(cause, int):
-        # With code 1, a traceback may have ended a fork or a thread, whose end no witness records.
-        kept = output if cause == 1 else _less_handled(output, records)
-        last_line = one_line(_less_handled(output, records).strip().rpartition("\n")[2], 200)
-        if cause != finished.code:  # the last words are the launcher's
-            return Failure(ending(cause), f"a child process {ending(cause)}", kept)
-        detail = f"{ending(cause)} after: {last_line}" if last_line else ending(cause)
-        return Failure(ending(cause), detail, kept, last_line, first_words(kept.strip().rpartition("\n")[2]))
-    message = redacted(cause.message).strip().partition("\n")[0]
-    detail = one_line(f"{cause.name}: {message}" if message else cause.name, 400)
+        return _without_exception(cause, cause != finished.code, output, records)
+    message = _shown(cause.message).strip().partition("\n")[0]
+    chain = [found[0] for found in _EXCEPTION.finditer(cause.text)]
     return Failure(
         f"{cause.name} {first_words(message)}".strip(),
-        detail,
-        _less_handled(output, records) if any(each.name for each in records) and cause.pid else output,
-        cause=f"{cause.name}: {cause.message}",
-        may_be_the_environment=cause.name in _OF_THE_ENVIRONMENT,
+        one_line(f"{cause.name}: {message}" if message else cause.name, 400),
+        _less_handled(output, records) if cause.pid else output,
+        cause="\n".join([*chain, f"{cause.name}: {cause.message}"]),
+        exception=cause.name,
     )

@@ -23,6 +23,7 @@ else:
     import tomli as tomllib
 
 Table = dict[str, Any]
+_SCHEMES = ("http://", "https://", "file://")
 
 
 def redacted(text: str) -> str:
@@ -112,7 +113,7 @@ def _defaults(uv_files: Sequence[Table]) -> Iterator[str | None]:
 def _address(text: str, tables: Sequence[Table]) -> Address:
     name, url = text.split("=", 1) if re.match(r"[\w.-]+=", text) else ("", text)  # uv's NAME=URL
     table = next((each for each in tables if each.get("url", "").rstrip("/") == url.rstrip("/")), {})
-    if not url.startswith(("http://", "https://", "file://")):
+    if not url.startswith(_SCHEMES):
         if not Path(url).is_dir():
             raise WrongCall(f"{redacted(url)!r} is not an index. Give an http(s) URL or a folder.")
         url = Path(url).resolve().as_uri()
@@ -126,6 +127,11 @@ def _address(text: str, tables: Sequence[Table]) -> Address:
     if not any(credentials):
         credentials = unquote(parts.username or ""), unquote(parts.password or "")
     return Address(redacted(url), credentials if any(credentials) else None, table)
+
+
+def _usable(extras: str) -> list[str]:
+    """pip passes over a folder that is not there."""
+    return [each for each in extras.split() if each.startswith(_SCHEMES) or os.path.isdir(each)]
 
 
 def read(given: Sequence[str] = ()) -> Settings:
@@ -146,7 +152,7 @@ def read(given: Sequence[str] = ()) -> Settings:
     standing = []
     if default is None:  # only then is pip.conf in force
         default = _in_pip_files("index-url") or PYPI_SIMPLE_ENDPOINT
-        standing = [each for each in _in_pip_files("extra-index-url").split() if "://" in each]
-    extras = os.environ.get("PIP_EXTRA_INDEX_URL", "").split()
+        standing = _usable(_in_pip_files("extra-index-url"))
+    extras = _usable(os.environ.get("PIP_EXTRA_INDEX_URL", ""))
     pooled = [*extras, default] if extras else [default, *standing]
     return Settings(addresses(first), addresses(pooled), _address(default, tables), others)

@@ -86,18 +86,20 @@ def _kill_marked(mark: str) -> None:
 
 
 @contextlib.contextmanager
-def _watchdog(mark: str) -> Iterator[None]:
-    """A shell that waits on a pipe from us, and runs `main` if the pipe closes because we were killed."""
+def _watchdog(mark: str) -> Iterator[Callable[[int], object]]:
+    """A shell that runs `main` if its pipe closes because we were killed. Yields the way to tell it a pid."""
     rescue = [*interpreters.command(sys.executable, __name__), mark]
     with subprocess.Popen(
-        ["/bin/sh", "-c", 'read -r _ || exec "$@"', "watchdog", *rescue],
+        ["/bin/sh", "-c", 'read -r pid; read -r _ || exec "$@" $pid', "watchdog", *rescue],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
     ) as shell:
         try:
-            yield
+            pipe = shell.stdin
+            assert pipe is not None
+            yield lambda pid: os.write(pipe.fileno(), f"{pid}\n".encode())
         finally:
             _kill_marked(mark)
             shell.kill()
@@ -114,7 +116,7 @@ def run(
 ) -> Finished:
     """`copy` gets all of the output as it comes. Setting `stop` ends the program at once."""
     mark = uuid.uuid4().hex
-    with _watchdog(mark):
+    with _watchdog(mark) as tell_watchdog:
         process = psutil.Popen(
             arguments,
             env={**variables, _MARK: mark},
@@ -127,6 +129,7 @@ def run(
         with process.stdout as pipe:
             output = _Output(pipe.fileno(), copy)
             try:
+                tell_watchdog(process.pid)
                 code = _wait(process, output, timeout, stop)
             finally:
                 _kill_family(process)
@@ -138,4 +141,8 @@ def run(
 
 
 def main() -> None:
-    _kill_marked(sys.argv[1])
+    mark, *pids = sys.argv[1:]
+    for pid in pids:  # it may have dropped its variables, and the mark with them
+        with contextlib.suppress(psutil.Error):
+            _kill_family(psutil.Process(int(pid)))
+    _kill_marked(mark)

@@ -56,9 +56,10 @@ class Uv:
         if self.falls_through:
             yield from _toml({"index-strategy": "unsafe-first-match"})
         for position, index in enumerate(self.indexes):
-            table = {key: index.table[key] for key in ("authenticate", "format") if key in index.table}
+            table = {
+                key: index.table[key] for key in ("authenticate", "format", "ignore-error-codes") if key in index.table
+            }
             table |= {"name": f"repros{position}", "url": index.url, "default": index == self.indexes[-1]}
-            table |= {"ignore-error-codes": [403, *index.table.get("ignore-error-codes", ())]}
             if index in self.undated:
                 table["exclude-newer"] = False
             yield "[[index]]\n"

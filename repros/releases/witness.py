@@ -9,15 +9,25 @@ import atexit
 import os
 import sys
 
+TYPE_CHECKING = False  # importing typing would slow every start
+if TYPE_CHECKING:
+    from typing import Any
+
 RECORDS, STARTUP = "REPROS_ENDINGS", "REPROS_STARTUP"  # a file to append to, and code to run first
 
 
-def _child_code(error: BaseException) -> object:
-    """If this is how torchrun, `mp.spawn` or `subprocess` tells of a child's end, that child's exit code."""
-    if failures := getattr(error, "failures", None) if type(error).__name__ == "ChildFailedError" else None:
-        return min(failures.values(), key=lambda failure: failure.timestamp).exitcode
-    names = {"CalledProcessError": "returncode", "ProcessExitedException": "exit_code"}
-    return getattr(error, names.get(type(error).__name__, ""), None)
+def _child(error: BaseException) -> dict[str, object]:
+    """If this is how torchrun, `mp.spawn` or `subprocess` tells of a child's end, what it says of that child."""
+    launcher: Any = error
+    match type(error).__name__:
+        case "ChildFailedError":
+            first = launcher.get_first_failure()[1]
+            return {"child_code": first.exitcode, "child_pid": first.pid}
+        case "ProcessExitedException":
+            return {"child_code": launcher.exit_code, "child_pid": launcher.error_pid}
+        case "CalledProcessError":
+            return {"child_code": launcher.returncode}
+    return {}
 
 
 def _describe(error: BaseException | None) -> dict[str, object]:
@@ -26,11 +36,12 @@ def _describe(error: BaseException | None) -> dict[str, object]:
     import traceback
 
     text = "".join(traceback.format_exception(error))[-20_000:]
-    return {"name": type(error).__name__, "message": str(error)[:20_000], "text": text, "child": _child_code(error)}
+    return {"name": type(error).__name__, "message": str(error)[:20_000], "text": text, **_child(error)}
 
 
 def start() -> None:
-    if RECORDS not in os.environ:
+    is_helper = "multiprocessing.resource_tracker" in sys.orig_argv[-1]  # it outlives the program that it serves
+    if RECORDS not in os.environ or is_helper or hasattr(sys.exit, "__code__"):  # a venv reads its .pth files twice
         return
     path, real_exit = os.environ[RECORDS], sys.exit
     handled: dict[str, object] = {}

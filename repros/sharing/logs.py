@@ -12,14 +12,14 @@ from dataclasses import dataclass
 
 from repros.text import printable
 
-_OPENING = re.compile(r"\b\w*(?:Error|Exception|Warning):")
+_OPENING = re.compile(r"\b\w+(?:Error|Exception|Warning):")  # a class, and not a log level such as "Warning:"
 _TOKEN = re.compile(r"\w+|\S")
 _CLOCK = re.compile(r"\d+:\d\d:\d\d(?:[.,]\d+)?|\d+\.\d{3,}")
 _DECORATION = re.compile(r"\\[nr]|[^!-~]")  # PyTorch's messages are ASCII, and a box round them is not
 _PREFIX_CHARACTERS = 300
 _MESSAGE_LINES = 150  # enough for eight ranks that wrap the same message at once
 _MESSAGE_CHARACTERS = 2000
-_MOST_MESSAGES = 50
+_MOST_MESSAGES, _MOST_REPEATS = 50, 3
 
 
 @dataclass(frozen=True)
@@ -81,15 +81,16 @@ def read(log: str) -> tuple[Message, list[Message]]:
     whole = Message(tuple(dict.fromkeys([squeezed("".join(lines)), squeezed("".join(bare))])))
 
     messages: list[Message] = []
-    repeats: Counter[str] = Counter()
+    taken: Counter[str] = Counter()
     for number in reversed(range(len(lines))):
         line = lines[number]
-        if opening := _OPENING.search(line):
-            lead, first = line[: opening.start()], line[opening.start() :]
-            repeats[first] += 1
-            if repeats[first] <= 3:  # a warning on every step must not crowd out the rest
-                following = lines[number + 1 : number + _MESSAGE_LINES]
-                messages.append(Message(tuple(dict.fromkeys(_readings(lead, first, following)))))
-        if len(messages) == _MOST_MESSAGES:
-            break
+        opening = _OPENING.search(line)
+        if opening is None:
+            continue
+        lead, first = line[: opening.start()], line[opening.start() :]
+        kind = "warning" if opening[0].endswith("Warning:") else "error"
+        if taken[first] < _MOST_REPEATS and taken[kind] < _MOST_MESSAGES:  # so that no flood crowds out the rest
+            taken.update([first, kind])
+            following = lines[number + 1 : number + _MESSAGE_LINES]
+            messages.append(Message(tuple(dict.fromkeys(_readings(lead, first, following)))))
     return whole, messages[::-1]

@@ -31,19 +31,17 @@ def wheel(name, version, source, requires, tag):
 
 
 class LocalIndex:
-    """With `html`, it answers as PyTorch's indexes do: HTML with `data-upload-time`, and 403 for what it lacks."""
+    """PyTorch's indexes answer in HTML with `data-upload-time`, and with 403 for what is `missing`."""
 
-    def __init__(self, html=False, path="simple", password=None):
+    def __init__(self, html=False, missing=404, path="simple", password=None):
         self.pages, self.files, self.html = defaultdict(list), {}, html
         self.hiccups = 0  # how many of the next requests get a 503
-        self.requests = []
         index = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
-                index.requests.append(name := unquote(self.path.strip("/").rpartition("/")[2]))
-                body, kind = index.answer(name)
-                status = 200 if body else 403 if html else 404
+                body, kind = index.answer(unquote(self.path.strip("/").rpartition("/")[2]))
+                status = 200 if body else missing
                 if (
                     password
                     and self.headers["Authorization"] != "Basic " + b64encode(f"me:{password}".encode()).decode()

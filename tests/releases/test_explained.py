@@ -50,6 +50,14 @@ def test_a_matrix_has_the_findings_and_no_unearned_all_clear(publish, repros, sh
     assert [finding["silent"] for result in results for finding in result["findings"]] == [True] * (shift == "silent")
 
 
+def test_a_run_that_dies_of_something_else_may_have_more_faults(publish, repros, cli):
+    publish("silent")
+    cli.write("train.py", SCRIPT + "layers.absent()")
+    done = repros("matrix", "--torch", "latest", "--with", "layers", "--explain", "--", "python", "train.py")
+    assert done.returncode == 3
+    assert "no fault that accounts for that" in done.stdout
+
+
 @pytest.mark.parametrize(
     ("version", "cause"), [("2.0.0", "explain needs torch 2.1"), ("2.1.0", "never imported torch")]
 )

@@ -17,9 +17,10 @@ SCRIPTS = {
     "uncaught": (HANDLED + FAIL, REAL),
     "noise at exit": ("import atexit; atexit.register(print, 'ValueError: goodbye')\n" + FAIL, REAL),
     "its handler exits": (f"import sys\ntry: {FAIL}\nexcept Exception: print('Try again'); sys.exit(1)", REAL),
-    "handled, then exit 1": (HANDLED + "import sys; sys.exit(1)", "exited with code 1"),
+    "handled, then exit 1": (HANDLED + "print('no data'); raise SystemExit(1)", "exited with code 1 after: no data"),
     "handled, then exit 4": (HANDLED + "print('bad loss'); raise SystemExit(4)", "exited with code 4 after: bad loss"),
     "a child's exception": (CHILD.format(FAIL, True), REAL),
+    "a second child's": (CHILD.format("import absent", False) + CHILD.format(FAIL, True), REAL),
     "a child's crash": (CHILD.format(HANDLED + SEGFAULT, True), "a child process was killed by SIGSEGV"),
     "a child that may fail": (CHILD.format(FAIL, False) + "sys.exit('no data')", "exited with code 1 after: no data"),
 }
@@ -37,6 +38,10 @@ def test_a_traceback_counts_only_if_it_ended_the_program(detail):
         name: wanted for name, (_, wanted) in SCRIPTS.items()
     }
     assert detail("sh", "-c", f"python -c {shlex.quote(HANDLED + FAIL)} || exit 1") == REAL
+    tolerated = "python -c 'import absent'; python -c 'raise SystemExit(\"no data\")'; exit $?"
+    assert detail("sh", "-c", tolerated) == "exited with code 1 after: no data"
+    crash = shlex.quote(f"{HANDLED}print('0 errors in 1.2s')\n{SEGFAULT}")
+    assert detail("sh", "-c", f"python -c {crash}; exit $?") == "a child process was killed by SIGSEGV"
 
 
 def test_a_test_runner_fails_with_its_tests_exception(detail, cli):

@@ -39,8 +39,18 @@ def test_a_subject_that_trips_over_its_own_leftovers_is_no_boundary(history, rep
     assert repros("bisect", *TRAIN).json["unconfirmed"] == ["2.0.0"]
 
 
+def test_a_subject_that_fails_every_other_time_is_no_boundary(history, repros):
+    history(*["import os\nif os.path.exists('lock'): os.rmdir('lock'); raise SystemExit(2)\nos.mkdir('lock')"] * 2)
+    assert "is flaky" in repros("bisect", *TRAIN).json["summary"]
+
+
+def test_exceptions_that_main_turns_into_exit_code_1_are_told_apart(history, repros):
+    history(PASS, HANDLED + "raise SystemExit(1)", HANDLED.replace("Runtime", "Value") + "raise SystemExit(1)")
+    assert repros("bisect", *TRAIN).json["untested_between"] == ["2.1.0"]
+
+
 def test_a_side_that_cannot_be_run_again_is_not_confirmed_and_not_called_flaky(history, repros):
-    history(on_run(3, "raise SystemExit(125)"), on_run(0, PASS) + f"\n{FAIL}")
+    history(on_run(4, "raise SystemExit(125)"), on_run(0, PASS) + f"\n{FAIL}")
     done = repros("bisect", *TRAIN)
     assert (done.returncode, done.json["first_new"]) == (3, None)
     assert "could not be run again" in done.stdout
@@ -60,6 +70,7 @@ def test_a_log_that_cannot_be_written_is_not_the_subjects_failure(history, repro
     ("body", "cause", "match"),
     [
         ("open('/dev/full', 'wb', 0).write(b'x')", "a disk is full", "No space"),
+        ("raise RuntimeError('cannot save') from OSError(28, 'No space left on device')", "a disk is full", "No space"),
         ("raise RuntimeError('CUDA out of memory. Tried to allocate')", "the GPU ran out of memory", "out of memory"),
     ],
 )

@@ -22,7 +22,7 @@ def installed(version, needs=(), **options):
 
 
 def test_dates_are_read_from_html(numpys, another_index):
-    pytorch = another_index(html=True, path="whl/cpu")
+    pytorch = another_index(html=True, missing=403, path="whl/cpu")
     pytorch.add("torch", "2.0.1+cpu", date="2023-05-08")
     pytorch.add("numpy", "2.0", date=None)
     assert installed("2.0.1", indexes=[pytorch.url]) == ({"torch": "2.0.1+cpu", "numpy": "1.0"}, "")
@@ -66,7 +66,7 @@ def nightly(index, another_index):
     for hub, diffusers in (("0.30", "0.36.0"), ("1.0", "0.40.0")):
         index.add("huggingface-hub", hub)
         index.add("diffusers", diffusers, requires=[f"huggingface-hub>={hub}"])
-    pytorch = another_index(html=True)
+    pytorch = another_index(html=True, missing=403)
     pytorch.add("huggingface-hub", "0.30", date=None)
     pytorch.add("pytorch-triton", "3.5.0+git1")
     pytorch.add("nvidia-nccl", "2.0", date=None)
@@ -119,13 +119,23 @@ def test_a_private_index_still_comes_first_and_a_library_held_back_is_told(night
     assert "diffusers 0.36.0 was installed, not 0.40.0" in warning
 
 
+def test_a_private_index_that_refuses_is_not_passed_over(index, another_index, repros):
+    for name in ("torch", "corp"):
+        index.add(name, "2.0.0")
+    done = repros(
+        "matrix", "--torch", "latest", "--index", another_index(missing=403).url, "--with", "corp", "--", "true"
+    )
+    assert (done.returncode, done.json["runs"][0]["results"]) == (3, [])
+
+
 def test_pips_extra_index_adds_its_releases_and_hides_none(index, another_index, repros, monkeypatch):
     extra, gone = another_index(), another_index()
     gone.stop()
     index.add("torch", "2.0.0")
-    extra.add("torch", "2.1.0", requires=["mine"])
-    extra.add("mine", "1.0")
-    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", f"{extra.url} {gone.url}")
+    extra.add("torch", "2.1.0", requires=["mine>=2"])
+    index.add("mine", "1.0")
+    extra.add("mine", "2.0")
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", f"{extra.url} {gone.url} /absent")
     done = repros("matrix", "--torch", "minors", "--", "true")
     assert (done.returncode, [run["label"] for run in done.json["runs"]]) == (0, ["2.0.0", "2.1.0"])
     assert "Going on without an extra index" in done.stdout
@@ -150,7 +160,7 @@ def test_the_users_own_uv_settings_do_not_leak_in(index, numpys, cli, monkeypatc
 
 @pytest.mark.parametrize("how", ["uv.toml", "UV_INDEX", "in the URL"])
 def test_credentials_reach_the_index_and_nothing_that_is_kept(index, another_index, repros, cli, monkeypatch, how):
-    private = another_index(html=True, path="whl/cpu", password="s3cret")
+    private = another_index(html=True, missing=403, path="whl/cpu", password="s3cret")
     private.add("torch", "2.0.0+cpu")
     flags = ["--index", private.url.replace("://", "://me:s3cret@")] if how == "in the URL" else []
     if how == "uv.toml":

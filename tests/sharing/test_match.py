@@ -42,6 +42,7 @@ def wrapped(prefix="", suffix=""):
         wrapped("│ ", " │").encode() + b"\xff",
         (LOG + "█").encode()[:-1],
         LOG.encode("utf-16")[:-1],
+        wrapped("\x1b[32m2026-01-02 03:04:05\x1b[0m 10%|███▏ | ").encode("utf-16-le"),
     ],
     ids=lambda log: f"{len(log)} bytes",
 )
@@ -54,6 +55,7 @@ PREFIXES = [
     "[2026-01-02T03:04:{n:02}.{n}23Z] ",
     "\x1b[36m(Worker pid=12{rank}, ip=10.0.0.7)\x1b[0m ",
     "Jan  2 03:04:{n:02} node-a python[41{rank}]: [rank{rank}]: ",
+    "Warning: ",
     "{n:>4} ~ never seen before ~ ",
 ]
 
@@ -94,6 +96,11 @@ BUFFER = f"RuntimeError: {IN_PLACE}: [torch.FloatTensor [64]] is at version 3; e
 )
 def test_the_error_that_ended_the_run_comes_first(log, case):
     assert best(log) == case
+
+
+def test_later_warnings_do_not_crowd_out_a_wrapped_error():
+    noise = "".join(f"UserWarning: number {n}\n" for n in range(200))
+    assert best(wrapped("a | ") + noise) == "uniformer-dpe"
 
 
 def test_an_old_warning_is_still_listed_and_said_to_be_old():
