@@ -86,7 +86,8 @@ def test_pips_standing_extras_count_where_its_file_is_in_force(unconfigured, cli
 
 
 def test_the_strongest_setting_names_the_index(unconfigured, cli, monkeypatch):
-    (cli.folder / "pip.conf").write_text("[global]\r\nindex-url = https://pip.example\r\n", encoding="utf-16")
+    settings = "[global]\r\nindex-url = https://pip.example\r\nextra-index-url = /absent\r\n"  # and not the host's
+    (cli.folder / "pip.conf").write_text(settings, encoding="utf-16")
     assert index_urls() == ("https://pip.example",)
     cli.write("uv.toml", 'index = [{url = "https://extra.example"}, {url = "https://uv.example", default = true}]')
     assert index_urls() == ("https://extra.example", "https://uv.example")
