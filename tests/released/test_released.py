@@ -32,8 +32,8 @@ def test_a_result_file_opens_whole(tmp_path):
     result_file.save(tmp_path / "again.json", batches)
     (stored,), (written,) = (json.loads(path.read_text())["runs"] for path in (H200, tmp_path / "again.json"))
     for old, new in zip(stored.pop("results"), written.pop("results"), strict=True):
-        assert new == {**old, "processes": "fresh", "leak": "", "unanswered": False}
-    assert written == stored
+        assert new == {**old, "processes": "fresh", "leak": "", "unanswered": False, "reused": ""}
+    assert written == {**stored, "warnings": []}
 
 
 def test_every_failure_that_the_h200_raised_fits_todays_signature():
