@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from repros import interpreters
+from repros.errors import WrongCall
 from repros.explainer import spool
 from repros.explainer.findings import Explanation
 
@@ -62,7 +63,8 @@ def _watch(folder: str, roots: list[str]) -> None:
 
     sites.user_roots += roots
     write = spool.writer(Path(folder))
-    write(Explanation())  # to show that something was watched
+    with contextlib.suppress(WrongCall):  # a full folder must not fail the script's `import torch`
+        write(Explanation())  # to show that something was watched
     _for_good.enter_context(watching(Explanation(write)))
 
 
