@@ -16,3 +16,8 @@ def printable(text: str) -> str:
 def one_line(text: str, limit: int = 10_000) -> str:
     line = " ".join(printable(text).split())
     return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def redacted(text: str) -> str:
+    """`text` without the credentials of any URL in it."""
+    return re.sub(r"(?<=://)[^/\s]+@", "", text)

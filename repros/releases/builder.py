@@ -12,9 +12,10 @@ from typing import Any
 from repros.releases import companions, pythons, witness
 from repros.releases.cache import GB, Cache, Entry, digest
 from repros.releases.index import Index
-from repros.releases.index_settings import Address, redacted
+from repros.releases.index_settings import Address
 from repros.releases.recipe import Recipe, resolve
 from repros.releases.uv import Untestable, Uv
+from repros.text import redacted
 
 WITNESS = Path(witness.__file__).read_bytes()
 

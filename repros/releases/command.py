@@ -21,10 +21,9 @@ from repros.messages import machine_trouble
 from repros.releases import processes, witness
 from repros.releases.environment import Environment
 from repros.releases.failure import Failure, Record, failure_of
-from repros.releases.index_settings import redacted
 from repros.releases.subject import Behaviour, Subject
 from repros.results import Batch, Result
-from repros.text import one_line
+from repros.text import one_line, redacted
 from repros.versions import OLDEST_TORCH
 
 DEFAULT_TIMEOUT = 1800.0
@@ -148,7 +147,13 @@ class Command(Subject):
             outcome, detail = "reproduced" if seen.is_failure or seen.findings else "clean", seen.detail
             batch.warnings += [seen.warning] if seen.warning else []
         yield Result(
-            *(self.name, "reported", "failure", PLAIN, outcome, "clean", detail),
+            self.name,
+            "reported",
+            "failure",
+            PLAIN,
+            outcome,
+            "clean",
+            detail,
             seconds=round(time.perf_counter() - start, 3),
             traceback=redacted(files.tail(log, 2000)),
             rerun=f"{rerun} {self.arguments(environment.device)}",

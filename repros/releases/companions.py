@@ -24,10 +24,9 @@ def _until(releases: Iterable[Release], date: datetime | None) -> list[Release]:
 
 def _oldest_torchvision(index: Index, torch: Release) -> str:
     """Those before 0.3 name no torch, so a resolver settles for them when the right one is missing."""
-    day = torch.version.dev or 0
-    nightlies = (
-        [each for each in index.releases("torchvision") if each.version.dev and each.version.dev <= day] if day else []
-    )
+    nightlies = []
+    if day := torch.version.dev:
+        nightlies = [each for each in index.releases("torchvision") if each.version.dev and each.version.dev <= day]
     return f"{nightlies[-1].version.base_version}.dev0" if nightlies else "0.3"
 
 

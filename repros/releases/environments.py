@@ -20,11 +20,11 @@ from repros.releases.builder import WITNESS, Builder
 from repros.releases.cache import Cache, Entry, digest, our_trouble
 from repros.releases.environment import Environment
 from repros.releases.index import Index
-from repros.releases.index_settings import redacted
 from repros.releases.inspection import look_inside
 from repros.releases.recipe import Recipe
 from repros.releases.release import Release
 from repros.releases.uv import Untestable
+from repros.text import redacted
 from repros.versions import OLDEST_TORCH
 
 

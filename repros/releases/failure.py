@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from repros.exits import ending
-from repros.releases.index_settings import redacted
 from repros.releases.processes import Finished
-from repros.text import one_line, printable
+from repros.text import one_line, printable, redacted
 
 _EXCEPTION = re.compile(r"^(?:\[\w+\]:)?[ E]*(?:\w+\.)*([A-Z]\w*(?:Error|Exception)|Exception)(?:: *(.*))?$", re.M)
 _IN_PYTEST = re.compile(
@@ -30,6 +29,10 @@ class Record:
     text: str = ""
     child_code: int | None = None  # of the child whose end this exception only passes on
     child_pid: int | None = None
+
+    @property
+    def first_line(self) -> str:
+        return _shown(self.message).strip().partition("\n")[0]
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ def _root_cause(error: Record, records: Sequence[Record], output: str) -> Record
 
 def _was_printed(record: Record, output: str) -> bool:
     """A Python whose failure its parent hid, as one that looks for an optional package, did not end that parent."""
-    return bool(record.name) and record.name in output and _shown(record.message).strip().partition("\n")[0] in output
+    return bool(record.name) and record.name in output and record.first_line in output
 
 
 def _ended_by(pid: int, code: int, output: str, records: Sequence[Record]) -> Record | int:
@@ -124,7 +127,7 @@ def failure_of(finished: Finished, records: Sequence[Record]) -> Failure:
     cause = _ended_by(finished.pid, finished.code, output, records)
     if isinstance(cause, int):
         return _without_exception(cause, cause != finished.code, output, records)
-    message = _shown(cause.message).strip().partition("\n")[0]
+    message = cause.first_line
     chain = [found[0] for found in _EXCEPTION.finditer(cause.text)]
     return Failure(
         f"{cause.name} {first_words(message)}".strip(),

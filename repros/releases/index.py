@@ -17,8 +17,9 @@ from pypi_simple import UnsupportedContentTypeError, UnsupportedRepoVersionError
 
 from repros.errors import NoAnswer
 from repros.releases import pages
-from repros.releases.index_settings import Address, Settings, redacted
+from repros.releases.index_settings import Address, Settings
 from repros.releases.release import Release, public_version
+from repros.text import redacted
 
 # What torch needs from its own index, under the names that its builds have used.
 _TRITONS = [f"{prefix}triton{suffix}" for prefix in ("", "pytorch-") for suffix in ("", "-rocm", "-xpu")]
@@ -32,6 +33,7 @@ class Index:
         self.settings = settings
         self.unreadable: dict[Address, str] = {}  # extras of pip's, which pip too would go on without
         self._pages: dict[tuple[Address, str], list[Release]] = {}
+        self._settled: dict[str, list[Release]] = {}
 
     @property
     def _all(self) -> list[Address]:
@@ -84,18 +86,25 @@ class Index:
         pooled = {release.version: release for index in suppliers for release in self.on(index, package)}
         return [pooled[version] for version in sorted(pooled)] or self._first_with(package, self._all)
 
-    def _dated(self, release: Release) -> Release:
+    def _dated(self, package: str, releases: Sequence[Release]) -> list[Release]:
         """A mirror often drops the dates, which the default index still has."""
-        if release.date is None:
-            with contextlib.suppress(NoAnswer):  # which need not be reachable for any other reason
-                for same in self.on(self.settings.default, release.package):
-                    if same.version == release.version and same.date:
-                        return replace(release, files=[replace(f, upload_time=same.date) for f in release.files])
-        return release
+        dates = {}
+        if not all(release.date for release in releases):
+            with contextlib.suppress(NoAnswer):  # it need not be reachable for any other reason
+                dates = {each.version: each.date for each in self.on(self.settings.default, package) if each.date}
+        return [
+            replace(release, files=[replace(file, upload_time=dates[release.version]) for file in release.files])
+            if release.date is None and release.version in dates
+            else release
+            for release in releases
+        ]
 
     def releases(self, package: str) -> list[Release]:
         """Oldest first, with yanked releases and pre-releases."""
-        return [self._dated(release) for release in self._listed(canonicalize_name(package))]
+        name = canonicalize_name(package)
+        if name not in self._settled:
+            self._settled[name] = self._dated(name, self._listed(name))
+        return self._settled[name]
 
     def has_dates(self, index: Address) -> bool:
         """As far as its pages that were read show."""

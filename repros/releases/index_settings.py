@@ -16,6 +16,7 @@ from pypi_simple import PYPI_SIMPLE_ENDPOINT
 
 from repros import files
 from repros.errors import WrongCall
+from repros.text import redacted
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -24,11 +25,6 @@ else:
 
 Table = dict[str, Any]
 _SCHEMES = ("http://", "https://", "file://")
-
-
-def redacted(text: str) -> str:
-    """`text` without the credentials of any URL in it."""
-    return re.sub(r"(?<=://)[^/\s]+@", "", text)
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ import repros
 from repros.errors import NoAnswer
 from repros.releases.cache import digest, our_trouble
 from repros.releases.environments import Environments
-from repros.releases.index_settings import redacted
 from repros.releases.inputs import Inputs
 from repros.releases.progress import Progress
 from repros.releases.release import Release
 from repros.releases.subject import Subject
 from repros.results import Batch
+from repros.text import redacted
 
 UNFINISHED = "the run stopped before it finished this release. Run the same command again to resume."
 

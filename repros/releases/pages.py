@@ -18,7 +18,8 @@ from requests.adapters import HTTPAdapter
 from urllib3.util import Retry
 
 from repros import files
-from repros.releases.index_settings import Address, redacted
+from repros.releases.index_settings import Address
+from repros.text import redacted
 
 PAGE_LIMIT = 128 * files.MIB
 _TIMEOUT_SECONDS = 30

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,19 +63,15 @@ def _wait(process: psutil.Popen, output: _Output, timeout: float, stop: threadin
     return None
 
 
-def _kill(processes: Iterable[psutil.Process]) -> None:
-    for each in processes:
-        with contextlib.suppress(psutil.Error):
-            each.kill()
-
-
 def _kill_family(process: psutil.Process) -> None:
     descendants = []
     with contextlib.suppress(psutil.Error):
         descendants = process.children(recursive=True)
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
-    _kill([process, *descendants])
+    for each in (process, *descendants):
+        with contextlib.suppress(psutil.Error):
+            each.kill()
 
 
 def _kill_marked(mark: str) -> None:

@@ -18,7 +18,8 @@ from uv import find_uv_bin
 from repros.errors import NoAnswer
 from repros.exits import ending
 from repros.releases import processes
-from repros.releases.index_settings import Address, redacted
+from repros.releases.index_settings import Address
+from repros.text import redacted
 
 # Of uv's settings only these pass, which say how to reach the network and where to get a Python.
 _KEPT_SETTINGS = re.compile(
