@@ -1,7 +1,8 @@
-"""What `explain` costs a training step, on the CPU. Run: python benchmarks/explain.py"""
+"""What `explain` costs a training step. Run: python benchmarks/explain.py [--device cuda]"""
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import gc
 import statistics
@@ -11,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import psutil
+import shared_storage
 import torch
 import torchvision
 from measure import Table, seconds
@@ -27,76 +29,127 @@ WATCHERS: dict[str, Callable[[], contextlib.AbstractContextManager[Any]]] = {
 }
 
 
-def training(model: nn.Module, batch: Tensor) -> Step:
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+def training(
+    model: nn.Module, loss: Callable[[], Tensor], device: torch.device, half: torch.dtype | None = None
+) -> Step:
+    trained = [each for each in model.to(device).parameters() if each.requires_grad]
+    optimizer = torch.optim.AdamW(trained, fused=True) if half else torch.optim.SGD(trained, lr=1e-3, momentum=0.9)
 
     def step() -> None:
         optimizer.zero_grad()
-        model(batch).square().mean().backward()
+        with torch.autocast(device.type, half) if half else contextlib.nullcontext():
+            value = loss()
+        value.backward()
         optimizer.step()
 
     return step
 
 
-def resnet() -> Step:
-    return training(torchvision.models.resnet18(), torch.randn(8, 3, 64, 64))
+def on_a_batch(model: nn.Module, shape: tuple[int, ...], device: torch.device, half: torch.dtype | None = None) -> Step:
+    batch = torch.randn(shape, device=device)
+    return training(model, lambda: model(batch).square().mean(), device, half)
 
 
-def transformer(layers: int = 6) -> Step:
-    layer = nn.TransformerEncoderLayer(128, nhead=4, dim_feedforward=256, batch_first=True)
-    return training(nn.TransformerEncoder(layer, layers), torch.randn(4, 32, 128))
+def transformer(device: torch.device, width: int = 128, tokens: int = 32, layers: int = 6) -> Step:
+    layer = nn.TransformerEncoderLayer(width, nhead=4, dim_feedforward=2 * width, batch_first=True)
+    return on_a_batch(nn.TransformerEncoder(layer, layers), (4, tokens, width), device)
 
 
-def step_time(table: Table, name: str, step: Step, aim: float) -> None:
+def gpt2(device: torch.device, tiny: bool) -> Step:
+    """With non-reentrant checkpoints. The tiny one has LoRA."""
+    import peft
+    import transformers
+
+    sizes = {"n_layer": 4, "n_embd": 32, "n_head": 4, "vocab_size": 128, "bos_token_id": 0, "eos_token_id": 0}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False, **sizes if tiny else {}))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    if tiny:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["c_attn"], fan_in_fan_out=True))
+    tokens = torch.randint(128, (2, 16) if tiny else (8, 1024), device=device)
+    return training(model.train(), lambda: model(tokens, labels=tokens).loss, device, None if tiny else torch.bfloat16)
+
+
+def step_time(table: Table, name: str, step: Step, aim: float, device: torch.device) -> None:
+    def finished() -> None:
+        step()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
     times: dict[str, list[float]] = {watcher: [] for watcher in WATCHERS}
-    for _ in range(15):  # taking turns, so that a busy moment costs them all alike
+    for _ in range(25):  # taking turns, so that a busy moment costs them all alike
         for watcher, watch in WATCHERS.items():
             with watch():
-                step()
-                times[watcher] += [seconds(step) for _ in range(5)]
+                finished()
+                times[watcher] += [seconds(finished) for _ in range(5)]
     plain, explain, anomaly = map(statistics.median, times.values())
     baseline = f"plain {plain * 1000:.0f} ms; anomaly mode {anomaly / plain:.2f}x"
     met = explain < anomaly and explain / plain <= aim
     table.row(f"A step of {name}", f"{explain / plain:.2f}x", baseline, f"below anomaly mode, and {aim}x", met)
 
 
-def growth(watcher: str) -> float:
-    """Megabytes that the process gains over 1,000 steps, after 100 to settle."""
-    step, sizes = transformer(layers=2), []
+def megabytes(device: torch.device) -> float:
+    """On the CPU the allocator maps large blocks singly, so for those the resident size is exact."""
+    gc.collect()
+    on_card = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+    return float(psutil.Process().memory_info().rss + on_card) / 1e6
+
+
+def growth(watcher: str, device: torch.device) -> float:
+    """Megabytes gained over 1,000 steps, after 100 to settle."""
+    step, sizes = transformer(device, layers=2), []
     with WATCHERS[watcher]():
         for steps in (100, 1000):
             for _ in range(steps):
                 step()
-            gc.collect()
-            sizes.append(psutil.Process().memory_info().rss / 1e6)
-    return float(sizes[1] - sizes[0])
+            sizes.append(megabytes(device))
+    return sizes[1] - sizes[0]
 
 
-def held_for_backward(watcher: str, reentrant: bool | None) -> float:
-    """Megabytes that a forward leaves allocated. The allocator maps blocks this large singly, so RSS is exact."""
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(16)))
-    batch = torch.randn(160_000, 64, requires_grad=True)
+def held_for_backward(watcher: str, reentrant: bool | None, device: torch.device) -> float:
+    """Megabytes that a forward leaves allocated."""
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(16))).to(device)
+    batch = torch.randn(160_000, 64, requires_grad=True, device=device)
     with WATCHERS[watcher]():
-        before = psutil.Process().memory_info().rss
+        before = megabytes(device)
         output = model(batch) if reentrant is None else checkpoint_sequential(model, 4, batch, use_reentrant=reentrant)
-        held = psutil.Process().memory_info().rss - before
+        held = megabytes(device) - before
         output.sum().backward()
-    return float(held / 1e6)
+    return held
 
 
-def main(table: Table) -> None:
-    step_time(table, "ResNet-18", resnet(), 1.1)
-    step_time(table, "a small transformer", transformer(), 2)
-    plain, watched = growth("plain"), growth("explain")
+def steps(table: Table, device: torch.device) -> None:
+    timed = partial(step_time, table, device=device)
+    timed("ResNet-18", on_a_batch(torchvision.models.resnet18(), (8, 3, 64, 64), device), 1.1)
+    timed("a small transformer", transformer(device), 1.3)
+    timed("a launch-bound transformer", transformer(device, width=16, tokens=8), 2)
+    timed("a tiny GPT-2 with LoRA and checkpoints", gpt2(device, tiny=True), 2)
+    if device.type == "cuda":
+        images = (64, 3, 224, 224)
+        timed("ResNet-50", on_a_batch(torchvision.models.resnet50(), images, device, torch.float16), 1.35)
+        timed("ViT-B/16", on_a_batch(torchvision.models.vit_b_16(), images, device, torch.float16), 1.35)
+        timed("GPT-2 with checkpoints", gpt2(device, tiny=False), 1.35)
+
+
+def memory(table: Table, device: torch.device) -> None:
+    plain, watched = growth("plain", device), growth("explain", device)
     table.row("Growth over 1,000 steps", f"{watched:.1f} MB", f"plain {plain:.1f} MB", "flat: 5 MB", watched < 5)
-    whole = held_for_backward("explain", None)
+    whole = held_for_backward("explain", None, device)
     for name, reentrant in {"reentrant": True, "non-reentrant": False}.items():
-        plain, watched = held_for_backward("plain", reentrant), held_for_backward("explain", reentrant)
+        plain, watched = (held_for_backward(watcher, reentrant, device) for watcher in ("plain", "explain"))
         baseline = f"plain {plain:.0f} MB; no checkpoint {whole:.0f} MB"
         table.row(f"Held with {name} checkpoints", f"{watched:.0f} MB", baseline, "plain + 5%", watched < 1.05 * plain)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    chosen = parser.parse_args().device
+    if chosen.type == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU. Leave out --device.")
     warnings.filterwarnings("ignore", "Anomaly Detection")
+    if chosen.type == "cuda":
+        print(torch.cuda.get_device_name(chosen), end=", ")
     with Table() as table:
-        main(table)
+        steps(table, chosen)
+        memory(table, chosen)
+        shared_storage.rows(table, chosen)

@@ -137,6 +137,18 @@ def checkpoint_input_keeper() -> Any:
     return frame if hasattr(frame, "get_inputs") else None
 
 
+def _is_never_compiling() -> bool:
+    return False
+
+
+# Dynamo knows these functions, and takes them to be true in the code that it traces.
+is_compiling = (
+    getattr(getattr(torch, "compiler", None), "is_compiling", None)
+    or getattr(torch._utils, "is_compiling", None)
+    or _is_never_compiling
+)
+
+
 def never_compile(function: Any) -> Any:
     """Keep torch.compile out of `function` and all it calls, at no cost per call where that is possible."""
     frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)

@@ -7,7 +7,8 @@ import pytest
 
 from repros import catalog, files
 from repros.errors import WrongCall
-from repros.explainer.findings import Explanation, describe
+from repros.explainer import Explanation
+from repros.explainer.findings import describe
 from repros.report import result_file
 from repros.suite import by_group
 from repros.text import printable

@@ -8,35 +8,43 @@ import importlib.machinery
 import importlib.util
 import os
 import signal
-import subprocess
 import sys
+import sysconfig
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 
-from repros import files, interpreters
+from repros import files
 from repros.errors import WrongCall
-from repros.explainer import require_torch, spool
+from repros.explainer import detectors, require_torch
+from repros.explainer.explanation import say
+from repros.explainer.job.supervisor import Supervisor
+from repros.text import printable
 from repros.versions import installed
 
 SUMMARY = "Run a training script, and name the line that spoiled its backward."
-_FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_WITH_A_VALUE = ("--json", "--only", "--ignore")
 
 
-def _parse(arguments: Sequence[str]) -> tuple[Path | None, list[str]]:
+def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     """Our options end at the script or at -m, as Python's own do."""
     parser = argparse.ArgumentParser(
         "repros explain",
-        usage="repros explain [--json FILE] (SCRIPT | -m MODULE) [ARG...]",
-        description=SUMMARY,
+        usage="repros explain [OPTION...] (SCRIPT | -m MODULE | COMMAND) [ARG...]",
+        description=f"{SUMMARY} COMMAND is one that a package installed, such as torchrun, accelerate or pytest.",
         epilog="Findings go to standard error. The exit code is 1 if there is one, and otherwise the script's own.",
         allow_abbrev=False,
     )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the findings here")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="keep the findings here, as they are made")
+    kinds = ", ".join(detectors.KINDS)
+    parser.add_argument("--only", action="append", metavar="KIND,...", help=f"check only these of: {kinds}")
+    parser.add_argument("--ignore", action="append", metavar="KIND,...", help="do not check these")
+    parser.add_argument("--strict", action="store_true", help="exit with 1 on a warning too")
     ours = 0
     while ours < len(arguments) and arguments[ours].startswith("-") and arguments[ours] not in ("-m", "--"):
-        ours += 2 if arguments[ours] == "--json" else 1
+        ours += 2 if arguments[ours] in _WITH_A_VALUE else 1
     target = list(arguments[ours:])
-    return parser.parse_args(arguments[:ours]).json, target[1:] if target[:1] == ["--"] else target
+    return parser.parse_args(arguments[:ours]), target[1:] if target[:1] == ["--"] else target
 
 
 def _module_exists(name: str) -> bool:
@@ -48,50 +56,38 @@ def _module_exists(name: str) -> bool:
     return spec is not None
 
 
-def _check_target(target: list[str]) -> None:
+def _for_python(target: list[str]) -> list[str]:
+    """The interpreter's arguments."""
     if not target or target == ["-m"]:
         raise WrongCall("Name what to run: `repros explain train.py ARGS`, or `repros explain -m MODULE ARGS`.")
     if target[0] == "-m":
+        path = list(sys.path)
         sys.path.insert(0, os.getcwd())
-        if not _module_exists(target[1]):
+        exists, sys.path[:] = _module_exists(target[1]), path
+        if not exists:
             raise WrongCall(f"There is no module named {target[1]!r}. Check the name, or give a script's path.")
-    elif not os.path.isfile(target[0]):
-        hint = "Leave out `python`." if target[0].startswith("python") else "Check the path, or use -m for a module."
-        raise WrongCall(f"There is no script at {target[0]}. {hint}")
-
-
-def _supervise(command: list[str]) -> int:
-    """The script gets a process of its own, so that its findings outlive a crash or os._exit."""
-    process = subprocess.Popen(command, close_fds=False)
-    for number in _FORWARDED:
-        signal.signal(number, lambda received, _: process.send_signal(received))
-    # A terminal sends Ctrl-C to the script as well, and it must not get it twice.
-    signal.signal(signal.SIGINT, lambda received, _: None if _has_terminal() else process.send_signal(received))
-    return process.wait()
-
-
-def _has_terminal() -> bool:
-    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
+        return target
+    if os.path.isfile(target[0]):
+        return ["--", *target] if target[0].startswith("-") else target
+    command = os.path.join(sysconfig.get_path("scripts"), target[0])
+    if os.path.isfile(command) and metadata.entry_points(group="console_scripts", name=target[0]):
+        return [command, *target[1:]]
+    hint = "Leave out `python`." if target[0].startswith("python") else "Check the path, or use -m for a module."
+    raise WrongCall(f"There is no script at {target[0]}. {hint}")
 
 
 def explain(arguments: Sequence[str]) -> int:
-    json, target = _parse(arguments)
-    _check_target(target)
-    files.check_writable(json, inputs=target)
+    options, target = _parse(arguments)
+    supervisor = Supervisor(_for_python(target), detectors.chosen(options.only, options.ignore), options.json)
+    files.check_writable(options.json, inputs=target)
     require_torch(installed("torch"))
-    with spool.opened() as folder:
-        code = _supervise([*interpreters.command(sys.executable, "repros.explainer.script"), str(folder), *target])
-        with spool.collected(folder) as (everything, news):
-            if news.findings or (not everything.findings and os.environ.get("LOCAL_RANK", "0") == "0"):
-                print(f"\n{news}", file=sys.stderr, flush=True)
-            if json:
-                spool.save(json, everything)
-    if everything.findings:
+    code, explanation = supervisor.run()
+    if supervisor.unsaved:
+        say(f"repros: {printable(str(supervisor.unsaved))}")
+    if explanation and (explanation.findings or (options.strict and explanation.warnings)):
         return 1
     if code < 0:  # die of the same signal
         with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
             signal.signal(-code, signal.SIG_DFL)
         os.kill(os.getpid(), -code)
-    return code
+    return code or (WrongCall.exit_code if supervisor.unsaved else 0)

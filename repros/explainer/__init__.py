@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from repros.errors import NoAnswer
-from repros.explainer.findings import Explanation
+from repros.explainer import detectors
+from repros.explainer.explanation import Announcer, Explanation, say
 from repros.versions import OLDEST_TORCH_TO_EXPLAIN, within
 
 __all__ = ["Explanation", "explain"]
@@ -22,20 +22,29 @@ def require_torch(version: str | None) -> None:
 
 
 @contextlib.contextmanager
-def explain(*, quiet: bool = False) -> Iterator[Explanation]:
-    """Watch the forward and backward passes in this block, and print what went wrong on leaving it.
+def explain(
+    *, quiet: bool = False, only: Iterable[str] | None = None, ignore: Iterable[str] | None = None
+) -> Iterator[Explanation]:
+    """Watch the forward and backward passes in this block. Print each finding as it is made, and a summary at the end.
 
     Exceptions pass through unchanged. With `quiet`, nothing is printed: read the yielded `findings`.
+    `only` and `ignore` choose among the kinds of finding.
     """
+    kinds = detectors.chosen(only, ignore)
     import torch
 
     require_torch(torch.__version__)
     from repros.explainer.watch import watching
 
-    explanation = Explanation()
-    with watching(explanation):
-        try:
+    explanation, error = Explanation() if quiet else Explanation(Announcer()), None
+    explanation.checked = kinds
+    try:
+        with watching(explanation):
             yield explanation
-        finally:
-            if not quiet:
-                print(explanation, file=sys.stderr)
+    except BaseException as raised:
+        error = None if isinstance(raised, SystemExit) and not raised.code else type(raised)
+        raise
+    finally:
+        explanation.finish(f"raised {error.__name__}" if error else None, killed=error is KeyboardInterrupt)
+        if not quiet:
+            say(explanation.summary())

@@ -1,32 +1,76 @@
-"""What `explain` found, as the dictionaries that its JSON file holds and as text."""
+"""A finding: the type that detectors make, the dictionary that users get, and its text."""
 
 from __future__ import annotations
 
+import hashlib
 import os
 import textwrap
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
 
 from repros.text import printable
 
-Finding = dict[str, Any]
-_PLACES = {"saved": "saved at", "write": "written at", "checkpoint": "checkpoint", "lookup": "looked up"}
-_HEADLINES = {
-    "overwritten": "backward read a saved tensor that had been written to",
-    "hidden-checkpoint-input": "a tensor with history reached a reentrant checkpoint unseen, and its graph ran again",
-    "attribute-lost": "backward looked for a Python attribute that had been dropped",
-}
+Place = dict[str, Any]  # file, line and source, and where known op, module and inside
+Record = dict[str, Any]  # a finding as JSON holds it
+# These roles are also fields of their finding, which are null where the line is unknown.
+_LABELS = {"saved": "saved at", "write": "written at", "checkpoint": "checkpoint", "lookup": "looked up"}
 
 
-def identity(finding: Finding) -> tuple[object, ...]:
-    """Findings of one kind on the same lines are one finding, in whatever step or rank."""
-    places = (finding.get(name) or {} for name in _PLACES)
-    return (finding["kind"], finding.get("attribute"), *((place.get("file"), place.get("line")) for place in places))
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """Each kind is a subclass, whose fields all go into the record."""
+
+    kind: ClassVar[str]
+    headline: ClassVar[str]
+    is_warning: ClassVar[bool] = False  # a sound job might do this on purpose
+
+    silent: bool
+    cause: str | None
+    advice: str
+    case: str | None = None
+
+    def places(self) -> Mapping[str, Place | None]:
+        """By role, the most telling first."""
+        raise NotImplementedError
+
+    def identity(self) -> tuple[object, ...]:
+        """Findings that agree in this are one finding, in whatever step or rank."""
+        return _lines(self.kind, self.places())
+
+    def record(self, step: int, rank: int) -> Record:
+        places = [{"role": role, **place} for role, place in self.places().items() if place]
+        named = {"kind": self.kind, "id": _digest(self.identity()), "headline": self.headline}
+        return {**named, "step": step, "rank": rank, "ranks": [rank], "places": places, **asdict(self)}
+
+
+def _lines(kind: str, places: Mapping[str, Place | None]) -> tuple[object, ...]:
+    return kind, *sorted((role, place["file"], place["line"]) for role, place in places.items() if place)
+
+
+def _digest(identity: tuple[object, ...]) -> str:
+    return hashlib.sha256(ascii(identity).encode()).hexdigest()[:12]
+
+
+def id_of(record: Record) -> str:
+    """Stored results may hold records that have none."""
+    if "id" in record:
+        return str(record["id"])
+    lines = _lines(record["kind"], dict(_places(record)))
+    return _digest((*lines, record["attribute"]) if "attribute" in record else lines)
+
+
+def _places(record: Record) -> list[tuple[str, Place | None]]:
+    """In the order in which to read them."""
+    fields = [(role, record[role]) for role in _LABELS if role in record]
+    return fields or [(place["role"], place) for place in record.get("places", ())]
 
 
 def _short(path: str) -> str:
-    inside = path.startswith(os.getcwd() + os.sep)
-    return os.path.relpath(path) if inside else path
+    try:
+        return path.removeprefix(os.getcwd() + os.sep)
+    except FileNotFoundError:  # the script removed its working folder
+        return path
 
 
 def _row(label: str, text: str, wrap: bool = True) -> str:
@@ -34,7 +78,7 @@ def _row(label: str, text: str, wrap: bool = True) -> str:
     return f"  {label:<11} " + ("\n" + " " * 14).join(body)
 
 
-def _place_rows(label: str, place: dict[str, Any] | None) -> Iterator[str]:
+def _place_rows(label: str, place: Place | None) -> Iterator[str]:
     if place is None:
         yield _row(label, "cannot tell")
         return
@@ -47,51 +91,24 @@ def _place_rows(label: str, place: dict[str, Any] | None) -> Iterator[str]:
         yield _row("", f"    {inside['source']}", wrap=False)
 
 
-def brief(finding: Finding) -> str:
+def brief(record: Record) -> str:
     """On one line, for a table or a bug report."""
-    places = [
-        f"{label} {_short(at['file'])}:{at['line']}" for name, label in _PLACES.items() if (at := finding.get(name))
-    ]
-    return ", ".join([f"{finding['kind']} ({'silent' if finding['silent'] else 'PyTorch raised'})", *places])
+    places = [f"{_LABELS.get(role, role)} {_short(at['file'])}:{at['line']}" for role, at in _places(record) if at]
+    return ", ".join([f"{record['kind']} ({'silent' if record['silent'] else 'PyTorch raised'})", *places])
 
 
-def describe(finding: Finding) -> str:
-    ranks = finding.get("ranks", [finding["rank"]])
-    where = f" on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}" if ranks != [0] else ""
-    loudness = "PyTorch raised nothing" if finding["silent"] else "PyTorch raised"
-    lines = [f"{finding['kind']}: {_HEADLINES[finding['kind']]} ({loudness}{where})"]
-    for name, label in _PLACES.items():
-        if name in finding:
-            lines += _place_rows(label, finding[name])
-    rows = {"tensor": finding.get("tensor"), "aliasing": finding.get("alias"), "cause": finding.get("cause")}
-    rows |= {"fix": finding["advice"], "see": f"repros show {finding['case']}"}
+def on_ranks(record: Record) -> str:
+    ranks = record.get("ranks", [record["rank"]])
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+
+
+def describe(record: Record) -> str:
+    title = ": ".join(filter(None, [record["kind"], record.get("headline")]))
+    lines = [f"{title} ({'PyTorch raised nothing' if record['silent'] else 'PyTorch raised'})"]
+    step = f"in step {record['step']}, " if "step" in record else ""
+    lines.append(_row("seen", f"{step}on {on_ranks(record)}"))
+    for role, place in _places(record):
+        lines += _place_rows(_LABELS.get(role, role), place)
+    rows = {"tensor": record.get("tensor"), "aliasing": record.get("alias"), "cause": record.get("cause")}
+    rows |= {"fix": record["advice"], "see": record.get("case") and f"repros show {record['case']}"}
     return printable("\n".join([*lines, *(_row(label, text) for label, text in rows.items() if text)]))
-
-
-class Explanation:
-    """`findings` holds each fault once; `notes` says what could not be watched."""
-
-    def __init__(self, on_change: Callable[[Explanation], None] = lambda _: None) -> None:
-        self.findings: list[Finding] = []
-        self.notes: list[str] = []
-        self._on_change = on_change
-
-    def add(self, finding: Finding) -> None:
-        ranks = finding.get("ranks", [finding["rank"]])
-        known = next((each for each in self.findings if identity(each) == identity(finding)), None)
-        if known is None:
-            self.findings.append({**finding, "ranks": ranks})
-        else:
-            ranks = sorted({*ranks, *known["ranks"]})
-            known.update(finding if known["silent"] and not finding["silent"] else {}, ranks=ranks, rank=ranks[0])
-        self._on_change(self)
-
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
-            self._on_change(self)
-
-    def __str__(self) -> str:
-        count = len(self.findings)
-        headline = f"repros explain: {count or 'no'} fault{'s' * (count > 1)} found"
-        return "\n\n".join([headline, *map(describe, self.findings), *(f"Note: {note}" for note in self.notes)])

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import tempfile
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from repros.errors import NoAnswer
-from repros.explainer import require_torch, script, spool
+from repros.explainer import detectors, require_torch
 from repros.explainer.findings import brief
+from repros.explainer.job import startup
+from repros.explainer.job.collector import Collector
 from repros.releases import witness
 from repros.releases.command import Command
 from repros.releases.environment import Environment
@@ -36,14 +38,18 @@ class Explained(Command):
 
     def read(self, environment: Environment, log: Path) -> Behaviour:
         require_torch(environment.distributions.get("torch"))
-        with tempfile.TemporaryDirectory(dir=log.parent, prefix=".findings-") as name:
-            failure = self._execute(environment, log, {witness.STARTUP: script.startup(Path(name))})
-            if not any(Path(name).iterdir()):
-                raise NoAnswer(
-                    f"explain had nothing to watch: it {failure.detail if failure else 'never imported torch'}"
-                )
-            with spool.collected(Path(name)) as (explanation, _), log.open("a", encoding="utf-8") as file:
-                print(f"\n{explanation}", file=file)
+        address, kinds = f"repros-{uuid.uuid4().hex}", detectors.chosen()
+        # Not through PYTHONPATH, which the command may set itself.
+        variables = {witness.STARTUP: f"import sys; sys.path.insert(0, {startup.BOOT!r})"}
+        with Collector(address, kinds) as collector:
+            failure = self._execute(environment, log, variables | {startup.VARIABLE: " ".join([address, *kinds])})
+            explanation = collector.conclude()
+        explanation.failure = "failed" if failure else None
+        with log.open("a", encoding="utf-8") as file:
+            print(f"\n{explanation}", file=file)
+        if not explanation.steps and not explanation.findings:
+            why = failure.detail if failure else "ran no backward" if collector.members else "never imported torch"
+            raise NoAnswer(" ".join([f"explain had nothing to watch: it {why}", *explanation.notes]))
         findings, notes = explanation.findings, " ".join(explanation.notes)
         if failure and not _is_accounted_for(failure, findings):  # so it may not have reached its other faults
             raise NoAnswer(f"it failed ({failure.detail}), and explain found no fault that accounts for that")

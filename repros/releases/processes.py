@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from repros import files, interpreters
+from repros import files, interpreters, watchdog
 
 _MARK = "REPROS_PROBE"
 _TURN_SECONDS = 0.2  # a signal that lands just before a blocking call is only handled after it
@@ -83,22 +83,11 @@ def _kill_marked(mark: str) -> None:
 
 @contextlib.contextmanager
 def _watchdog(mark: str) -> Iterator[Callable[[int], object]]:
-    """A shell that runs `main` if its pipe closes because we were killed. Yields the way to tell it a pid."""
-    rescue = [*interpreters.command(sys.executable, __name__), mark]
-    with subprocess.Popen(
-        ["/bin/sh", "-c", 'read -r pid; read -r _ || exec "$@" $pid', "watchdog", *rescue],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    ) as shell:
+    with watchdog.guarding([*interpreters.command(sys.executable, __name__), mark]) as tell:
         try:
-            pipe = shell.stdin
-            assert pipe is not None
-            yield lambda pid: os.write(pipe.fileno(), f"{pid}\n".encode())
+            yield tell
         finally:
             _kill_marked(mark)
-            shell.kill()
 
 
 def run(

@@ -12,9 +12,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import repros
-from repros.compat import torch_since
 from repros.errors import NoAnswer
-from repros.explainer import watch
+from repros.explainer.detectors.overwritten.trail import Trail
 
 FLAT, SEQUENCE, IMAGE, VOLUME = (4, 6), (4, 6, 6), (4, 6, 6, 6), (2, 6, 4, 4, 4)
 ACTIVATIONS = "ReLU ReLU6 LeakyReLU RReLU ELU CELU SELU SiLU Mish Hardtanh Hardswish Hardsigmoid Dropout"
@@ -268,22 +267,22 @@ def test_checkpointing_still_frees_its_activations(reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_a_sound_loop_keeps_no_records_and_copies_nothing(reentrant):
+def test_a_sound_loop_copies_nothing_and_keeps_nothing_alive(reentrant, monkeypatch):
+    marked = []
+    monkeypatch.setattr(Trail, "mark", lambda *args, **kwargs: marked.append(args))
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.ReLU(inplace=True))
     optimizer = torch.optim.Adam(model.parameters())
     with repros.explain(quiet=True):
-        ledger = watch._active[0].state.ledger
         for _ in range(20):
             loss = checkpoint(model, torch.randn(4, 3, requires_grad=True), use_reentrant=reentrant).sum()
             loss.backward()
             optimizer.step()
-        assert (ledger.by_key, len(ledger.suspects)) == ({}, 0)
-    reference = weakref.ref(model)
-    del model, optimizer, loss
-    assert reference() is None
+        assert marked == []
+        reference = weakref.ref(model)
+        del model, optimizer, loss
+        assert reference() is None
 
 
-@pytest.mark.skipif(not torch_since("2.9"), reason="earlier releases run compiled code eagerly under a dispatch mode")
 def test_compiled_code_stays_compiled_and_gets_no_guessed_line():
     def update(x, other):
         other.add_(1)

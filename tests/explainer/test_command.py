@@ -60,7 +60,7 @@ def test_a_script_runs_as_it_would_under_python(cli):
     done = cli("explain", "--json", "out.json", "sub/train.py", "--json", "-h", "--", "a b", stdin=b"typed\n")
     assert done.stdout == f"['sub/train.py', '--json', '-h', '--', 'a b'] __main__ {script} typed False False\n"
     assert done.returncode == 7
-    assert "no fault found" in done.stderr
+    assert "exited with code 7, and this does not explain it. It ran no backward" in done.stderr
     assert findings_of(cli) == []
 
 

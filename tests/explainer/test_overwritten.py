@@ -451,7 +451,7 @@ def test_a_fused_step_names_the_parameter_and_its_module(explained):
 
 @pytest.mark.skipif(not torch_since("2.4"), reason="custom_op came with torch 2.4")
 @pytest.mark.parametrize("declared", [["x"], []], ids=["declared", "undeclared"])
-def test_a_custom_op_still_raises_and_is_named_if_it_declares_its_write(declared, explained):
+def test_a_custom_op_still_raises_and_is_named_or_else_its_line_is(declared, explained):
     @torch.library.custom_op(f"test_overwritten::add{len(declared)}", mutates_args=declared)
     def add(x: torch.Tensor) -> torch.Tensor:
         return x.add_(1) / 2
@@ -464,7 +464,7 @@ def test_a_custom_op_still_raises_and_is_named_if_it_declares_its_write(declared
 
     (finding,), error = explained(program)
     assert type(error) is RuntimeError
-    assert (finding["write"] or {}).get("source") == ("add(other)" if declared else None)
+    assert finding["write"]["source"] == ("add(other)" if declared else "return x.add_(1) / 2")
 
 
 def test_a_collective_raises_exactly_where_it_would(explained):

@@ -2,10 +2,8 @@
 
 import collections
 import contextlib
-import gc
 import random
 
-import pytest
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
@@ -66,13 +64,6 @@ def gradient(program, how):
         loss = checkpoint(program, x, use_reentrant=how == "reentrant") if "reentrant" in how else program(x)
     loss.backward()
     return x.grad
-
-
-@pytest.fixture(autouse=True)
-def small_heap():
-    gc.freeze()  # each finding searches the heap for names
-    yield
-    gc.unfreeze()
 
 
 def test_the_planted_write_is_named_exactly_when_it_does_harm(explained):

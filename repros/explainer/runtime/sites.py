@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
+import sys
 import sysconfig
 import weakref
 from types import CodeType, FrameType
@@ -15,9 +16,11 @@ _USER, _LIBRARY, _MACHINERY, _GENERATED, _COMPILER = range(5)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
+_COMPILERS_OWN = ("torch._inductor", "torch._functorch._aot", "torch._functorch.aot_autograd")
 _MODULE_SEARCH_DEPTH = 8  # frames above the user's line, for helpers that `forward` calls
 
-user_roots: list[str] = [_PACKAGE + "cases" + os.sep]  # the user's code, even if installed
+modules: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()  # seen built or called
+_called: dict[int, weakref.ref[torch.nn.Module]] = {}
 _kinds: dict[str, int] = {}
 _MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 
@@ -31,15 +34,25 @@ class Site(NamedTuple):
     inside: tuple[str, int] | None = None  # the line of an installed library that the user's line led to
 
 
+def _user_roots() -> tuple[str, ...]:
+    """The user's code, even if it is installed: our cases, and the package that `python -m` was asked for."""
+    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+    top = spec.name.partition(".")[0] if spec else None
+    roots = [_PACKAGE + "cases" + os.sep]
+    if spec and top not in ("torch", "repros", *sys.stdlib_module_names):
+        roots += [folder + os.sep for folder in getattr(sys.modules.get(top or ""), "__path__", ())] or [spec.origin]
+    return tuple(filter(None, roots))
+
+
 def _classify(code: CodeType, module_name: str) -> int:
     path = code.co_filename
-    if path.startswith(tuple(user_roots)):
+    if path.startswith(_user_roots()):
         return _USER
-    if path.startswith("<eval_with_key>") or module_name.startswith(("torch._inductor", "torch._functorch._aot")):
+    if path.startswith("<eval_with_key>") or module_name.startswith(_COMPILERS_OWN):
         return _GENERATED
     if module_name == "torch._dynamo.eval_frame":
         return _COMPILER
-    if path.startswith((_TORCH, _PACKAGE, "<frozen")):
+    if path.startswith((_TORCH, _PACKAGE, "<frozen")) or module_name.startswith("triton."):
         return _MACHINERY
     if f"{os.sep}site-packages{os.sep}" in path or f"{os.sep}dist-packages{os.sep}" in path:
         return _LIBRARY
@@ -52,7 +65,8 @@ def _kind(frame: FrameType) -> int:
 
 
 def is_machinery(frame: FrameType) -> bool:
-    return _kind(frame) not in (_USER, _LIBRARY)
+    kind = _kinds.get(frame.f_code.co_filename)
+    return (_kind(frame) if kind is None else kind) not in (_USER, _LIBRARY)
 
 
 def locate(frame: FrameType | None, stop: FrameType | None = None, outer: Site | None = None) -> Site | None:
@@ -66,7 +80,7 @@ def locate(frame: FrameType | None, stop: FrameType | None = None, outer: Site |
             kind = _kind(frame)
         if kind == _MACHINERY:
             if code is _MODULE_CALL_CODE and module is None:
-                module = weakref.ref(frame.f_locals["self"])
+                module = _module_of(frame)
         elif kind == _USER:
             return Site(code.co_filename, frame.f_lineno, module or _enclosing_module(frame), inside)
         elif kind == _LIBRARY:
@@ -81,14 +95,28 @@ def locate(frame: FrameType | None, stop: FrameType | None = None, outer: Site |
     return Site(*inside, module) if inside else None
 
 
-def _enclosing_module(start: FrameType) -> weakref.ref[torch.nn.Module] | None:
+def _module_of(call: FrameType) -> weakref.ref[torch.nn.Module]:
     # Only torch's frame is asked for its locals: asking the user's would keep their tensors alive.
+    module = call.f_locals["self"]
+    key = id(module)
+    if key not in _called:
+        forget = _called.pop  # a module may die after this file's globals have
+        _called[key] = weakref.ref(module, lambda _: forget(key, None))
+        frame: FrameType | None = call
+        while frame is not None:  # its callers will give it its name
+            if frame.f_code is _MODULE_CALL_CODE:
+                modules[id(frame.f_locals["self"])] = frame.f_locals["self"]
+            frame = frame.f_back
+    return _called[key]
+
+
+def _enclosing_module(start: FrameType) -> weakref.ref[torch.nn.Module] | None:
     frame = start.f_back
     for _ in range(_MODULE_SEARCH_DEPTH):
         if frame is None:
             break
         if frame.f_code is _MODULE_CALL_CODE:
-            return weakref.ref(frame.f_locals["self"])
+            return _module_of(frame)
         frame = frame.f_back
     return None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -19,3 +20,26 @@ def nodes_from(roots: Iterable[Any], stop_at: Callable[[Any], bool] = lambda _: 
             if not stop_at(node):
                 pending += [parent for parent, _ in node.next_functions]
             yield node
+
+
+def current_node_name() -> str | None:
+    node = torch._C._current_autograd_node()
+    return node.name() if node else None
+
+
+def history_of(tensor: Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view made under no_grad whose base has changed since
+        return None
+
+
+def number_of(node: Any) -> int:
+    """Each thread numbers its nodes in the order in which it makes them."""
+    number: int = node._sequence_nr()
+    return number
+
+
+def was_made_since(tensor: Tensor, node_number: int) -> bool:
+    node = history_of(tensor)
+    return node is not None and number_of(node) >= node_number

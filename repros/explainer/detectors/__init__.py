@@ -1,0 +1,31 @@
+"""One detector for each kind of finding. Listing them does not import torch."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from repros.errors import WrongCall
+
+# Each module has a class `Detector`, which is given the runtime and subscribes to its events.
+KINDS = {"overwritten": "overwritten", "hidden-checkpoint-input": "hidden_input", "attribute-lost": "attribute_lost"}
+
+
+def load(kind: str) -> Callable[[Any], object]:
+    detector: Callable[[Any], object] = importlib.import_module(f"{__name__}.{KINDS[kind]}").Detector
+    return detector
+
+
+def _named(kinds: Iterable[str]) -> set[str]:
+    named = {name.strip() for each in ([kinds] if isinstance(kinds, str) else kinds) for name in each.split(",")}
+    if unknown := sorted(named - set(KINDS)):
+        raise WrongCall(f"There is no kind of finding named {unknown[0]!r}. Choose among {', '.join(KINDS)}.")
+    return named
+
+
+def chosen(only: Iterable[str] | None = None, ignore: Iterable[str] | None = None) -> list[str]:
+    wanted = (set(KINDS) if only is None else _named(only)) - _named(ignore or ())
+    if not wanted:
+        raise WrongCall(f"That leaves nothing to check. Keep at least one of {', '.join(KINDS)}.")
+    return [kind for kind in KINDS if kind in wanted]

@@ -1,0 +1,40 @@
+"""Which part of PyTorch is writing on the user's behalf."""
+
+from __future__ import annotations
+
+from types import FrameType
+
+from repros.explainer.runtime.sites import is_machinery
+
+
+def _is_in_closure(step: FrameType, beneath: list[FrameType]) -> bool:
+    """Lightning and LBFGS run the whole forward inside the optimizer's step."""
+    given = [*step.f_locals["args"][1:], *step.f_locals["kwargs"].values()]
+    closures = [each for each in given if callable(each)]
+    codes = [getattr(each, "__code__", None) for each in closures]
+    own = {each.__module__ for each in type(step.f_locals["args"][0]).__mro__}
+    return bool(closures) and any(
+        frame.f_code in codes or not (is_machinery(frame) or frame.f_globals.get("__name__") in own)
+        for frame in beneath
+    )
+
+
+def agent_of(frame: FrameType | None) -> str:
+    """Going by the frames above an operator. Only an optimizer may be of the user's own making."""
+    beneath: list[FrameType] = []
+    is_in_torch = True
+    while frame is not None:
+        module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        is_in_torch = is_in_torch and is_machinery(frame)
+        if module == "torch.optim.optimizer" and function == "wrapper":
+            return "" if _is_in_closure(frame, beneath) else "optimizer"
+        if is_in_torch:
+            if module == "torch.nn.parallel.distributed" and "buffers" in function:
+                return "ddp"
+            if module.startswith(("torch.distributed.fsdp.", "torch.distributed._composable.fsdp.")):
+                return "fsdp"
+            if module == "torch.nn.functional" and "inplace" in frame.f_code.co_varnames:
+                return "inplace flag"
+        beneath.append(frame)
+        frame = frame.f_back
+    return ""

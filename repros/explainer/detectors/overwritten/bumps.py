@@ -1,0 +1,50 @@
+"""Which write moved a saved tensor's version counter."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from repros import compat
+from repros.explainer.detectors.overwritten.entry import Entry
+from repros.explainer.detectors.overwritten.trail import Written
+
+
+def share_a_counter(one: Tensor, other: Tensor) -> bool:
+    """Views and `detach` share a version counter and `.data` does not. Only moving it tells which."""
+    if one._version != other._version:
+        return False
+    version = one._version
+    compat.set_version(one, version + 1)
+    shared: bool = other._version != version
+    compat.set_version(one, version)
+    return shared
+
+
+class Bumps:
+    """A log for one storage. Asking every save after every write would take quadratic time."""
+
+    def __init__(self) -> None:
+        self._log: list[tuple[Written, Tensor, float]] = []
+
+    def add(self, write: Written, alias: Tensor, is_over: bool) -> None:
+        """`alias` shares the counter that the write moves, and has no history."""
+        self._log.append((write, alias, alias._version if is_over else math.inf))
+
+    def blame(self, entry: Entry) -> Written | None:
+        if entry.bumped_by is None and entry.kept is not None and entry.is_stale:
+            for at in range(bisect_left(self._log, entry.order, key=lambda each: each[0].order), len(self._log)):
+                write, alias, version = self._log[at]
+                if version > entry.version and share_a_counter(entry.kept, alias):
+                    entry.bumped_by = write
+                    break
+        return entry.bumped_by
+
+    def settle(self, entries: Iterable[Entry]) -> None:
+        """Blame now for all who may ask, so that the log can go."""
+        for entry in entries:
+            self.blame(entry)
+        self._log.clear()

@@ -1,0 +1,182 @@
+"""Connect the runtime's events to the ledger, and judge each read."""
+
+from __future__ import annotations
+
+import threading
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from repros.explainer.detectors.overwritten import wording
+from repros.explainer.detectors.overwritten.doubts import Doubts
+from repros.explainer.detectors.overwritten.entry import Entry, Suspicion, Taint
+from repros.explainer.detectors.overwritten.ledger import Ledger
+from repros.explainer.detectors.overwritten.recomputation import Recomputation
+from repros.explainer.detectors.overwritten.replay import Replay
+from repros.explainer.detectors.overwritten.storage import Storage
+from repros.explainer.runtime import events
+from repros.explainer.runtime.core import Runtime, in_backward
+from repros.explainer.runtime.graph import current_node_name, nodes_from, number_of, was_made_since
+from repros.explainer.runtime.memory import Span, key_of, parts_of, unobserved
+from repros.explainer.runtime.values import Flag, differs
+from repros.messages import IN_PLACE
+
+
+class _PerThread(threading.local):
+    replay: Replay | None = None
+
+
+class Detector:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._thread = runtime, _PerThread()
+        self._ledger, self._doubts = Ledger(runtime), Doubts(runtime)
+        self._stale_reads = 0
+        on = runtime.events.on
+        on(events.Save, self._save)
+        on(events.Write, self._ledger.writing)
+        on(events.Exposure, self._ledger.exposed)
+        on(events.Release, self._ledger.released)
+        on(events.Gather, self._ledger.gathered)
+        on(events.Read, self._read)
+        on(events.CheckpointStart, self._checkpoint_start)
+        on(events.CheckpointEnd, self._checkpoint_end)
+        on(events.BackwardStart, self._backward_start)
+        on(events.BackwardEnd, self._backward_end)
+        on(events.StepEnd, self._step_end)
+        on(events.Closing, lambda _: self._doubts.settle())
+
+    def _save(self, save: events.Save) -> None:
+        saved = save.saved
+        entries = saved.attached[self] = self._ledger.add(save.tensor, save.kept, saved.site, saved.node_number)
+        if save.during is not None:
+            self._saved_by_a_write(save.tensor, entries, save.during)
+        for checkpoint in save.checkpoints:
+            recomputation = checkpoint.attached.get(self)
+            if recomputation and recomputation.is_followed and entries and not entries[0].unread:
+                entries[0].taint = entries[0].taint or recomputation.taint_of(save.tensor)
+
+    def _saved_by_a_write(self, tensor: Tensor, entries: list[Entry], write: events.Write) -> None:
+        """A writing operator saves its output afterwards, and its inputs before: `x.mul_(x)` spoils its own."""
+        if was_made_since(tensor, write.first_node):
+            return
+        keys = {key_of(part) for part in parts_of(tensor)}
+        for target in write.targets:
+            for part in (part for part in parts_of(target) if key_of(part) in keys):
+                if not write.operator.fills_own_saves:
+                    self._ledger.before(write, target, part)
+                for entry in entries if write.operator.is_batch_norm else ():
+                    entry.unread = True  # training-mode backward uses the batch's statistics, not the running ones
+
+    def _read(self, read: events.Read) -> None:
+        entries: list[Entry] = read.saved.attached.get(self, ())
+        if read.stale:
+            self._report_stale(read, entries)
+            return
+        replay = None if read.nested else self._thread.replay
+        if replay is not None:
+            replay.unpacked[read.saved] = read.tensor
+        recomputed = read.saved.recomputed
+        if recomputed is not None:
+            again = recomputed.attached.get(self, ())
+            # The forward's entry matters only for what the recomputation did not make anew, such as a weight.
+            is_same = entries and again and entries[0].span.place == again[0].span.place  # type: ignore[union-attr]
+            if not is_same or not self._ledger.is_suspect(entries[0]):
+                entries = again
+        for at, entry in enumerate(entries):
+            if entry.trail is not None or entry.taint is not None or entry.shard is not None or entry.released:
+                self._judge(read, entry, at, replay)
+
+    def _judge(self, read: events.Read, entry: Entry, at: int, replay: Replay | None) -> None:
+        is_suspect = self._ledger.is_suspect(entry)
+        if not (is_suspect or entry.taint) or not in_backward() or self._runtime.is_capturing():
+            return
+        if entry.taint and not (
+            is_suspect and any(each.span.key == entry.span.key for each in entry.taint.origins if entry.span)
+        ):
+            self._doubts.add(entry.taint, "read again by the recomputation")
+        parts = parts_of(read.tensor)
+        if not is_suspect or at >= len(parts) or entry.span is None:
+            return
+        with unobserved():
+            now = parts[at] if entry.kept is not None else entry.span.tensor()
+            suspicion = None if now is None else self._ledger.suspicion(entry, now)
+            if now is None or suspicion is None:
+                return
+            # A hook that copied has the old values, and is safe.
+            gets_these = None if Span(parts[at]).place == Span(now).place else ~differs(now, parts[at])
+        hear = partial(self._doubt, read.saved.site, current_node_name(), gets_these)
+        if replay and entry.trail and entry.trail.before is not None and not suspicion.shard and len(parts) == 1:
+            replay.doubts.append((read.saved, entry.trail, suspicion, hear))
+        else:
+            hear(suspicion)
+
+    def _doubt(self, site: Any, reader: str | None, gets_these: Flag | None, suspicion: Suspicion) -> None:
+        is_wrong = suspicion.is_wrong if gets_these is None else gets_these
+        self._doubts.add(Taint((suspicion._replace(site=site),), is_wrong), reader)
+
+    def _report_stale(self, read: events.Read, entries: list[Entry]) -> None:
+        self._stale_reads += 1
+        blamed = (each.storage.bumps.blame(each) if isinstance(each.storage, Storage) else None for each in entries)
+        write, reader = next(filter(None, blamed), None), current_node_name()
+        span = entries[0].where() if entries else None
+        wording.report(self._runtime.audience(), read.saved.site, span, write, reader, silent=False)
+        # Mending only that write would leave an earlier, silent one.
+        for entry, part in zip(entries, parts_of(read.tensor), strict=False):
+            marks = entry.trail.marks if entry.trail else []
+            if write and marks and marks[0].order < write.order and not self._runtime.is_capturing():
+                with unobserved():
+                    suspicion = self._ledger.suspicion(entry, part)
+                if suspicion:
+                    self._doubts.add(Taint((suspicion,), suspicion.is_wrong), reader, besides=write)
+
+    def _checkpoint_start(self, start: events.CheckpointStart) -> None:
+        attached = start.checkpoint.attached
+        if not start.recomputing:
+            attached[self] = Recomputation(self._runtime, self._ledger, start.arguments)
+            start.watchers.append(attached[self].in_forward)
+        elif self in attached and attached[self].begin():
+            start.watchers.append(attached[self].in_recomputation)
+
+    def _checkpoint_end(self, end: events.CheckpointEnd) -> None:
+        if recomputation := end.checkpoint.attached.get(self):
+            if end.recomputing:
+                backward = self._runtime.backward
+                recomputation.end(keeps_graph=backward is None or backward.keeps_graph)
+            else:
+                recomputation.forward_ended()
+
+    def _backward_start(self, start: events.BackwardStart) -> None:
+        """Hook the nodes that hold a copied tensor now: the engine keeps a node's inputs only if it had a hook."""
+        handles, numbers = [], self._ledger.nodes_with_copies()
+        for node in nodes_from(start.roots) if numbers else ():
+            # A Python backward may have side effects, so it is never run again.
+            if not isinstance(node, BackwardCFunction) and number_of(node) in numbers:
+                handles += [node.register_prehook(partial(self._node_start, node)), node.register_hook(self._node_end)]
+        start.attached[self] = handles, self._stale_reads
+
+    def _node_start(self, node: Any, _: object) -> None:
+        self._thread.replay = Replay(self._runtime, node)
+
+    def _node_end(self, _: object, incoming: tuple[Tensor | None, ...]) -> None:
+        replay, self._thread.replay = self._thread.replay, None
+        if replay is not None:
+            replay.settle(incoming)
+
+    def _backward_end(self, end: events.BackwardEnd) -> None:
+        handles, stale_reads = end.start.attached.pop(self, ((), 0))
+        for handle in handles:
+            handle.remove()
+        if in_backward():
+            return
+        self._thread.replay = None
+        if isinstance(end.error, RuntimeError) and IN_PLACE in str(end.error) and stale_reads == self._stale_reads:
+            wording.report_unwatched(self._runtime.audience())
+        if self._doubts.are_pressing or end.error is not None:
+            self._doubts.settle()
+
+    def _step_end(self, _: events.StepEnd) -> None:
+        self._doubts.settle()
+        if not self._runtime.is_capturing():
+            self._ledger.age()

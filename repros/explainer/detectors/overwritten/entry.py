@@ -1,0 +1,64 @@
+"""What this detector keeps for one saved tensor."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from repros.explainer.detectors.overwritten.trail import Trail, Written
+from repros.explainer.runtime.memory import Span, is_readable
+from repros.explainer.runtime.sites import Site
+from repros.explainer.runtime.values import Flag
+
+
+class Suspicion(NamedTuple):
+    """A tensor that may have been overwritten. It holds no values, so it can wait for the end of the step."""
+
+    site: Site | None  # the line that saved it
+    span: Span
+    changes: list[tuple[Written | None, Flag]]  # each write, with whether things are wrong after it
+    shard: Span | None = None  # what was written, if `span` was gathered from that
+
+    @property
+    def is_wrong(self) -> Flag:
+        return self.changes[-1][1]
+
+
+class Taint(NamedTuple):
+    """On what a checkpoint has recomputed from suspect tensors."""
+
+    origins: tuple[Suspicion, ...]
+    is_wrong: Flag
+
+
+class Entry:
+    """One saved tensor, or one part of a wrapper. It dies with its save, and the ledger holds it weakly.
+
+    Most are never written to, so most of these fields are never set.
+    """
+
+    span: Span | None = None  # known from the start only where there is no `kept` to ask later
+    storage: object = None  # keeps the storage's record alive
+    trail: Trail | None = None
+    bumped_by: Written | None = None
+    unread = False  # backward ignores its values
+    released = False  # its memory was freed, to be filled again
+    shard: Entry | None = None  # what FSDP2 gathered it from
+    taint: Taint | None = None
+    moves = 0
+
+    def __init__(self, kept: Tensor | None, source: int, site: Site | None, node_number: int, order: int) -> None:
+        """`source` is the address of the tensor object, which assigning to `.data` takes to other memory."""
+        self.kept, self.source, self.site, self.node_number, self.order = kept, source, site, node_number, order
+        self.version = 0 if kept is None else kept._version
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether autograd's own check will fail."""
+        return self.kept is not None and self.kept._version != self.version
+
+    def where(self) -> Span | None:
+        if self.span is None and self.kept is not None and is_readable(self.kept):
+            self.span = Span(self.kept)
+        return self.span

@@ -1,0 +1,245 @@
+"""Which tensors are saved for backward, and what has been written over them since."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import weakref
+from functools import partial
+
+from torch import Tensor
+
+from repros import compat
+from repros.explainer.detectors.overwritten.agents import agent_of
+from repros.explainer.detectors.overwritten.entry import Entry, Suspicion
+from repros.explainer.detectors.overwritten.storage import Storage
+from repros.explainer.detectors.overwritten.trail import MOST_MARKS, Trail, Written
+from repros.explainer.runtime.core import Runtime
+from repros.explainer.runtime.events import Exposure, Gather, Release, Write
+from repros.explainer.runtime.memory import (
+    PLAIN,
+    Span,
+    is_readable,
+    is_traced,
+    is_wrapper,
+    key_of,
+    parts_of,
+    unobserved,
+    without_history,
+)
+from repros.explainer.runtime.operators import Operator
+from repros.explainer.runtime.sites import Site
+
+_SWEEP_EVERY = 4096
+_OPAQUE = "A {} was saved, and explain cannot find the tensors inside it. Only its version is checked."
+_REFILLED = (
+    "A saved tensor's memory was freed and filled again, as FSDP1 and offloading do. "
+    "Whether it got the same values back was not checked."
+)
+
+
+class Ledger:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._order = itertools.count()
+        self._fresh: dict[int, list[weakref.ref[Entry]]] = {}  # by storage: saved since its last write
+        self._written: dict[int, weakref.ref[Storage]] = {}
+        self._exposed: dict[int, Span] = {}
+        self._gathered: dict[int, tuple[Span, Span, int]] = {}  # the whole, its shard, and when it last was
+        self._copied: list[weakref.WeakSet[Trail]] = [weakref.WeakSet(), weakref.WeakSet()]  # last step, and this
+        self._bumping: set[tuple[object, str]] = set()  # lines, with their operators, known to move the counter
+        self._until_sweep = _SWEEP_EVERY
+
+    def add(self, tensor: Tensor, kept: Tensor | None, site: Site | None, node_number: int) -> list[Entry]:
+        if type(tensor) in PLAIN or not is_wrapper(tensor):
+            entry = Entry(kept, (tensor if kept is None else kept)._cdata, site, node_number, next(self._order))
+            if kept is None:
+                if not is_readable(tensor):
+                    return []
+                entry.span = Span(tensor)
+            self._enter(entry, tensor)
+            return [entry]
+        entries = []
+        for part in parts_of(tensor):
+            entries.append(Entry(kept, part._cdata, site, node_number, next(self._order)))
+            entries[-1].span = Span(part)
+            self._enter(entries[-1], part)
+        if not entries and not is_traced(tensor):
+            self._runtime.note(_OPAQUE.format(type(tensor).__name__))
+        return entries
+
+    def _enter(self, entry: Entry, tensor: Tensor) -> None:
+        try:
+            storage = tensor.untyped_storage()
+        except RuntimeError:
+            key, is_borrowed = tensor._cdata, False
+        else:
+            key, is_borrowed = storage._cdata, compat.borrows_memory(storage)
+        self._fresh.setdefault(key, []).append(weakref.ref(entry))
+        if key in self._gathered:
+            entry.shard = shard = Entry(None, 0, entry.site, -1, entry.order)
+            shard.span = self._gathered[key][1]
+            self._fresh.setdefault(shard.span.key, []).append(weakref.ref(shard))
+        elif is_borrowed or key in self._exposed:
+            self.exposed(Exposure(tensor))
+        self._until_sweep -= 1
+        if self._until_sweep < 0:
+            self._sweep()
+
+    def _sweep(self) -> None:
+        """Drop what autograd has freed, so that memory stays flat."""
+        alive = 0
+        for key, references in list(self._fresh.items()):
+            references[:] = [each for each in references if each() is not None]
+            alive += len(references)
+            if not references:
+                self._fresh.pop(key, None)
+        self._written = {key: each for key, each in list(self._written.items()) if each() is not None}
+        self._exposed = {key: span for key, span in list(self._exposed.items()) if not span.freed}
+        self._gathered = {key: each for key, each in list(self._gathered.items()) if not each[0].freed}
+        self._until_sweep = _SWEEP_EVERY + alive + len(self._written) + len(self._exposed)
+
+    def _storage(self, key: int) -> Storage | None:
+        """The record of a storage that has live saves, brought up to date."""
+        storage = reference() if (reference := self._written.get(key)) else None
+        for each in self._fresh.pop(key, ()):
+            entry = each()
+            if entry is not None and ((span := entry.where()) is None or span.key == key):
+                if storage is None:
+                    storage = Storage()
+                    self._written[key] = weakref.ref(storage)
+                storage.adopt(entry)
+        return storage
+
+    def writing(self, write: Write) -> None:
+        for target in write.targets:
+            if type(target) in PLAIN or not is_wrapper(target):
+                key = key_of(target)
+                if key in self._fresh or key in self._written:
+                    self.before(write, target, target)
+            else:
+                for part in parts_of(target):
+                    self.before(write, target, part)
+
+    def before(self, write: Write, target: Tensor, part: Tensor) -> None:
+        """Prepare for a write to `part`, which is `target` or lies inside it."""
+        key, operator = key_of(part), write.operator
+        if (storage := self._storage(key)) is None:
+            return
+        agent = "batch norm" if operator.is_batch_norm else agent_of(sys._getframe(1))
+        if agent == "fsdp" and key in self._gathered:
+            return
+        span = Span(part) if is_readable(part) else None
+        written = Written(next(self._order), self._runtime.here(), operator.name, span, agent, operator.is_opaque)
+        can_mark = span is not None and not self._runtime.is_capturing()
+        with unobserved():
+            if operator.rebinds:
+                moving = storage.give_up(part._cdata) if can_mark else []
+                self._mark_moving(moving, written)
+                write.afterwards.append(partial(self._moved, moving, part))
+                return
+            if can_mark:
+                storage.last_by_line[written.line] = written
+                bumped = target if (written.line, written.op) in self._bumping and not target.is_inference() else None
+                self._copied[1].update(storage.mark(written, written.order, bumped))
+        version = None if target.is_inference() or not storage.has_kept else target._version
+        write.afterwards.append(partial(self._after, storage, written, operator, target, version, can_mark))
+
+    def _after(
+        self, storage: Storage, written: Written, operator: Operator, target: Tensor, version: int | None, marked: bool
+    ) -> None:
+        # A collective's data may be yet to arrive, and what changes then is still its doing.
+        is_over = not operator.is_collective
+        if version is not None and (target._version != version or not is_over):
+            storage.bumps.add(written, without_history(target), is_over)
+        if marked and written.span:
+            with unobserved():
+                storage.after_write(written.order, written.span.key in self._exposed and is_over)
+
+    def _mark_moving(self, entries: list[Entry], written: Written) -> None:
+        """They part from the saves that stay behind, so they get trails of their own."""
+        own: dict[Trail, Trail] = {}
+        for entry in entries:
+            if (shared := entry.trail) is not None:
+                if shared not in own:
+                    trail = own[shared] = Trail(shared.span, {})
+                    trail.marks = list(shared.marks)
+                    if trail.is_due(written):
+                        trail.mark(written, written.order, copy=True)
+                    self._copied[1].add(trail)
+                entry.trail = own[shared]
+                entry.trail.saves.add(entry)
+                shared.saves.discard(entry)
+
+    def _moved(self, entries: list[Entry], tensor: Tensor) -> None:
+        span = Span(tensor) if entries and is_readable(tensor) else None
+        for entry in entries if span else ():
+            assert span is not None
+            entry.span, entry.moves = span, entry.moves + 1
+            if entry.trail is not None:
+                entry.trail.span = span
+            # A graph that is kept for good is not carried along for good.
+            if entry.moves < MOST_MARKS:
+                self._fresh.setdefault(span.key, []).append(weakref.ref(entry))
+
+    def exposed(self, exposure: Exposure) -> None:
+        for part in parts_of(exposure.tensor):
+            span = Span(part)
+            self._exposed[span.key] = span
+            self._until_sweep -= 1
+            storage = self._storage(span.key)
+            if storage and span.key not in self._gathered and not self._runtime.is_capturing():
+                with unobserved():
+                    storage.mark(None, order := next(self._order))
+                    storage.after_write(order, is_exposed=True)
+        if self._until_sweep < 0:
+            self._sweep()
+
+    def released(self, release: Release) -> None:
+        if storage := self._storage(release.key):
+            storage.release()
+
+    def gathered(self, gather: Gather) -> None:
+        wholes, shards = parts_of(gather.whole), parts_of(gather.shard)
+        if len(wholes) == len(shards) == 1:
+            whole = Span(wholes[0])
+            self._gathered[whole.key] = whole, Span(shards[0]), next(self._order)
+
+    def age(self) -> None:
+        """A copy lasts for its step and the next. A graph that is kept for good then costs only a checksum."""
+        old, recent = map(list, self._copied)
+        self._copied = [self._copied[1], weakref.WeakSet()]
+        for trail in recent:
+            # Autograd's own check will fail for every save, so their values no longer matter.
+            if trail.marks and trail.saves and all(save.is_stale for save in trail.saves):
+                if len(trail.marks) == 1 and (write := trail.marks[0].write):
+                    self._bumping.add((write.line, write.op))
+                trail.give_up()
+        for trail in old:
+            with unobserved():
+                trail.drop_copies()
+
+    def nodes_with_copies(self) -> set[int]:
+        trails = [trail for trails in self._copied for trail in trails if trail.before is not None]
+        return {save.node_number for trail in trails for save in trail.saves}
+
+    def is_suspect(self, entry: Entry) -> bool:
+        """This is known without looking at any value."""
+        if entry.released and entry.shard is None and not entry.unread:
+            self._runtime.note(_REFILLED)
+        return bool(entry.trail and entry.trail.marks) or self._shard_trail(entry) is not None
+
+    def _shard_trail(self, entry: Entry) -> Trail | None:
+        """A write to the shard reaches backward only if the whole has been gathered again since."""
+        trail = entry.shard.trail if entry.shard else None
+        gathered = self._gathered.get(entry.span.key) if trail and entry.where() and entry.span else None
+        return trail if trail and gathered and trail.marks and trail.marks[0].order < gathered[2] else None
+
+    def suspicion(self, entry: Entry, now: Tensor) -> Suspicion | None:
+        """Of a suspect entry whose values are `now`."""
+        assert entry.span is not None
+        if (trail := self._shard_trail(entry)) and (shard := trail.span.tensor()) is not None:
+            return Suspicion(entry.site, entry.span, trail.changes(shard), trail.span)
+        if entry.trail and entry.trail.marks:
+            return Suspicion(entry.site, entry.span, entry.trail.changes(now))
+        return None

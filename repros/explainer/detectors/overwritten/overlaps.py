@@ -1,0 +1,67 @@
+"""Find the saved spans that a write reaches, without visiting the thousands that it does not."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from bisect import bisect_left, insort
+
+from repros.explainer.detectors.overwritten.trail import Trail
+from repros.explainer.runtime.memory import Span
+
+_MOST_PERIODS = 4
+_Ends = list[tuple[int, int, int]]  # one end of an interval, its other end, and its number
+
+
+class Overlaps:
+    """Trails of one storage, weakly held, sorted by both ends of their bounds.
+
+    Strided spans, such as a cache's prefixes in all its heads, are told apart by their bounds within a period.
+    """
+
+    def __init__(self) -> None:
+        self._trails: weakref.WeakValueDictionary[int, Trail] = weakref.WeakValueDictionary()
+        self._sorted: dict[int | None, tuple[_Ends, _Ends]] = {}
+        self._numbers = itertools.count()
+        self._usual_period: int | None = None
+
+    def add(self, trail: Trail) -> None:
+        number = next(self._numbers)
+        self._trails[number], self._usual_period = trail, trail.span.period
+        for period, (by_start, by_stop) in self._sorted.items():
+            start, stop = trail.span.bounds(period)
+            insort(by_start, (start, stop, number))
+            insort(by_stop, (stop, start, number))
+
+    def forget_the_dead(self) -> None:
+        self._sorted.clear()
+
+    def _sorted_in(self, period: int | None) -> tuple[_Ends, _Ends]:
+        if period not in self._sorted:
+            if len(self._sorted) == _MOST_PERIODS:
+                self._sorted.clear()
+            by_start = sorted((*trail.span.bounds(period), number) for number, trail in self._trails.items())
+            self._sorted[period] = by_start, sorted((stop, start, number) for start, stop, number in by_start)
+        return self._sorted[period]
+
+    def take(self, span: Span | None) -> list[Trail]:
+        """Remove and return those that `span` may overlap. None is all of the storage."""
+        if span is None or not self._trails:
+            taken = list(self._trails.values())
+            self._trails.clear()
+            self._sorted.clear()
+            return taken
+        period = span.period or self._usual_period
+        (by_start, by_stop), (start, stop) = self._sorted_in(period), span.bounds(period)
+        begun, over = bisect_left(by_start, (stop,)), bisect_left(by_stop, (start + 1,))
+        # An overlap has begun before `stop`, and is not over by `start`. Search whichever are fewer.
+        near = by_start[:begun] if begun <= len(by_stop) - over else [(a, b, n) for b, a, n in by_stop[over:]]
+        taken = []
+        for first, last, number in near:
+            trail = self._trails.get(number)
+            if trail is None or (first < stop and start < last and trail.span.may_overlap(span)):
+                del by_start[bisect_left(by_start, (first, last, number))]
+                del by_stop[bisect_left(by_stop, (last, first, number))]
+                if trail is not None:
+                    taken.append(self._trails.pop(number))
+        return taken

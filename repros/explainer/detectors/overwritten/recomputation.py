@@ -1,0 +1,165 @@
+"""Follow a checkpoint from its forward into its recomputation.
+
+It saves little or nothing, but its recomputation reads the parameters and buffers again. If one was overwritten
+meanwhile, whatever is computed from it and then saved may be wrong too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from repros.explainer.detectors.overwritten.entry import Entry, Suspicion, Taint
+from repros.explainer.detectors.overwritten.ledger import Ledger
+from repros.explainer.runtime.core import Runtime
+from repros.explainer.runtime.events import Operation
+from repros.explainer.runtime.graph import history_of
+from repros.explainer.runtime.memory import PLAIN, Span, is_readable, key_of, parts_of, unobserved
+from repros.explainer.runtime.operators import tensors_in
+from repros.explainer.runtime.values import any_of, differs
+
+
+class _Spoiled(NamedTuple):
+    span: Span  # keeps its key unique
+    taint: Taint
+    right: Tensor | None  # what the forward had there, if that is known
+
+
+def _parts(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    for tensor in tensors:
+        if type(tensor) not in PLAIN:
+            return [part for each in tensors for part in parts_of(each)]
+    return tensors
+
+
+def _rerun(operation: Operation, swaps: dict[int, Tensor]) -> list[Tensor]:
+    """Its outputs with some arguments swapped, or none if it cannot be run again."""
+    if not operation.operator.is_pure or not all(map(is_readable, operation.read)):
+        return []
+    args, kwargs = tree_map(lambda each: swaps.get(id(each), each), operation.call)
+    try:
+        return tensors_in([operation.operator.call(*args, **kwargs)])
+    except (RuntimeError, IndexError):  # the old values no longer fit
+        return []
+
+
+class Recomputation:
+    def __init__(self, runtime: Runtime, ledger: Ledger, inputs: Sequence[object]) -> None:
+        """A reentrant checkpoint's `inputs` are saved, and so are watched already."""
+        self._runtime, self._ledger = runtime, ledger
+        self._own = {key_of(part) for each in inputs if isinstance(each, Tensor) for part in parts_of(each)}
+        self._captured: dict[tuple[object, ...], Entry] = {}
+        self._by_source: dict[int, Entry] = {}  # assigning to `.data` moves a tensor from its place
+        self._written: set[int] = set()
+        self._spoiled: dict[int, _Spoiled] = {}
+        self.is_followed = False
+
+    def in_forward(self, operation: Operation) -> None:
+        own = self._own
+        for tensor in _parts(operation.read):
+            if key_of(tensor) not in own:
+                self._capture(tensor)
+        if not operation.operator.written:
+            own.update(map(key_of, _parts(operation.outputs)))
+        else:
+            written = set(map(key_of, _parts(operation.operator.targets(*operation.call))))
+            self._written |= written - own
+            own |= set(map(key_of, _parts(operation.outputs))) - written
+
+    def _capture(self, tensor: Tensor) -> None:
+        base = tensor if tensor._base is None else tensor._base
+        if base.requires_grad:
+            node = history_of(base)
+            # Autocast's cache hands the forward an earlier cast, and the recomputation the weight itself.
+            if node and node.name() == "ToCopyBackward0" and hasattr(source := node.next_functions[0][0], "variable"):
+                self._capture(source.variable)
+            if node is None and base.numel() == tensor.numel():  # a transposed weight, say
+                tensor = base
+        for entry in self._ledger.add(tensor, None, self._runtime.here(), -1):
+            assert entry.span is not None
+            self._by_source.setdefault(entry.source, self._captured.setdefault(entry.span.place, entry))
+
+    def forward_ended(self) -> None:
+        self._own.clear()
+
+    def begin(self) -> bool:
+        """Whether this recomputation has to be followed, operator by operator."""
+        entries = self._captured.values()
+        self.is_followed = (
+            any(self._ledger.is_suspect(entry) or (entry.span and entry.span.key in self._written) for entry in entries)
+            and not self._runtime.is_capturing()
+        )
+        return self.is_followed
+
+    def end(self, keeps_graph: bool) -> None:
+        self.is_followed = False
+        self._spoiled.clear()
+        if not keeps_graph:  # or the optimizer's step would have us copy every parameter
+            self._captured.clear()
+            self._by_source.clear()
+
+    def _origin(self, tensor: Tensor) -> _Spoiled | None:
+        """What is known of the memory that `tensor` lies in."""
+        if known := self._spoiled.get(key_of(tensor)):
+            return known
+        for whole in (tensor, tensor._base):
+            if whole is None or not is_readable(whole):
+                continue
+            span = Span(whole)
+            entry = self._captured.get(span.place) or self._by_source.get(whole._cdata)
+            if not (entry and entry.span and entry.span.place == span.place and self._ledger.is_suspect(entry)):
+                continue
+            if suspicion := self._ledger.suspicion(entry, whole):
+                right = entry.trail.before if entry.trail and not suspicion.shard else None
+                return _Spoiled(span, Taint((suspicion,), suspicion.is_wrong), right)
+        return None
+
+    def _taint(self, tensor: Tensor) -> tuple[Taint, Tensor | None] | None:
+        """With the values that the forward saw in its place."""
+        if (origin := self._origin(tensor)) is None:
+            return None
+        span, taint, right = origin
+        if right is not None and (here := Span(tensor)).place != span.place:
+            if Span(right).place[1:] != span.place[1:] or here.place[4:] != span.place[4:]:
+                return taint, None
+            right = right.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return (taint, None) if right is None else (Taint(taint.origins, differs(tensor, right)), right)
+
+    def taint_of(self, tensor: Tensor) -> Taint | None:
+        with unobserved():
+            return _joined([known[0] for part in parts_of(tensor) if (known := self._taint(part))])
+
+    def in_recomputation(self, operation: Operation) -> None:
+        if "empty" in operation.operator.name:  # its values are nobody's
+            return
+        with unobserved():
+            outputs = [each for each in _parts(operation.outputs) if is_readable(each)]
+            wrong = {id(t): known for t in _parts(operation.read) if is_readable(t) and (known := self._taint(t))}
+            taints = [taint for taint, _ in wrong.values()]
+            if operation.operator.written and not operation.operator.is_batch_norm:  # whose output ignores them
+                taints += [self._spoiled[key_of(each)].taint for each in outputs if key_of(each) in self._spoiled]
+            if (taint := _joined(taints)) is None:
+                return
+            # Run it on the old values too: ones_like, say, or a lookup of other rows, gives the same either way.
+            old = {key: right for key, (_, right) in wrong.items() if right is not None}
+            rights = _rerun(operation, old) if len(old) == len(wrong) else []
+            for at, output in enumerate(outputs):
+                right = rights[at] if len(rights) == len(outputs) else None
+                exact = taint if right is None else Taint(taint.origins, differs(output, right))
+                self._spoiled[key_of(output)] = _Spoiled(Span(output), exact, right)
+            self._forget_the_freed()
+
+    def _forget_the_freed(self) -> None:
+        if len(self._spoiled) % 16 == 0:
+            self._spoiled = {key: each for key, each in self._spoiled.items() if not each.span.freed}
+
+
+def _joined(taints: Sequence[Taint]) -> Taint | None:
+    if not taints:
+        return None
+    # One suspicion for each captured tensor, however many ways it came by.
+    origins: dict[int, Suspicion] = {id(each.span): each for taint in taints for each in taint.origins}
+    return Taint(tuple(origins.values()), any_of([taint.is_wrong for taint in taints]))

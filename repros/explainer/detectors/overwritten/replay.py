@@ -1,0 +1,64 @@
+"""Decide whether changed values change a gradient, by running the backward node with and without the change.
+
+Only this can clear a write that a formula does not notice, such as dropout over a ReLU's output.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from repros.explainer.detectors.overwritten.entry import Suspicion
+from repros.explainer.detectors.overwritten.trail import Trail
+from repros.explainer.runtime.core import Runtime
+from repros.explainer.runtime.events import Saved
+from repros.explainer.runtime.memory import is_readable, is_wrapper, parts_of, unobserved
+from repros.explainer.runtime.values import Flag, always, any_of, differs
+
+
+def _bare(tensor: Tensor) -> Tensor:
+    """A wrapper's own operators may be collectives, which the other ranks would not join."""
+    if not is_wrapper(tensor):
+        return tensor
+    (part,) = parts_of(tensor)
+    return part
+
+
+class Replay:
+    """One run of one node: what it unpacked, and which of that is suspect."""
+
+    def __init__(self, runtime: Runtime, node: Any) -> None:
+        self._runtime, self._node = runtime, node
+        self.unpacked: dict[Saved, Tensor] = {}
+        self.doubts: list[tuple[Saved, Trail, Suspicion, Callable[[Suspicion], None]]] = []  # with who hears of it
+
+    def _gradients(self, incoming: Sequence[Tensor | None], saved: Saved, values: Tensor) -> list[Tensor]:
+        bare = {each: _bare(tensor) for each, tensor in self.unpacked.items()}
+        # Always a copy, so that the layout, and with it the rounding, is the same in every run.
+        with self._runtime.substituting({**bare, saved: values.to(bare[saved], copy=True)}):
+            outputs = self._node(*(each if each is None else _bare(each) for each in incoming))
+        return [each for each in (outputs if isinstance(outputs, tuple) else [outputs]) if each is not None]
+
+    def _matters(self, incoming: Sequence[Tensor | None], saved: Saved, before: Tensor, after: Tensor) -> Flag:
+        try:
+            pairs = list(
+                zip(self._gradients(incoming, saved, after), self._gradients(incoming, saved, before), strict=True)
+            )
+        except (RuntimeError, ValueError, IndexError):  # the old values no longer fit, or a wrapper has several parts
+            return always(before.device)
+        flags = [differs(wrong, right) if is_readable(wrong) else always(before.device) for wrong, right in pairs]
+        return any_of(flags).to(before.device) if flags else ~always(before.device)
+
+    def settle(self, incoming: Sequence[Tensor | None]) -> None:
+        """Narrow each suspicion to the writes after which the gradient differs."""
+        for saved, trail, suspicion, hear in self.doubts:
+            with unobserved():
+                before, changes = trail.before, []
+                history = trail.history(parts_of(self.unpacked[saved])[0])
+                for (write, changed), (_, after) in zip(suspicion.changes, history, strict=False):
+                    if before is not None and after.copy is not None:
+                        changed = changed & self._matters(incoming, saved, before, after.copy)
+                    changes.append((write, changed))
+            hear(suspicion._replace(changes=changes))

@@ -1,0 +1,137 @@
+"""Word an `overwritten` finding: what was saved, how the write reached it, and what to do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from repros.explainer.detectors.overwritten.trail import Written
+from repros.explainer.findings import Finding, Place
+from repros.explainer.runtime import names
+from repros.explainer.runtime.blocks import Audience
+from repros.explainer.runtime.memory import Span
+from repros.explainer.runtime.sites import Site
+
+# The cause, the fix and the nearest case, by who wrote or else by what was written.
+_GUIDES = {
+    "ddp": (
+        "DistributedDataParallel broadcast rank 0's buffers at the start of this forward, over what an earlier "
+        "forward had saved.",
+        "Turn buffer sync off (forward_sync_buffers=False, or broadcast_buffers=False where DDP lacks that), join "
+        "the inputs into one forward, or use a clone of the buffer.",
+        "poseguider-batchnorm",
+    ),
+    "optimizer": (
+        "The optimizer updated the parameter in place while a backward through it was still to come.",
+        "Run every backward that uses this forward before the step, or run the forward again after it.",
+        "step-before-backward",
+    ),
+    "batch norm": (
+        "BatchNorm in training mode updated its running statistics in place.",
+        "Run the earlier forward's backward first, or have that forward use a clone of the statistics.",
+        "poseguider-batchnorm",
+    ),
+    "inplace flag": ("inplace=True made this layer write over its input.", "Pass inplace=False.", "inplace-activation"),
+    "parameter": (None, "Change the parameter after backward, or compute with a clone of it.", "step-before-backward"),
+    "buffer": (None, "Compute with a clone of the buffer, or update it after backward.", "poseguider-batchnorm"),
+    "view": (
+        None,
+        "Pass a clone on the line that saves, or build a new tensor (torch.cat, torch.where) in place of the write.",
+        "uniformer-dpe",
+    ),
+    "same": (None, "Write out of place (x = x + y, not x += y), or write to a clone.", "inplace-activation"),
+    "kernel": (
+        "This kernel stored into its argument. No version counter moves for that, so autograd could not notice.",
+        "Give the kernel a clone or a new tensor to write to.",
+        "inplace-activation",
+    ),
+    "unseen": (
+        "Cannot tell which line wrote it: no operator in view did. Compiled code, a kernel or NumPy array that "
+        "writes through a raw pointer, or a thread that began before explain did can all do that. So can many lines "
+        "that all write to it.",
+        "Run without torch.compile and custom kernels to get the line, or pass a clone on the line that saves.",
+        "inplace-activation",
+    ),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overwritten(Finding):
+    kind = "overwritten"
+    headline = "backward read a saved tensor that had been written to"
+
+    saved: Place | None
+    write: Place | None
+    name: str | None = None
+    tensor: str | None = None
+    alias: str | None = None
+
+    def places(self) -> dict[str, Place | None]:
+        return {"write": self.write, "saved": self.saved}
+
+
+def _aliasing(saved: Span, written: Span) -> str | None:
+    if saved.place == written.place:
+        return (
+            "The same slice of a larger tensor was saved and then written."
+            if saved.nbytes < saved.storage_bytes
+            else None
+        )
+    ours, theirs = f"{list(saved.shape)}", f"{list(written.shape)}"
+    if not saved.may_overlap(written):
+        return f"The saved {ours} and the written {theirs} are separate slices of one tensor, with one version counter."
+    return (
+        f"The saved {ours} (strides {list(saved.stride)}, offset {saved.offset}) and the written {theirs} "
+        f"(strides {list(written.stride)}, offset {written.offset}) are views of one tensor."
+    )
+
+
+def _guide(write: Written | None, owner: tuple[str, str] | None, alias: str | None) -> tuple[str | None, str, str]:
+    if write is None or write.site is None or not write.site.file:
+        return _GUIDES["unseen"]
+    if write.is_opaque:
+        return _GUIDES["kernel"]
+    return _GUIDES.get(write.agent) or _GUIDES[owner[0] if owner else "view" if alias else "same"]
+
+
+def report(
+    audience: Audience,
+    site: Site | None,
+    span: Span | None,
+    write: Written | None,
+    reader: str | None,
+    silent: bool,
+    shard: Span | None = None,
+) -> None:
+    """`reader` is the backward node that needed the tensor at `span`, which may have been gathered from `shard`."""
+    if not audience.is_new(Overwritten, site, write and write.site, silent):
+        return
+    owner = next(filter(None, (names.owner(each) for each in (shard, span) if each)), None)
+    alias = _aliasing(span, write.span) if span and write and write.span and span.key == write.span.key else None
+    cause, advice, case = _guide(write, owner, alias)
+    saved = names.place(site, reader)
+    if shard:
+        cause = f"{cause or ''} FSDP gathered the changed shards again for backward.".strip()
+    if saved is None:
+        cause = f"{cause or ''} Cannot tell which line saved it: that was in compiled code, or none of yours.".strip()
+    shape = f"{str(span.dtype).removeprefix('torch.')} {list(span.shape)}" if span else None
+    finding = Overwritten(
+        silent=silent,
+        saved=saved,
+        write=names.place(write.site, write.op) if write else None,
+        name=owner[1] if owner else None,
+        tensor=f"{' '.join(owner)}, saved as {shape}" if owner else shape,
+        alias=alias,
+        cause=cause,
+        advice=advice,
+        case=case,
+    )
+    audience.report(finding)
+
+
+def report_unwatched(audience: Audience) -> None:
+    """Autograd's own check failed, on a tensor that our hooks never saw."""
+    cause = "Cannot tell: the tensor was saved out of view, before explain began or on an older thread."
+    advice = "Put the forward inside `with repros.explain():` too, or run the script with `repros explain`."
+    audience.report(
+        Overwritten(silent=False, saved=None, write=None, cause=cause, advice=advice, case="inplace-activation")
+    )

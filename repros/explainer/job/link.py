@@ -1,0 +1,44 @@
+"""The line from a process of the job to the collector: JSON lines on a socket that needs no folder."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import threading
+from typing import Any
+
+_PATIENCE = 30  # seconds
+
+
+class Link:
+    def __init__(self, address: str) -> None:
+        self._address = "\0" + address
+        self._socket: socket.socket | None = None
+        self._lock, self._is_broken = threading.RLock(), False
+        os.register_at_fork(after_in_child=self._forked)
+
+    def _forked(self) -> None:
+        if self._socket is not None:
+            self._socket.close()
+        self._socket, self._lock = None, threading.RLock()
+
+    @property
+    def is_open(self) -> bool:
+        return self._socket is not None
+
+    def send(self, message: dict[str, Any], wait: bool = True) -> bool:
+        """Whether it went. With `wait`, it has by then been printed and saved, so a kill cannot lose it."""
+        with self._lock:
+            if self._is_broken:
+                return False
+            try:
+                if self._socket is None:
+                    self._socket = socket.socket(socket.AF_UNIX)
+                    self._socket.settimeout(_PATIENCE)
+                    self._socket.connect(self._address)
+                self._socket.sendall(json.dumps({**message, "wait": wait}).encode() + b"\n", socket.MSG_NOSIGNAL)
+                self._is_broken = wait and not self._socket.recv(1)
+            except OSError:
+                self._is_broken = True
+            return not self._is_broken

@@ -1,0 +1,63 @@
+"""Watch this process from its import of torch to its end, and hand in what is found."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+from repros.errors import NoAnswer
+from repros.explainer import require_torch
+from repros.explainer.explanation import Announcer, Explanation
+from repros.explainer.job.link import Link
+
+_OTHER_THREAD = "torch was first imported on another thread than the main one, which was therefore not watched."
+
+
+def join(setting: str) -> Callable[[], None]:
+    """Returns what to call at exit."""
+    address, *kinds = setting.split()
+    link, announce, stack = Link(address), Announcer(), contextlib.ExitStack()
+
+    def hand_in(explanation: Explanation) -> None:
+        if not link.send({"explanation": explanation.as_json()}):
+            announce(explanation)
+
+    def take_leave() -> None:
+        error = getattr(sys, "last_value", None)  # where Python keeps an exception that nothing caught
+        if link.is_open:
+            link.send({"left": True, "raised": error and type(error).__name__}, wait=False)
+
+    explanation = Explanation(hand_in)
+    explanation.checked = kinds
+    link.send({})
+    try:
+        require_torch(sys.modules["torch"].__version__)
+        from repros.explainer import watch
+
+        stack.enter_context(
+            watch.watching(explanation, True, lambda: link.send({"steps": explanation.steps}, wait=False))
+        )
+    except (NoAnswer, ImportError, AttributeError, RuntimeError) as error:  # the job's own import must not fail
+        explanation.note(f"{sys.executable} was not watched: {error}")
+        return take_leave
+    if threading.current_thread() is not threading.main_thread():
+        explanation.note(_OTHER_THREAD)
+    exit_at_once = os._exit
+
+    def leave_and_exit(status: int) -> None:
+        """As every fork of multiprocessing ends. It reads nothing from a device: this may be a way out of a hang."""
+        if not watch.has_doubts():
+            take_leave()
+        exit_at_once(status)
+
+    leave_and_exit.__module__, leave_and_exit.__qualname__ = "os", "_exit"  # so that it still pickles
+    os._exit = leave_and_exit  # type: ignore[assignment]
+
+    def end() -> None:
+        stack.close()
+        take_leave()
+
+    return end

@@ -1,0 +1,60 @@
+"""A job's processes as /proc shows them. Not through psutil: `explain` runs where only torch is installed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from repros.explainer.job.startup import VARIABLE
+
+
+def _read(pid: int, name: str) -> bytes:
+    try:
+        return Path(f"/proc/{pid}/{name}").read_bytes()
+    except OSError:  # it has ended, or is another user's
+        return b""
+
+
+def _pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def _family(root: int) -> dict[int, int]:
+    """`root` and its descendants, each with its parent."""
+    children = defaultdict(list)
+    for pid in _pids():
+        if fields := _read(pid, "stat").rpartition(b")")[2].split():
+            children[int(fields[1])].append(pid)
+    family, pending = {root: os.getpid()}, [root]
+    for parent in pending:
+        family |= dict.fromkeys(children[parent], parent)
+        pending += children[parent]
+    return family
+
+
+class Census:
+    """Which of a job's processes have loaded torch, so that one that escaped the watch does not pass for clean."""
+
+    def __init__(self, root: int) -> None:
+        self._root = root
+        self.with_torch: dict[int, str] = {}  # with each one's command
+
+    def take(self) -> None:
+        for pid, parent in _family(self._root).items():
+            command = _read(pid, "cmdline")
+            is_fork = command == _read(parent, "cmdline")  # which has its parent's watch
+            if pid not in self.with_torch and not is_fork and b"libtorch_python" in _read(pid, "maps"):
+                self.with_torch[pid] = command.replace(b"\0", b" ").decode(errors="replace").strip()
+
+
+def main() -> None:
+    """Kill a job whose supervisor was killed. The variable finds those that have lost their parent."""
+    setting, *roots = sys.argv[1:]
+    marked = [pid for pid in _pids() if f"{VARIABLE}={setting}".encode() in _read(pid, "environ").split(b"\0")]
+    for pid in {*marked, *(pid for root in roots for pid in _family(int(root)))}:
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGKILL)

@@ -1,0 +1,75 @@
+"""Who gets a finding, and in which of their steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import torch
+
+from repros.explainer.explanation import Explanation
+from repros.explainer.findings import Finding
+from repros.explainer.runtime.sites import Site
+
+
+class Steps:
+    """A step ends when an optimizer steps after a backward. Where there is no optimizer, it ends with the backward."""
+
+    def __init__(self) -> None:
+        self.ended, self.has_optimizer, self._is_open = 0, False, False
+
+    @property
+    def begun(self) -> int:
+        return self.ended + self._is_open
+
+    def backward_began(self) -> None:
+        self._is_open = True
+
+    def backward_ended(self) -> bool:
+        """Whether the step has too."""
+        return not self.has_optimizer and self._end()
+
+    def optimizer_stepped(self) -> bool:
+        if not self.has_optimizer:  # it was built out of view, and the backward passes so far were all for this step
+            self.has_optimizer, self.ended = True, min(self.ended, 1)
+        return self._end()
+
+    def _end(self) -> bool:
+        was_open, self._is_open = self._is_open, False
+        self.ended += was_open
+        return was_open
+
+
+class Block:
+    """One `with explain()`, or the command's watch of a `whole_process`."""
+
+    def __init__(self, explanation: Explanation, whole_process: bool, on_step: Callable[[], object]) -> None:
+        self.explanation, self.whole_process, self._on_step = explanation, whole_process, on_step
+        self.steps = Steps()
+        self.told: set[tuple[object, ...]] = set()
+
+    def publish_steps(self) -> None:
+        if self.explanation.steps != self.steps.begun:
+            self.explanation.steps = self.steps.begun
+            self._on_step()
+
+
+class Audience:
+    """The blocks that something happened in. It remembers their steps, for a finding that is settled later."""
+
+    def __init__(self, blocks: Iterable[Block]) -> None:
+        self._steps = {block: block.steps.ended for block in blocks}
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self._rank = torch.distributed.get_rank() if distributed else 0
+
+    def is_new(self, *facts: object) -> bool:
+        """Describing a finding is slow, so one that repeats every step is described once."""
+        key = tuple(fact[:2] if isinstance(fact, Site) else fact for fact in facts)
+        unaware = [block for block in self._steps if key not in block.told]
+        for block in unaware:
+            block.told.add(key)
+        return bool(unaware)
+
+    def report(self, finding: Finding) -> None:
+        for block, step in self._steps.items():
+            if finding.kind in block.explanation.checked:
+                block.explanation.add(finding.record(step, self._rank), finding.is_warning)

@@ -1,0 +1,163 @@
+"""See writes, collectives and operations, as they pass the dispatcher."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from repros import compat
+from repros.explainer.runtime import keys, operators
+from repros.explainer.runtime.core import Runtime
+from repros.explainer.runtime.events import Collective, Operation, Write
+from repros.explainer.runtime.operators import Operator, tensors_in
+
+_C: Any = torch._C
+_excluding, _no_torch_function = _C._ExcludeDispatchKeyGuard, _C.DisableTorchFunction
+_WRITES, _OPERATIONS = _C.DispatchKeySet(keys.WRITES), _C.DispatchKeySet(keys.OPERATIONS)
+next_node_number = _C._autograd._get_sequence_nr
+
+
+class _PythonCalls(TorchFunctionMode):
+    """Turns the watch of writes on for calls made from Python: by hooks and custom Functions in backward."""
+
+    @compat.never_compile
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        was_on = keys.is_on(keys.WRITES)
+        keys.switch(keys.WRITES, True)
+        try:
+            return func(*args, **(kwargs or {}))
+        finally:
+            keys.switch(keys.WRITES, was_on)
+
+
+class Dispatch:
+    """A kernel stays registered for good, and is reached only on a thread that has its key on."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._thread = runtime, runtime.thread
+        self._on_write, self._on_collective = runtime.events.handlers(Write), runtime.events.handlers(Collective)
+        self._calls = _PythonCalls()
+        self._lock = threading.RLock()
+        self._known: set[str] = set()
+        self._for_operations: list[Operator] = []  # these kernels wait for the first checkpoint
+
+    def learn_all(self) -> None:
+        keys.prepare()
+        names = set(_C._dispatch_get_all_op_names())
+        if new := names - self._known:
+            self._learn([schema for schema in _C._jit_get_all_schemas() if operators.full_name(schema) in new])
+            self._known |= names
+
+    def learn(self, name: str) -> None:
+        """Of an operator that may have been defined since, with all its overloads."""
+        schemas = _C._jit_get_schemas_for_operator(name)
+        self._learn([schema for schema in schemas if _C._dispatch_has_kernel(operators.full_name(schema))])
+
+    def _learn(self, schemas: list[Any]) -> None:
+        with self._lock:
+            for schema in schemas:
+                name = operators.full_name(schema)
+                if name in self._known or schema.name.startswith("profiler::"):
+                    continue
+                self._known.add(name)
+                operator = operators.describe(schema)
+                if operators.is_composite(name) or operators.is_view(operator):
+                    continue
+                if operator.written or operator.is_collective:
+                    keys.register(name, keys.WRITES, partial(self._writing, operator))
+                self._for_operations.append(operator)
+
+    def watch_operations(self, watchers: list[Callable[[Operation], None]]) -> None:
+        self._thread.watchers = watchers
+        if watchers and self._for_operations:
+            with self._lock:
+                while self._for_operations:
+                    operator = self._for_operations.pop()
+                    keys.register(operators.full_name(operator.schema), keys.OPERATIONS, partial(self._run, operator))
+        keys.switch(keys.OPERATIONS, bool(watchers))
+
+    @compat.never_compile
+    def _writing(self, operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+        with _excluding(_WRITES), _no_torch_function():
+            if operator.is_collective:
+                for handler in self._on_collective:
+                    handler(Collective(operator, args))
+            write = self.announce(operator, operator.targets(args, kwargs))
+            thread = self._thread
+            outer, thread.writing = thread.writing, write
+            try:
+                return operator.call(*args, **kwargs)
+            finally:
+                thread.writing = outer
+                for finish in write.afterwards:
+                    finish()
+
+    def announce(self, operator: Operator, targets: list[Tensor]) -> Write:
+        write = Write(operator, targets, next_node_number(), [])
+        for handler in self._on_write:
+            handler(write)
+        return write
+
+    @contextlib.contextmanager
+    def writing(self, operator: Operator, targets: list[Tensor]) -> Iterator[None]:
+        """Round a write that is not an operator's."""
+        with _no_torch_function():
+            write = self.announce(operator, targets)
+        try:
+            yield
+        finally:
+            with _no_torch_function():
+                for finish in write.afterwards:
+                    finish()
+
+    @compat.never_compile
+    def _run(self, operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+        with _excluding(_OPERATIONS), _no_torch_function():
+            if operator.written:
+                result, targets = operator.call(*args, **kwargs), operator.targets(args, kwargs)
+                read = [t for t in tensors_in([*args, *kwargs.values()]) if not any(t is each for each in targets)]
+                outputs = targets + tensors_in([result])
+            else:
+                with _excluding(_WRITES) if operator.is_pure else contextlib.nullcontext():  # it fills only new tensors
+                    result = operator.call(*args, **kwargs)
+                read = tensors_in([*args, *kwargs.values()] if kwargs else args)
+                outputs = [result] if type(result) is Tensor else tensors_in([result])
+            operation = Operation(operator, read, outputs, (args, kwargs))
+            for watcher in self._thread.watchers:
+                watcher(operation)
+            return result
+
+    @contextlib.contextmanager
+    def in_backward(self) -> Iterator[None]:
+        """Built-in backward formulas write to no saved tensor, so they run unwatched, at full speed."""
+        with keys.switched(writes=False, operations=False):
+            if self._is_on_top() or not self._on_write:
+                yield
+            else:
+                with self._calls:
+                    yield
+
+    def _is_on_top(self) -> bool:
+        depth = _C._len_torch_function_stack()
+        return bool(depth) and _C._get_function_stack_at(depth - 1) is self._calls
+
+    def as_in_forward(self) -> Callable[[], None]:
+        """For a recomputation, which must run exactly as its forward did. Returns the way back."""
+        was_on, on_top = keys.is_on(keys.WRITES), self._is_on_top()
+        keys.switch(keys.WRITES, bool(self._on_write))
+        if on_top:
+            _C._pop_torch_function_stack()
+
+        def restore() -> None:
+            keys.switch(keys.WRITES, was_on)
+            if on_top:
+                _C._push_on_torch_function_stack(self._calls)
+
+        return restore

@@ -1,0 +1,192 @@
+"""What detectors can subscribe to.
+
+A handler runs in the job's own thread, with `__torch_function__` off wherever it is given tensors. It must keep no
+tensor that has history, and do its own tensor operations under `memory.unobserved`.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from repros.explainer.runtime.operators import Operator
+from repros.explainer.runtime.sites import Site
+
+Attached = dict[object, Any]  # each detector's own record, under the detector: it lives as long as its holder
+
+
+@dataclass(slots=True, eq=False)
+class Checkpoint:
+    """One call of `torch.utils.checkpoint`, from its forward to its last recomputation."""
+
+    site: Site | None
+    reentrant: bool
+    attached: Attached = field(default_factory=dict)
+
+
+class Saved:
+    """One saved tensor, for as long as autograd keeps it."""
+
+    __slots__ = ("__weakref__", "attached", "hooks", "node_number", "recomputed", "site", "token")
+
+    def __init__(self, site: Site | None, node_number: int, hooks: Literal["user", "checkpoint"] | None) -> None:
+        self.site, self.node_number, self.hooks = site, node_number, hooks
+        self.attached: Attached = {}
+        self.recomputed: Saved | None = None  # what a non-reentrant checkpoint has made in its place
+        self.token: object = None  # the runtime's
+
+
+@dataclass(slots=True)
+class Write:
+    """`targets` are about to be written. Whatever is added to `afterwards` is called once they have been."""
+
+    operator: Operator
+    targets: list[Tensor]
+    first_node: int  # the number of the first autograd node that this call can make
+    afterwards: list[Callable[[], None]]
+
+
+@dataclass(slots=True)
+class Save:
+    saved: Saved
+    tensor: Tensor
+    kept: Tensor | None  # what autograd would hold, and check the version of. Under hooks there is none
+    during: Write | None  # the write whose own node saves it
+    checkpoints: Sequence[Checkpoint]  # those that are running, outermost first
+
+
+@dataclass(slots=True)
+class Packed:
+    """The user's pack hook, or a checkpoint's, has returned."""
+
+    saved: Saved
+    tensor: Tensor
+
+
+@dataclass(slots=True)
+class Read:
+    saved: Saved
+    tensor: Tensor
+    stale: bool  # its version has moved, so autograd's error comes next
+    by_python: bool  # through `ctx.saved_tensors`, or as a checkpoint's input
+    nested: bool  # on behalf of another read's unpack hook
+
+
+@dataclass(slots=True)
+class Exposure:
+    """The tensor's address has left torch, so from now on a write may come with no operator."""
+
+    tensor: Tensor
+
+
+@dataclass(slots=True)
+class Release:
+    """A storage's memory is about to be given up, while its tensors live on."""
+
+    key: int
+
+
+@dataclass(slots=True)
+class Gather:
+    """FSDP2 has filled `whole` from every rank's shard, of which this rank's is `shard`."""
+
+    whole: Tensor
+    shard: Tensor
+
+
+@dataclass(slots=True)
+class Operation:
+    """An operator other than a view has run. This costs too much to be had always: see `CheckpointStart`."""
+
+    operator: Operator
+    read: list[Tensor]
+    outputs: list[Tensor]
+    call: tuple[Sequence[Any], dict[str, Any]]
+
+
+@dataclass(slots=True)
+class CheckpointStart:
+    """Handlers that are added to `watchers` get each operation until the end of this run."""
+
+    checkpoint: Checkpoint
+    recomputing: bool
+    function: object  # this and the arguments are known only for a reentrant one
+    arguments: Sequence[object]
+    watchers: list[Callable[[Operation], None]] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class CheckpointEnd:
+    checkpoint: Checkpoint
+    recomputing: bool
+    outputs: object = None  # known only for a reentrant one
+
+
+@dataclass(slots=True, eq=False)
+class BackwardStart:
+    roots: Sequence[Any]
+    inside: Any  # the node that runs this backward, unless it is the outermost
+    keeps_graph: bool
+    site: Site | None
+    attached: Attached = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class BackwardEnd:
+    start: BackwardStart
+    error: BaseException | None
+
+
+@dataclass(slots=True)
+class Collective:
+    """A collective, or a send or receive, is about to be issued."""
+
+    operator: Operator
+    arguments: Sequence[Any]
+
+
+@dataclass(slots=True)
+class OptimizerStep:
+    """It is about to step."""
+
+    optimizer: Optimizer
+
+
+@dataclass(slots=True)
+class StepEnd:
+    """The time to read from the device."""
+
+
+@dataclass(slots=True)
+class Closing:
+    """A block is ending: the last chance to report to it."""
+
+    is_last: bool
+
+
+Event = TypeVar("Event")
+
+
+class Events:
+    def __init__(self) -> None:
+        self._handlers: defaultdict[type, list[Any]] = defaultdict(list)
+
+    def on(self, kind: type[Event], handler: Callable[[Event], None]) -> None:
+        self._handlers[kind].append(handler)
+
+    def handlers(self, kind: type[Event]) -> list[Callable[[Event], None]]:
+        """Always the same list, so a hot path can keep it, and build no event while it is empty."""
+        return self._handlers[kind]
+
+    def emit(self, event: object) -> None:
+        for handler in self._handlers[type(event)]:
+            handler(event)
+
+    def clear(self) -> None:
+        for handlers in self._handlers.values():
+            handlers.clear()

@@ -1,0 +1,118 @@
+"""The training loop's landmarks: each backward, each optimizer's step, and the end of a step."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from repros import compat
+from repros.explainer.runtime import keys, patches
+from repros.explainer.runtime.core import Runtime, in_backward
+from repros.explainer.runtime.dispatch import Dispatch, next_node_number
+from repros.explainer.runtime.events import BackwardEnd, BackwardStart, OptimizerStep, StepEnd
+from repros.explainer.runtime.graph import nodes_from
+from repros.explainer.runtime.hooks import Hooks
+from repros.explainer.runtime.threads import Threads
+
+_OUT_OF_VIEW = (
+    "Part of the graph was made before explain began, or on an older thread, so what it saved was not watched. "
+    "Put the whole forward inside the block."
+)
+
+
+class _Engine:
+    """Every backward() and grad() ends here, under whatever name it was imported."""
+
+    def __init__(self, through: Callable[..., Any]) -> None:
+        self._engine: Any = torch.autograd.Variable._execution_engine
+        self.run_backward = functools.partial(through, self._engine.run_backward)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+
+class Loop:
+    def __init__(self, runtime: Runtime, dispatch: Dispatch, hooks: Hooks, threads: Threads) -> None:
+        self._runtime, self._dispatch, self._hooks, self._threads = runtime, dispatch, hooks, threads
+        self._began: tuple[int, int] | None = None  # the thread and its next node's number, until the first backward
+
+    def install(self, stack: contextlib.ExitStack) -> None:
+        initialise = Optimizer.__init__
+
+        @functools.wraps(initialise)
+        def built(*args: Any, **kwargs: Any) -> None:
+            initialise(*args, **kwargs)
+            if not compat.is_compiling():
+                for block in self._runtime.concerned():
+                    block.steps.has_optimizer = True
+
+        self._began = threading.get_ident(), next_node_number()
+        self._runtime.saving_threads.clear()
+        engine = _Engine(self._backward)
+        patches.apply(stack, [(torch.autograd.Variable, "_execution_engine", engine), (Optimizer, "__init__", built)])
+        stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
+        stack.enter_context(register_optimizer_step_post_hook(self._after_step))
+
+    def _note_older_graph(self, roots: Any) -> None:
+        """Nodes are numbered by thread, so this can be told only while one thread has done all the saving."""
+        (thread, first), self._began = self._began or (0, 0), None
+        alone = {threading.get_ident(), *self._runtime.saving_threads} == {thread}
+        if first and alone and any(node._sequence_nr() < first for node in nodes_from(roots) if node.next_functions):
+            self._runtime.note(_OUT_OF_VIEW)
+
+    def _backward(self, run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
+        runtime, outermost = self._runtime, not in_backward()
+        inside = None if outermost else torch._C._current_autograd_node()
+        start, error = BackwardStart(roots, inside, bool(args[1:2] and args[1]), runtime.here()), None
+        # A compiler runs backward too, on tensors that have no values.
+        blocks = runtime.concerned() if outermost and not compat.is_compiling() else []
+        if blocks:
+            self._note_older_graph(roots)
+            runtime.is_capturing()
+        for block in blocks:
+            block.steps.backward_began()
+            block.publish_steps()
+        running = start, blocks
+        if outermost:
+            runtime.thread.backward = start
+            runtime.backwards.append(running)
+        try:
+            runtime.events.emit(start)
+            with self._threads.watched(), self._dispatch.in_backward():
+                return run(roots, *args, **kwargs)
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            if outermost:
+                runtime.thread.backward = None
+                runtime.backwards.remove(running)
+            runtime.events.emit(BackwardEnd(start, error))
+            del error  # its traceback holds this frame
+            if [block for block in blocks if block.steps.backward_ended()]:
+                runtime.events.emit(StepEnd())
+
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+        if compat.is_compiling():
+            return
+        self._runtime.events.emit(OptimizerStep(optimizer))
+        # Its many writes mostly come when nothing is saved. A closure's first save wakes the watch again.
+        if keys.is_on(keys.WRITES) and not self._hooks.holds_anything and not in_backward():
+            keys.switch(keys.WRITES, False)
+            self._hooks.resting.add(threading.get_ident())
+
+    def _after_step(self, *_: object) -> None:
+        if compat.is_compiling() or in_backward():
+            return
+        self._hooks.wake()
+        blocks = self._runtime.concerned()
+        if [block for block in blocks if block.steps.optimizer_stepped()]:
+            self._runtime.events.emit(StepEnd())
+        for block in blocks:
+            block.publish_steps()
