@@ -62,9 +62,13 @@ def result(trial, run_or_skip):
 
 @pytest.fixture
 def check_cause(trial, suite, result, run_or_skip, request):
-    """Run the trial again under `explain`: a reproduced failure must be `kind`, on a `# FAULT` line."""
+    """Run the trial again under `explain`: a reproduced failure must be `kind`, on a `# FAULT` line.
 
-    def check(kind):
+    By default `kind` is the `finding` that the case declares. None means that `explain` must raise no alarm.
+    """
+    expected = trial.variant.expected_failure(trial.setup, suite.machine.device, suite.machine.packages)
+
+    def check(kind=expected and expected.finding):
         __tracebackhide__ = True
         if not within(suite.machine.packages["torch"], since=OLDEST_TORCH_TO_EXPLAIN):
             request.node.stash[RECORD]["unexplained"] = True
@@ -77,8 +81,7 @@ def check_cause(trial, suite, result, run_or_skip, request):
         wanted = {kind} if kind and result.outcome == "reproduced" else set()
         assert {finding["kind"] for finding in explanation.findings} == wanted, str(explanation)
         for finding in explanation.findings:
-            blamed = finding.get("write") or finding.get("checkpoint") or finding.get("lookup") or {}
-            assert "# FAULT" in blamed.get("source", ""), describe(finding)
+            assert ["# FAULT" in place["source"] for place in finding["places"][:1]] == [True], describe(finding)
 
     return check
 

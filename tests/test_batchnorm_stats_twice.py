@@ -4,4 +4,4 @@ import pytest
 @pytest.mark.case("batchnorm-stats-twice")
 def test_batchnorm_stats_twice(result, check_cause):
     assert result.outcome == result.expected, result.account()
-    check_cause(None)  # not a fault of explain's three kinds, so it must raise no alarm
+    check_cause()

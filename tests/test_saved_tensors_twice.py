@@ -4,4 +4,4 @@ import pytest
 @pytest.mark.case("saved-tensors-twice")
 def test_saved_tensors_twice(result, check_cause):
     assert result.outcome == result.expected, result.account()
-    check_cause(None)  # not a fault of explain's three kinds, so it must raise no alarm
+    check_cause()

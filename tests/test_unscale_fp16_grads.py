@@ -4,4 +4,4 @@ import pytest
 @pytest.mark.case("unscale-fp16-grads")
 def test_unscale_fp16_grads(result, check_cause):
     assert result.outcome == result.expected, result.account()
-    check_cause(None)  # not a fault of explain's three kinds, so it must raise no alarm
+    check_cause()

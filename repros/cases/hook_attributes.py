@@ -182,7 +182,10 @@ def reference(run: Run, frozen: bool = False, wanted: tuple[object, ...] = LABEL
     run.step()
 
 
-LOST = Fails(Notes({**{f"unpack_saw_{label}": label for label in LABELS}, "backward_saw": ("missing", "missing")}))
+LOST = Fails(
+    Notes({**{f"unpack_saw_{label}": label for label in LABELS}, "backward_saw": ("missing", "missing")}),
+    finding="attribute-lost",
+)
 
 CASE = Case(
     "hook-attributes",
@@ -243,7 +246,7 @@ CASE = Case(
             "Read without a default, the lost attribute raises.",
             partial(train, build=NoDefault),
             [PLAIN],
-            [Fails(Raises("AttributeError", "'Tensor' object has no attribute 'label'"))],
+            [Fails(Raises("AttributeError", "'Tensor' object has no attribute 'label'"), finding="attribute-lost")],
         ),
         control(
             "hooks-outside-checkpoint",

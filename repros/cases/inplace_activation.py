@@ -71,7 +71,7 @@ def train(run: Run, add: Callable[[Tensor, Tensor], Tensor] = in_place, offload:
     run.step()
 
 
-SILENT = Fails(WrongValues(partial(train, add=partial(masked, by_sum=True))))
+SILENT = Fails(WrongValues(partial(train, add=partial(masked, by_sum=True))), finding="overwritten")
 
 CASE = Case(
     "inplace-activation",
@@ -86,7 +86,7 @@ CASE = Case(
             "The skip connection is added with +=.",
             train,
             [PLAIN, FULL_REENTRANT],
-            [Fails(Overwritten((6, 8), node="Relu"))],
+            [Fails(Overwritten((6, 8), node="Relu"), finding="overwritten")],
         ),
         failure(
             "silent-in-checkpoint", "Silent in a non-reentrant checkpoint.", train, [NON_REENTRANT, FULL], [SILENT]

@@ -191,8 +191,8 @@ def scale_by_hand(run: Run, sync: bool = True, backward_reads: str = "its own") 
     run.step()
 
 
-REPORTED = Fails(Overwritten((128,), version=3, expected=2, dtype="float32"), before="2.12")
-SCALE_RAISES = Fails(Overwritten((4,), dtype="float32"), before="2.12")
+REPORTED = Fails(Overwritten((128,), version=3, expected=2, dtype="float32"), before="2.12", finding="overwritten")
+SCALE_RAISES = Fails(Overwritten((4,), dtype="float32"), before="2.12", finding="overwritten")
 BF16_TWO_RANKS = Setup("bfloat16", ranks=2)
 TORCHVISION = Package("torchvision", module="torchvision")
 RESNET = partial(train, build=resnet, forward=two_augmented_views)
@@ -218,7 +218,12 @@ CASE = Case(
             "A running scale that backward reads: every rank's first backward gets rank 0's.",
             train_scale,
             [TWO_RANKS, FULL],
-            [SCALE_RAISES, Fails(WrongValues(partial(scale_by_hand, backward_reads="rank 0's")), since="2.12")],
+            [
+                SCALE_RAISES,
+                Fails(
+                    WrongValues(partial(scale_by_hand, backward_reads="rank 0's")), since="2.12", finding="overwritten"
+                ),
+            ],
             reference=scale_by_hand,
         ),
         failure(
@@ -226,7 +231,7 @@ CASE = Case(
             "torchvision's ResNet on two augmented views, as in contrastive training.",
             RESNET,
             [ONE_RANK],
-            [Fails(Overwritten((512,)), before="2.12")],
+            [Fails(Overwritten((512,)), before="2.12", finding="overwritten")],
             reference=RESNET,
             needs=[TORCHVISION],
         ),
@@ -279,7 +284,7 @@ CASE = Case(
             "BatchNorm updates nothing and it still fails: the write is DDP's.",
             EVAL,
             [ONE_RANK],
-            [Fails(Overwritten((128,)), before="2.12")],
+            [Fails(Overwritten((128,)), before="2.12", finding="overwritten")],
             reference=EVAL,
         ),
         control(

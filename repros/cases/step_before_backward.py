@@ -63,7 +63,7 @@ def reference(run: Run, scored_by: str = "old", propagated_by: str = "old", cast
     run.step(torch.optim.SGD(generator.parameters(), lr=0.1))
 
 
-RAISES = Fails(Overwritten((2, 1), node="AsStrided", dtype="float32"))
+RAISES = Fails(Overwritten((2, 1), node="AsStrided", dtype="float32"), finding="overwritten")
 FOREACH, FUSED = Package("torch", since="1.12"), Package("torch", since="2.4")
 
 CASE = Case(
@@ -81,7 +81,7 @@ CASE = Case(
             "The fused kernel is silent.",
             partial(train, fused=True),
             [PLAIN, FULL],
-            [Fails(WrongValues(partial(reference, propagated_by="new")))],
+            [Fails(WrongValues(partial(reference, propagated_by="new")), finding="overwritten")],
             needs=[FUSED],
         ),
         fix(

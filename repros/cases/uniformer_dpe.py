@@ -140,7 +140,7 @@ def scaled_and_clipped(run: Run) -> None:
 
 
 RAISES = [
-    Fails(Overwritten(shape, version=1, expected=0, node="AsStrided"), where={"size": size})
+    Fails(Overwritten(shape, version=1, expected=0, node="AsStrided"), where={"size": size}, finding="overwritten")
     for size, shape in VIDEO.items()
 ]
 SILENT = WrongValues(partial(train, mix=add_with_spoiled_input))
@@ -176,7 +176,7 @@ CASE = Case(
             "Inside a non-reentrant checkpoint, with a layer after it, dpe's gradient is wrong in silence.",
             partial(train, checkpointed="block and head"),
             [NON_REENTRANT, FULL],
-            [Fails(SILENT)],
+            [Fails(SILENT, finding="overwritten")],
         ),
         fix(
             "clone",
@@ -210,7 +210,7 @@ CASE = Case(
             "Last in a non-reentrant checkpoint it is clean, because recomputation stops before the write.",
             partial(train, checkpointed="block"),
             [NON_REENTRANT, FULL],
-            [Fails(SILENT, before="2.1")],
+            [Fails(SILENT, before="2.1", finding="overwritten")],
         ),
     ],
 )

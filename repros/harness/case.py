@@ -36,7 +36,7 @@ class Package:
 class Fails:
     """Expect `signature` from release `since` of `package` up to, but not in, `before`.
 
-    `where` narrows that by any field of the setup, or by `device`.
+    `where` narrows that by any field of the setup, or by `device`. `finding` is the kind that `explain` must find.
     """
 
     signature: Signature
@@ -44,6 +44,7 @@ class Fails:
     before: str | None = None
     package: str = "torch"
     where: Mapping[str, object] = field(default_factory=dict)
+    finding: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.signature, Signature):

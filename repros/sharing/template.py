@@ -65,7 +65,7 @@ CASE = Case(
             train,
             [PLAIN, FULL_REENTRANT],
             # Or Raises, WrongValues, NoGradient or Notes. Add since= and before= once `repros bisect` has spoken.
-            [Fails(Overwritten((6, 8), node="Sigmoid"))],
+            [Fails(Overwritten((6, 8), node="Sigmoid"), finding="overwritten")],
         ),
         fix(
             "out-of-place",

@@ -156,6 +156,8 @@ def through_subclasses(x):
 
 PROGRAMS = {
     "tensor subclasses": gradient_of(through_subclasses),
+    "a number that C++ wraps as a tensor": gradient_of(lambda x: 2000.1**x, torch.bfloat16),
+    "the same in a checkpoint": gradient_of(lambda x: checkpoint(lambda v: 2.1**v, x, use_reentrant=False)),
     "second derivative": gradient_of(penalised),
     "torch.func": gradient_of(lambda x: x * torch.func.vmap(torch.func.grad(lambda v: v.sin().sum()))(x.detach())),
     "complex pinv": gradient_of(torch.linalg.pinv, torch.complex64),

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from repros import compat
-from repros.explainer.runtime import keys, operators
+from repros.explainer.runtime import keys, operators, wrapped_numbers
 from repros.explainer.runtime.core import Runtime
 from repros.explainer.runtime.events import Collective, Operation, Write
 from repros.explainer.runtime.operators import Operator, tensors_in
@@ -45,11 +45,12 @@ class Dispatch:
         self._on_write, self._on_collective = runtime.events.handlers(Write), runtime.events.handlers(Collective)
         self._calls = _PythonCalls()
         self._lock = threading.RLock()
-        self._known: set[str] = set()
+        self._known = {wrapped_numbers.NAME}
         self._for_operations: list[Operator] = []  # these kernels wait for the first checkpoint
 
     def learn_all(self) -> None:
         keys.prepare()
+        wrapped_numbers.prepare()
         names = set(_C._dispatch_get_all_op_names())
         if new := names - self._known:
             self._learn([schema for schema in _C._jit_get_all_schemas() if operators.full_name(schema) in new])
@@ -93,7 +94,7 @@ class Dispatch:
             thread = self._thread
             outer, thread.writing = thread.writing, write
             try:
-                return operator.call(*args, **kwargs)
+                return operator.call(args, kwargs)
             finally:
                 thread.writing = outer
                 for finish in write.afterwards:
@@ -121,12 +122,12 @@ class Dispatch:
     def _run(self, operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
         with _excluding(_OPERATIONS), _no_torch_function():
             if operator.written:
-                result, targets = operator.call(*args, **kwargs), operator.targets(args, kwargs)
+                result, targets = operator.call(args, kwargs), operator.targets(args, kwargs)
                 read = [t for t in tensors_in([*args, *kwargs.values()]) if not any(t is each for each in targets)]
                 outputs = targets + tensors_in([result])
             else:
                 with _excluding(_WRITES) if operator.is_pure else contextlib.nullcontext():  # it fills only new tensors
-                    result = operator.call(*args, **kwargs)
+                    result = operator.call(args, kwargs)
                 read = tensors_in([*args, *kwargs.values()] if kwargs else args)
                 outputs = [result] if type(result) is Tensor else tensors_in([result])
             operation = Operation(operator, read, outputs, (args, kwargs))

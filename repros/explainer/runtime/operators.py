@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from repros.explainer.runtime import wrapped_numbers
+
 _C: Any = torch._C
+_NUMBERS = {bool, int, float, complex}
 _STATISTICS = ("running_mean", "running_var")
 _COLLECTIVES = ("c10d::", "_c10d_functional::", "c10d_functional::")
 
@@ -47,10 +50,18 @@ class Operator:
         return _C._get_operation_overload(self.schema.name, self.schema.overload_name)
 
     @functools.cached_property
-    def call(self) -> Callable[..., Any]:
-        """Not `redispatch`, which refuses a Python number in place of a tensor."""
-        call: Callable[..., Any] = self._overload[0]
-        return call
+    def _refusing_numbers(self) -> list[int]:
+        """The positions of its tensor arguments, unless it takes numbers for them anyway."""
+        if _C._should_allow_numbers_as_tensors(self.schema.name.removeprefix("aten::")):
+            return []
+        return [at for at, each in enumerate(self.schema.arguments) if str(each.type) in ("Tensor", "Optional[Tensor]")]
+
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Not `redispatch`, which always refuses a Python number in place of a tensor."""
+        for at in self._refusing_numbers:
+            if at < len(args) and type(args[at]) in _NUMBERS:
+                return wrapped_numbers.call(self.schema, args, kwargs)
+        return self._overload[0](*args, **kwargs)
 
     @functools.cached_property
     def is_pure(self) -> bool:

@@ -7,13 +7,14 @@ import os
 import sys
 import sysconfig
 import weakref
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 _USER, _LIBRARY, _MACHINERY, _GENERATED, _COMPILER = range(5)
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _COMPILERS_OWN = ("torch._inductor", "torch._functorch._aot", "torch._functorch.aot_autograd")

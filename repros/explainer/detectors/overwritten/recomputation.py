@@ -41,7 +41,7 @@ def _rerun(operation: Operation, swaps: dict[int, Tensor]) -> list[Tensor]:
         return []
     args, kwargs = tree_map(lambda each: swaps.get(id(each), each), operation.call)
     try:
-        return tensors_in([operation.operator.call(*args, **kwargs)])
+        return tensors_in([operation.operator.call(args, kwargs)])
     except (RuntimeError, IndexError):  # the old values no longer fit
         return []
 
