@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -23,15 +23,9 @@ class Pairing:
     def add(self, saved: Saved) -> None:
         self._saves.append(weakref.ref(saved))
 
-    def again(self) -> Callable[[Saved], None]:
-        """What to call for each save of one recomputation."""
-        firsts = iter(self._saves)
-
-        def pair(saved: Saved) -> None:
-            if (reference := next(firsts, None)) and (first := reference()):
-                first.recomputed = saved
-
-        return pair
+    def again(self) -> Iterator[Saved | None]:
+        """The forward's saves, for one recomputation. Autograd may have freed some."""
+        return (reference() for reference in self._saves)
 
 
 class Checkpoints:
@@ -39,22 +33,27 @@ class Checkpoints:
         self._runtime, self._dispatch = runtime, dispatch
 
     def enter(
-        self, checkpoint: Checkpoint, again_in: FrameType | None, function: object = None, arguments: Sequence[Any] = ()
+        self,
+        checkpoint: Checkpoint,
+        recomputing: bool,
+        frame: FrameType | None,
+        function: object = None,
+        arguments: Sequence[Any] = (),
     ) -> Callable[..., None]:
-        """Start a run, which is a recomputation if it has a frame. Returns what ends it, given the outputs."""
-        thread, events, recomputing = self._runtime.thread, self._runtime.events, again_in is not None
+        """Start a run, all of which takes place beneath `frame`. Returns what ends it, given the outputs."""
+        thread, events = self._runtime.thread, self._runtime.events
         restore = self._dispatch.as_in_forward() if recomputing else None
-        outer = thread.recomputing, thread.watchers
+        outer = thread.beneath, thread.watchers
         start = CheckpointStart(checkpoint, recomputing, function, arguments)
         events.emit(start)
         thread.checkpoints.append(checkpoint)
-        if again_in is not None:
-            thread.recomputing = again_in, checkpoint.site
+        if frame is not None:
+            thread.beneath = frame, checkpoint.site
         self._dispatch.watch_operations(thread.watchers + start.watchers)
 
         def leave(outputs: object = None) -> None:
             thread.checkpoints.remove(checkpoint)
-            thread.recomputing = outer[0]
+            thread.beneath = outer[0]
             self._dispatch.watch_operations(outer[1])
             events.emit(CheckpointEnd(checkpoint, recomputing, outputs))
             if restore:
@@ -70,7 +69,7 @@ class Checkpoints:
             nonlocal has_run
             if not self._runtime.blocks:
                 return function(*args)
-            leave = self.enter(checkpoint, sys._getframe() if has_run else None, function, args)
+            leave = self.enter(checkpoint, has_run, sys._getframe(), function, args)
             has_run, outputs = True, None
             try:
                 outputs = function(*args)

@@ -28,7 +28,7 @@ class PerThread(threading.local):
         self.hooks: list[Callable[[], None] | None] = []  # one for each pair of the user's: what its end must call
         self.hooks_lifted = False
         self.checkpoints: list[Checkpoint] = []
-        self.recomputing: tuple[FrameType, Site | None] | None = None  # where it began, and the checkpoint's line
+        self.beneath: tuple[FrameType, Site | None] | None = None  # where a checkpoint's run began, and its line
         self.watchers: list[Callable[[Operation], None]] = []
         self.writing: Write | None = None
         self.unpacking: list[tuple[object, FrameType]] = []  # the unpack hooks that are running
@@ -55,9 +55,9 @@ class Runtime:
         return self.thread.backward or (latest[0][0] if latest else None)
 
     def here(self) -> Site | None:
-        """The user's line. In a recomputation of library code, that is the line that made the checkpoint."""
-        if recomputing := self.thread.recomputing:
-            return locate(sys._getframe(1), *recomputing)
+        """The user's line. In a checkpoint of library code, that is the line that made the checkpoint."""
+        if beneath := self.thread.beneath:
+            return locate(sys._getframe(1), *beneath)
         backward = self.backward if self.backwards else None
         return locate(sys._getframe(1), None, backward.site if backward else None)
 

@@ -120,16 +120,15 @@ class Dispatch:
 
     @compat.never_compile
     def _run(self, operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
-        with _excluding(_OPERATIONS), _no_torch_function():
+        # A pure operator's inner writes fill only new tensors.
+        with _excluding(keys.BOTH if operator.is_pure else _OPERATIONS), _no_torch_function():
+            result = operator.call(args, kwargs)
+            read = tensors_in([*args, *kwargs.values()] if kwargs else args)
+            outputs = [result] if type(result) is Tensor else tensors_in([result])
             if operator.written:
-                result, targets = operator.call(args, kwargs), operator.targets(args, kwargs)
-                read = [t for t in tensors_in([*args, *kwargs.values()]) if not any(t is each for each in targets)]
-                outputs = targets + tensors_in([result])
-            else:
-                with _excluding(_WRITES) if operator.is_pure else contextlib.nullcontext():  # it fills only new tensors
-                    result = operator.call(args, kwargs)
-                read = tensors_in([*args, *kwargs.values()] if kwargs else args)
-                outputs = [result] if type(result) is Tensor else tensors_in([result])
+                targets = operator.targets(args, kwargs)
+                read = [tensor for tensor in read if not any(tensor is each for each in targets)]
+                outputs = targets + outputs
             operation = Operation(operator, read, outputs, (args, kwargs))
             for watcher in self._thread.watchers:
                 watcher(operation)

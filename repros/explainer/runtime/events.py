@@ -37,7 +37,7 @@ class Saved:
     def __init__(self, site: Site | None, node_number: int, hooks: Literal["user", "checkpoint"] | None) -> None:
         self.site, self.node_number, self.hooks = site, node_number, hooks
         self.attached: Attached = {}
-        self.recomputed: Saved | None = None  # what a non-reentrant checkpoint has made in its place
+        self.recomputed: Saved | None = None  # what a non-reentrant checkpoint has made in its place, until it is read
         self.token: object = None  # the runtime's
 
 
@@ -58,6 +58,7 @@ class Save:
     kept: Tensor | None  # what autograd would hold, and check the version of. Under hooks there is none
     during: Write | None  # the write whose own node saves it
     checkpoints: Sequence[Checkpoint]  # those that are running, outermost first
+    is_recomputed: bool = False  # by a non-reentrant checkpoint, which then holds it until it is read
 
 
 @dataclass(slots=True)

@@ -9,7 +9,8 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, Literal
 
 import torch
@@ -19,9 +20,10 @@ from repros import compat
 from repros.explainer.runtime import keys
 from repros.explainer.runtime.checkpoints import Checkpoints, Pairing
 from repros.explainer.runtime.core import Runtime, in_backward
-from repros.explainer.runtime.dispatch import next_node_number
+from repros.explainer.runtime.dispatch import Dispatch, next_node_number
 from repros.explainer.runtime.events import Checkpoint, Packed, Read, Save, Saved, Write
 from repros.explainer.runtime.memory import without_history
+from repros.explainer.runtime.sites import is_machinery
 
 _C: Any = torch._C
 push_hooks, pop_hooks = _C._autograd._push_saved_tensors_default_hooks, _C._autograd._pop_saved_tensors_default_hooks
@@ -41,13 +43,24 @@ def _is_saving(node: Any, tensor: Tensor, newest: int) -> bool:
     return bool(node._sequence_nr() == newest)
 
 
+def _checkpoint_call() -> FrameType | None:
+    """There is none where module hooks begin and end the run, as the composable checkpoint's do."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_machinery(frame):
+        if frame.f_code.co_name == "checkpoint" and frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            return frame
+        frame = frame.f_back
+    return None
+
+
 class _Token:
     """Shared by all live saves, so that it dies with the last of them."""
 
 
 class Hooks:
-    def __init__(self, runtime: Runtime, checkpoints: Checkpoints) -> None:
-        self._runtime, self._thread, self._checkpoints = runtime, runtime.thread, checkpoints
+    def __init__(self, runtime: Runtime, dispatch: Dispatch, checkpoints: Checkpoints) -> None:
+        self._runtime, self._thread = runtime, runtime.thread
+        self._dispatch, self._checkpoints = dispatch, checkpoints
         self._on_save, self._on_packed = runtime.events.handlers(Save), runtime.events.handlers(Packed)
         self._on_read = runtime.events.handlers(Read)
         self._token = weakref.ref(_Token())
@@ -57,12 +70,15 @@ class Hooks:
     def holds_anything(self) -> bool:
         return self._token() is not None
 
-    def _record(self, hooks: Literal["user", "checkpoint"] | None) -> Saved:
+    def _record(self, hooks: Literal["user", "checkpoint"] | None, first: Saved | None = None) -> Saved:
+        """`first` is the save that this one is a recomputation of."""
         runtime, thread = self._runtime, self._thread
         node_number, caller = next_node_number() - 1, sys._getframe(1).f_back
         call, (last_call, site) = (node_number, id(caller), caller and caller.f_lasti), thread.last_save
         # One operation saves several tensors, and finding its line is slow. A checkpoint's inputs have no node.
-        if call != last_call or thread.saving_inputs:
+        if first is not None:
+            site = first.site
+        elif call != last_call or thread.saving_inputs:
             site = runtime.here()
             thread.last_save = call, site
             runtime.saving_threads.add(threading.get_ident())
@@ -120,16 +136,17 @@ class Hooks:
 
     def push(self, pack: Pack, unpack: Unpack) -> None:
         """Push the user's hooks, or those by which a non-reentrant checkpoint's run begins, with ours round them."""
-        pair: Callable[[Saved], None] | None = None
         thread, pairing, frame = self._thread, None, None
         if getattr(pack, "__module__", "") == "torch.utils.checkpoint":
             if "_recomputation_hook" not in pack.__qualname__:
                 pairing = Pairing(Checkpoint(self._runtime.here(), reentrant=False))
-                pair = pairing.add
             elif thread.unpacking and isinstance(unpacked := thread.unpacking[-1][0], Pairing):
-                pairing, pair, frame = unpacked, unpacked.again(), thread.unpacking[-1][1]
-        push_hooks(*self.wrap(pack, unpack, pairing, pair))
-        thread.hooks.append(self._checkpoints.enter(pairing.checkpoint, frame) if pairing else None)
+                pairing, frame = unpacked, thread.unpacking[-1][1]
+        push_hooks(*self.wrap(pack, unpack, pairing, pairing.again() if pairing and frame else None))
+        if pairing is None:
+            thread.hooks.append(None)
+        else:
+            thread.hooks.append(self._checkpoints.enter(pairing.checkpoint, bool(frame), frame or _checkpoint_call()))
 
     def pop(self) -> None:
         pop_hooks()
@@ -137,17 +154,22 @@ class Hooks:
             leave()
 
     def wrap(
-        self, pack: Pack, unpack: Unpack, pairing: Pairing | None = None, pair: Callable[[Saved], None] | None = None
+        self, pack: Pack, unpack: Unpack, pairing: Pairing | None = None, firsts: Iterator[Saved | None] | None = None
     ) -> tuple[Pack, Unpack]:
+        """`pairing` is given for a non-reentrant checkpoint's hooks, and `firsts` too for its recomputation's."""
         thread = self._thread
 
         def watched_pack(tensor: Tensor) -> tuple[Saved, Any]:
+            first = next(firsts, None) if firsts else None
             with _C.DisableTorchFunction():
-                saved = self._record("checkpoint" if pairing else "user")
+                saved = self._record("checkpoint" if pairing else "user", first)
                 for handler in self._on_save:
-                    handler(Save(saved, tensor, None, thread.writing, thread.checkpoints))
-            if pair is not None:
-                pair(saved)  # first, because a recomputation's last pack raises to stop it
+                    handler(Save(saved, tensor, None, thread.writing, thread.checkpoints, first is not None))
+            # Before `pack`, which raises to stop a recomputation.
+            if first is not None:
+                first.recomputed = saved
+            elif pairing and not firsts:
+                pairing.add(saved)
             payload = pack(tensor)
             for told in self._on_packed:
                 told(Packed(saved, tensor))
@@ -159,9 +181,13 @@ class Hooks:
                 return thread.substitutes[saved]
             originals, thread.originals = thread.originals, None
             thread.unpacking.append((pairing, sys._getframe()))
+            # The checkpoint's own code asks every recomputed tensor for its shape, which is slow under a mode.
+            restore = self._dispatch.as_in_forward() if pairing and saved.recomputed is None else None
             try:
                 tensor = unpack(payload)
             finally:
+                if restore:
+                    restore()
                 thread.unpacking.pop()
                 thread.originals = originals
             if originals is not None:
@@ -170,6 +196,7 @@ class Hooks:
                 with _C.DisableTorchFunction():
                     for handler in self._on_read:
                         handler(Read(saved, tensor, False, originals is not None, bool(thread.unpacking)))
+            saved.recomputed = None
             return tensor
 
         wrapped = compat.never_compile(watched_pack)

@@ -36,7 +36,7 @@ class unobserved:
 def key_of(tensor: Tensor) -> int:
     """The same for all aliases of a tensor. One with no storage, such as a sparse one, has only itself."""
     try:
-        key: int = tensor.untyped_storage()._cdata
+        key: int = _C._storage_id(tensor)
     except RuntimeError:
         key = tensor._cdata
     return key

@@ -41,9 +41,15 @@ class Operator:
     rebinds: bool = False  # it puts the tensor on other memory
 
     def targets(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        if self._writes_only_self and type(args[0]) is Tensor:
+            return [args[0]]
         if self.training_flag is not None and not args[self.training_flag]:
             return []
         return tensors_in([args[at] if at < len(args) else kwargs.get(name) for name, at in self.written.items()])
+
+    @functools.cached_property
+    def _writes_only_self(self) -> bool:
+        return self.written == {"self": 0}
 
     @functools.cached_property
     def _overload(self) -> Any:
@@ -96,7 +102,8 @@ def is_composite(name: str) -> bool:
 
 
 def is_view(operator: Operator) -> bool:
-    return not operator.written and any(value.alias_info for value in operator.schema.returns)
+    returns_an_alias = any(value.alias_info for value in operator.schema.returns)
+    return not operator.written and (returns_an_alias or operator.schema.name == "aten::_unsafe_view")
 
 
 def describe(schema: Any) -> Operator:

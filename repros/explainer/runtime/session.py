@@ -22,7 +22,7 @@ class Session:
         self.runtime = runtime = Runtime()
         self._dispatch = Dispatch(runtime)
         self._checkpoints = Checkpoints(runtime, self._dispatch)
-        self._hooks = Hooks(runtime, self._checkpoints)
+        self._hooks = Hooks(runtime, self._dispatch, self._checkpoints)
         self.threads = Threads(runtime, self._hooks)
         self._loop = Loop(runtime, self._dispatch, self._hooks, self.threads)
         self._patches = patches.Counted(self._install)

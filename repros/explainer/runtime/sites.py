@@ -92,7 +92,7 @@ def locate(frame: FrameType | None, stop: FrameType | None = None, outer: Site |
             return Site("", 0)
         frame = frame.f_back
     if outer is not None:
-        return Site(outer.file, outer.line, module, inside)
+        return Site(outer.file, outer.line, module or outer.module, inside or outer.inside)
     return Site(*inside, module) if inside else None
 
 

@@ -28,6 +28,11 @@ class _PerThread(threading.local):
     replay: Replay | None = None
 
 
+def _same_place(one: Entry, other: Entry) -> bool:
+    ours, theirs = one.where(), other.where()
+    return ours is not None and theirs is not None and ours.place == theirs.place
+
+
 class Detector:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._thread = runtime, _PerThread()
@@ -49,7 +54,12 @@ class Detector:
 
     def _save(self, save: events.Save) -> None:
         saved = save.saved
-        entries = saved.attached[self] = self._ledger.add(save.tensor, save.kept, saved.site, saved.node_number)
+        if saved.hooks == "checkpoint" and not save.is_recomputed and save.checkpoints:
+            recomputation = save.checkpoints[-1].attached.get(self)
+            if recomputation and recomputation.will_make_anew(save):
+                return
+        entries = self._ledger.add(save.tensor, save.kept, saved.site, saved.node_number, save.is_recomputed)
+        saved.attached[self] = entries
         if save.during is not None:
             self._saved_by_a_write(save.tensor, entries, save.during)
         for checkpoint in save.checkpoints:
@@ -81,8 +91,8 @@ class Detector:
         if recomputed is not None:
             again = recomputed.attached.get(self, ())
             # The forward's entry matters only for what the recomputation did not make anew, such as a weight.
-            is_same = entries and again and entries[0].span.place == again[0].span.place  # type: ignore[union-attr]
-            if not is_same or not self._ledger.is_suspect(entries[0]):
+            is_suspect = entries and again and self._ledger.is_suspect(entries[0])
+            if not is_suspect or not _same_place(entries[0], again[0]):
                 entries = again
         for at, entry in enumerate(entries):
             if entry.trail is not None or entry.taint is not None or entry.shard is not None or entry.released:

@@ -38,7 +38,8 @@ class Entry:
     Most are never written to, so most of these fields are never set.
     """
 
-    span: Span | None = None  # known from the start only where there is no `kept` to ask later
+    span: Span | None = None  # known from the start only where there is no tensor to ask later
+    alias: Tensor | None = None  # one to ask, under hooks, where holding it costs no memory
     storage: object = None  # keeps the storage's record alive
     trail: Trail | None = None
     bumped_by: Written | None = None
@@ -59,6 +60,7 @@ class Entry:
         return self.kept is not None and self.kept._version != self.version
 
     def where(self) -> Span | None:
-        if self.span is None and self.kept is not None and is_readable(self.kept):
-            self.span = Span(self.kept)
+        tensor = self.alias if self.kept is None else self.kept
+        if self.span is None and tensor is not None and is_readable(tensor):
+            self.span, self.alias = Span(tensor), None
         return self.span

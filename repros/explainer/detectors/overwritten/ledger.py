@@ -15,7 +15,7 @@ from repros.explainer.detectors.overwritten.entry import Entry, Suspicion
 from repros.explainer.detectors.overwritten.storage import Storage
 from repros.explainer.detectors.overwritten.trail import MOST_MARKS, Trail, Written
 from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.events import Exposure, Gather, Release, Write
+from repros.explainer.runtime.events import Exposure, Gather, Release, Saved, Write
 from repros.explainer.runtime.memory import (
     PLAIN,
     Span,
@@ -47,13 +47,18 @@ class Ledger:
         self._exposed: dict[int, Span] = {}
         self._gathered: dict[int, tuple[Span, Span, int]] = {}  # the whole, its shard, and when it last was
         self._copied: list[weakref.WeakSet[Trail]] = [weakref.WeakSet(), weakref.WeakSet()]  # last step, and this
+        self.to_be_copied: weakref.WeakSet[Saved] = weakref.WeakSet()  # when a recomputation repeats a write
         self._bumping: set[tuple[object, str]] = set()  # lines, with their operators, known to move the counter
         self._until_sweep = _SWEEP_EVERY
 
-    def add(self, tensor: Tensor, kept: Tensor | None, site: Site | None, node_number: int) -> list[Entry]:
+    def add(
+        self, tensor: Tensor, kept: Tensor | None, site: Site | None, node_number: int, may_hold: bool = False
+    ) -> list[Entry]:
         if type(tensor) in PLAIN or not is_wrapper(tensor):
             entry = Entry(kept, (tensor if kept is None else kept)._cdata, site, node_number, next(self._order))
-            if kept is None:
+            if may_hold:
+                entry.alias = without_history(tensor) if tensor.requires_grad else tensor
+            elif kept is None:
                 if not is_readable(tensor):
                     return []
                 entry.span = Span(tensor)
@@ -221,7 +226,8 @@ class Ledger:
 
     def nodes_with_copies(self) -> set[int]:
         trails = [trail for trails in self._copied for trail in trails if trail.before is not None]
-        return {save.node_number for trail in trails for save in trail.saves}
+        copied = {save.node_number for trail in trails for save in trail.saves}
+        return copied | {saved.node_number for saved in self.to_be_copied}
 
     def is_suspect(self, entry: Entry) -> bool:
         """This is known without looking at any value."""

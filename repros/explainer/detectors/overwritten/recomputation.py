@@ -15,10 +15,11 @@ from torch.utils._pytree import tree_map
 from repros.explainer.detectors.overwritten.entry import Entry, Suspicion, Taint
 from repros.explainer.detectors.overwritten.ledger import Ledger
 from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.events import Operation
-from repros.explainer.runtime.graph import history_of
+from repros.explainer.runtime.events import Operation, Save, Saved
+from repros.explainer.runtime.graph import history_of, was_made_since
 from repros.explainer.runtime.memory import PLAIN, Span, is_readable, key_of, parts_of, unobserved
 from repros.explainer.runtime.operators import tensors_in
+from repros.explainer.runtime.sites import Site
 from repros.explainer.runtime.values import any_of, differs
 
 
@@ -50,7 +51,11 @@ class Recomputation:
     def __init__(self, runtime: Runtime, ledger: Ledger, inputs: Sequence[object]) -> None:
         """A reentrant checkpoint's `inputs` are saved, and so are watched already."""
         self._runtime, self._ledger = runtime, ledger
-        self._own = {key_of(part) for each in inputs if isinstance(each, Tensor) for part in parts_of(each)}
+        # The storages that the forward has made, each with its saves.
+        self._own: dict[int, list[Saved]] = {
+            key_of(part): [] for each in inputs if isinstance(each, Tensor) for part in parts_of(each)
+        }
+        self._outputs_saved: list[Saved] = []  # by the operator that is running
         self._captured: dict[tuple[object, ...], Entry] = {}
         self._by_source: dict[int, Entry] = {}  # assigning to `.data` moves a tensor from its place
         self._written: set[int] = set()
@@ -59,31 +64,50 @@ class Recomputation:
 
     def in_forward(self, operation: Operation) -> None:
         own = self._own
-        for tensor in _parts(operation.read):
-            if key_of(tensor) not in own:
-                self._capture(tensor)
-        if not operation.operator.written:
-            own.update(map(key_of, _parts(operation.outputs)))
-        else:
+        if outside := [tensor for tensor in _parts(operation.read) if key_of(tensor) not in own]:
+            site = self._runtime.here()
+            for tensor in outside:
+                self._capture(tensor, site)
+        written = set()
+        if operation.operator.written:
             written = set(map(key_of, _parts(operation.operator.targets(*operation.call))))
-            self._written |= written - own
-            own |= set(map(key_of, _parts(operation.outputs))) - written
+            self._written |= written - own.keys()
+            for key in written:
+                if saves := own.get(key):
+                    self._ledger.to_be_copied.update(saves)
+                    own[key] = []
+        for key in map(key_of, _parts(operation.outputs)):
+            if key not in written:
+                own[key] = self._outputs_saved
+        self._outputs_saved = []
 
-    def _capture(self, tensor: Tensor) -> None:
+    def _capture(self, tensor: Tensor, site: Site | None) -> None:
         base = tensor if tensor._base is None else tensor._base
         if base.requires_grad:
             node = history_of(base)
             # Autocast's cache hands the forward an earlier cast, and the recomputation the weight itself.
             if node and node.name() == "ToCopyBackward0" and hasattr(source := node.next_functions[0][0], "variable"):
-                self._capture(source.variable)
+                self._capture(source.variable, site)
             if node is None and base.numel() == tensor.numel():  # a transposed weight, say
                 tensor = base
-        for entry in self._ledger.add(tensor, None, self._runtime.here(), -1):
+        for entry in self._ledger.add(tensor, None, site, -1):
             assert entry.span is not None
             self._by_source.setdefault(entry.source, self._captured.setdefault(entry.span.place, entry))
 
+    def will_make_anew(self, save: Save) -> bool:
+        """Then this save of the forward needs no entry: backward reads the recomputation's."""
+        tensor, saved = save.tensor, save.saved
+        if type(tensor) is not Tensor:
+            return False
+        is_output = not tensor._version and tensor._base is None and was_made_since(tensor, saved.node_number)
+        if is_output:
+            self._outputs_saved.append(saved)
+        if (saves := self._own.get(key_of(tensor))) is not None:
+            saves.append(saved)
+        return is_output or saves is not None
+
     def forward_ended(self) -> None:
-        self._own.clear()
+        self._own, self._outputs_saved = {}, []
 
     def begin(self) -> bool:
         """Whether this recomputation has to be followed, operator by operator."""
