@@ -70,7 +70,7 @@ class Detector:
         self._wired: set[str] = set()
         self._found: list[tuple[Audience, AttributeLost]] = []  # until backward's end shows whether it was silent
         runtime.events.on(events.Packed, self._packed)
-        runtime.events.on(events.Read, self._read)
+        runtime.events.on(events.Handed, self._handed)
         runtime.events.on(events.CheckpointStart, self._checkpoint_start)
         runtime.events.on(events.BackwardEnd, self._backward_end)
         runtime.events.on(events.Closing, self._closing)
@@ -79,11 +79,12 @@ class Detector:
         # The object too, for attributes that are set after the save.
         packed.saved.attached[self] = tuple(vars(packed.tensor)), weakref.ref(packed.tensor)
 
-    def _read(self, read: events.Read) -> None:
-        if read.by_python and read.saved.hooks and self in read.saved.attached:
-            had, source = read.saved.attached[self]
-            attributes = {*had, *getattr(source(), "__dict__", ()), *vars(read.tensor)}
-            self._expect(read.tensor, attributes, read.saved.site, read.saved.hooks)
+    def _handed(self, handed: events.Handed) -> None:
+        saved = handed.saved
+        if saved.hooks and self in saved.attached:
+            had, source = saved.attached[self]
+            attributes = {*had, *getattr(source(), "__dict__", ()), *vars(handed.tensor)}
+            self._expect(handed.tensor, attributes, saved.site, saved.hooks)
 
     def _checkpoint_start(self, start: events.CheckpointStart) -> None:
         checkpoint = start.checkpoint

@@ -90,7 +90,9 @@ class Dispatch:
             if operator.is_collective:
                 for handler in self._on_collective:
                     handler(Collective(operator, args))
-            write = self.announce(operator, operator.targets(args, kwargs))
+            write = Write(operator, operator.targets(args, kwargs), next_node_number(), [])
+            for told in self._on_write:
+                told(write)
             thread = self._thread
             outer, thread.writing = thread.writing, write
             try:
@@ -100,17 +102,12 @@ class Dispatch:
                 for finish in write.afterwards:
                     finish()
 
-    def announce(self, operator: Operator, targets: list[Tensor]) -> Write:
-        write = Write(operator, targets, next_node_number(), [])
-        for handler in self._on_write:
-            handler(write)
-        return write
-
     @contextlib.contextmanager
     def writing(self, operator: Operator, targets: list[Tensor]) -> Iterator[None]:
         """Round a write that is not an operator's."""
+        write = Write(operator, targets, next_node_number(), [])
         with _no_torch_function():
-            write = self.announce(operator, targets)
+            self._runtime.events.emit(write)
         try:
             yield
         finally:

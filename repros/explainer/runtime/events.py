@@ -74,8 +74,15 @@ class Read:
     saved: Saved
     tensor: Tensor
     stale: bool  # its version has moved, so autograd's error comes next
-    by_python: bool  # through `ctx.saved_tensors`, or as a checkpoint's input
     nested: bool  # on behalf of another read's unpack hook
+
+
+@dataclass(slots=True)
+class Handed:
+    """What the user's or a checkpoint's hook has unpacked goes to Python: in `ctx.saved_tensors`, or as an input."""
+
+    saved: Saved
+    tensor: Tensor
 
 
 @dataclass(slots=True)

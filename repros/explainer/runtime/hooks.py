@@ -21,7 +21,7 @@ from repros.explainer.runtime import keys
 from repros.explainer.runtime.checkpoints import Checkpoints, Pairing
 from repros.explainer.runtime.core import Runtime, in_backward
 from repros.explainer.runtime.dispatch import Dispatch, next_node_number
-from repros.explainer.runtime.events import Checkpoint, Packed, Read, Save, Saved, Write
+from repros.explainer.runtime.events import Checkpoint, Handed, Packed, Read, Save, Saved, Write
 from repros.explainer.runtime.memory import without_history
 from repros.explainer.runtime.sites import is_machinery
 
@@ -126,7 +126,7 @@ class Hooks:
         with _C.DisableTorchFunction():
             stale = tensor._version != version
             for handler in self._on_read:
-                handler(Read(saved, tensor, stale, originals is not None, bool(thread.unpacking)))
+                handler(Read(saved, tensor, stale, bool(thread.unpacking)))
             if stale:
                 made_by = made_by or (tensor.grad_fn.name() if tensor.grad_fn else None)
                 raise compat.version_error(tensor, made_by, version)
@@ -195,7 +195,9 @@ class Hooks:
             if isinstance(tensor, Tensor):  # if not, autograd has an error for it
                 with _C.DisableTorchFunction():
                     for handler in self._on_read:
-                        handler(Read(saved, tensor, False, originals is not None, bool(thread.unpacking)))
+                        handler(Read(saved, tensor, False, bool(thread.unpacking)))
+                    if originals is not None:
+                        self._runtime.events.emit(Handed(saved, tensor))
             saved.recomputed = None
             return tensor
 

@@ -8,6 +8,7 @@ import weakref
 from functools import partial
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from repros import compat
 from repros.explainer.detectors.overwritten.agents import agent_of
@@ -56,7 +57,9 @@ class Ledger:
     ) -> list[Entry]:
         if type(tensor) in PLAIN or not is_wrapper(tensor):
             entry = Entry(kept, (tensor if kept is None else kept)._cdata, site, node_number, next(self._order))
-            if may_hold:
+            if kept is None and type(tensor) is Parameter:  # its module holds it anyway
+                entry.alias = tensor
+            elif may_hold:
                 entry.alias = without_history(tensor) if tensor.requires_grad else tensor
             elif kept is None:
                 if not is_readable(tensor):

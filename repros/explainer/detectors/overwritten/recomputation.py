@@ -56,7 +56,7 @@ class Recomputation:
             key_of(part): [] for each in inputs if isinstance(each, Tensor) for part in parts_of(each)
         }
         self._outputs_saved: list[Saved] = []  # by the operator that is running
-        self._captured: dict[tuple[object, ...], Entry] = {}
+        self._captured: dict[object, Entry] = {}  # a parameter by its object, and any other tensor by its place
         self._by_source: dict[int, Entry] = {}  # assigning to `.data` moves a tensor from its place
         self._written: set[int] = set()
         self._spoiled: dict[int, _Spoiled] = {}
@@ -91,8 +91,8 @@ class Recomputation:
             if node is None and base.numel() == tensor.numel():  # a transposed weight, say
                 tensor = base
         for entry in self._ledger.add(tensor, None, site, -1):
-            assert entry.span is not None
-            self._by_source.setdefault(entry.source, self._captured.setdefault(entry.span.place, entry))
+            first = self._captured.setdefault(entry.span.place if entry.span else entry.source, entry)
+            self._by_source.setdefault(entry.source, first)
 
     def will_make_anew(self, save: Save) -> bool:
         """Then this save of the forward needs no entry: backward reads the recomputation's."""
@@ -111,12 +111,13 @@ class Recomputation:
 
     def begin(self) -> bool:
         """Whether this recomputation has to be followed, operator by operator."""
-        entries = self._captured.values()
-        self.is_followed = (
-            any(self._ledger.is_suspect(entry) or (entry.span and entry.span.key in self._written) for entry in entries)
-            and not self._runtime.is_capturing()
-        )
+        self.is_followed = any(map(self._may_differ, self._captured.values())) and not self._runtime.is_capturing()
         return self.is_followed
+
+    def _may_differ(self, entry: Entry) -> bool:
+        """It has been written to, or the recomputation will write to it as the forward did."""
+        span = entry.where() if self._written else None
+        return self._ledger.is_suspect(entry) or (span is not None and span.key in self._written)
 
     def end(self, keeps_graph: bool) -> None:
         self.is_followed = False
