@@ -36,6 +36,7 @@ class PerThread(threading.local):
         self.substitutes: Mapping[Saved, Tensor] | None = None
         self.last_save: tuple[object, Site | None] = None, None  # which call it was, and its line
         self.saving_inputs = False
+        self.hears_every_read = False
         self.backward: BackwardStart | None = None
 
 
@@ -54,12 +55,12 @@ class Runtime:
         latest = self.backwards[-1:] if in_backward() else ()
         return self.thread.backward or (latest[0][0] if latest else None)
 
-    def here(self) -> Site | None:
+    def here(self, frame: FrameType | None = None) -> Site | None:
         """The user's line. In a checkpoint of library code, that is the line that made the checkpoint."""
         if beneath := self.thread.beneath:
-            return locate(sys._getframe(1), *beneath)
+            return locate(frame or sys._getframe(1), *beneath)
         backward = self.backward if self.backwards else None
-        return locate(sys._getframe(1), None, backward.site if backward else None)
+        return locate(frame or sys._getframe(1), None, backward.site if backward else None)
 
     def concerned(self) -> list[Block]:
         """The open blocks that this thread works for, or all of them if that is not known."""

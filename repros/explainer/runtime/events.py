@@ -32,10 +32,12 @@ class Checkpoint:
 class Saved:
     """One saved tensor, for as long as autograd keeps it."""
 
-    __slots__ = ("__weakref__", "attached", "hooks", "node_number", "recomputed", "site", "token")
+    __slots__ = ("__weakref__", "attached", "hooks", "kept", "node_number", "recomputed", "site", "token", "version")
 
     def __init__(self, site: Site | None, node_number: int, hooks: Literal["user", "checkpoint"] | None) -> None:
         self.site, self.node_number, self.hooks = site, node_number, hooks
+        self.kept: Tensor | None = None  # what autograd would hold, and check the version of. Under hooks there is none
+        self.version = 0
         self.attached: Attached = {}
         self.recomputed: Saved | None = None  # what a non-reentrant checkpoint has made in its place, until it is read
         self.token: object = None  # the runtime's
@@ -55,7 +57,6 @@ class Write:
 class Save:
     saved: Saved
     tensor: Tensor
-    kept: Tensor | None  # what autograd would hold, and check the version of. Under hooks there is none
     during: Write | None  # the write whose own node saves it
     checkpoints: Sequence[Checkpoint]  # those that are running, outermost first
     is_recomputed: bool = False  # by a non-reentrant checkpoint, which then holds it until it is read
@@ -71,6 +72,8 @@ class Packed:
 
 @dataclass(slots=True)
 class Read:
+    """Under no hooks, only of a save that is stale or has something attached, unless `thread.hears_every_read`."""
+
     saved: Saved
     tensor: Tensor
     stale: bool  # its version has moved, so autograd's error comes next

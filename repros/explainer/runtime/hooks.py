@@ -31,7 +31,7 @@ _COMPILED = "Compiled code ran. Its saved tensors are checked, but no line insid
 TO_SAVE = "_repros_to_save"  # on a custom Function's ctx: the ids of the tensors that it has yet to save
 Pack = Callable[[Tensor], Any]
 Unpack = Callable[[Any], Tensor]
-_Kept = tuple[Saved, Tensor, int, "str | None"]  # with its version, and for an output the node that made it
+_Kept = tuple[Saved, "str | None"]  # for an output, with the node that made it
 
 
 def _is_saving(node: Any, tensor: Tensor, newest: int) -> bool:
@@ -79,7 +79,7 @@ class Hooks:
         if first is not None:
             site = first.site
         elif call != last_call or thread.saving_inputs:
-            site = runtime.here()
+            site = runtime.here(caller)
             thread.last_save = call, site
             runtime.saving_threads.add(threading.get_ident())
             if site is not None and not site.file:
@@ -102,34 +102,37 @@ class Hooks:
     def pack(self, tensor: Tensor) -> _Kept:
         thread = self._thread
         with _C.DisableTorchFunction():
-            saved, kept, node, made_by = self._record(None), tensor, tensor.grad_fn, None
+            saved, node, made_by = self._record(None), tensor.grad_fn, None
+            saved.kept, saved.version = tensor, tensor._version
             # A node that held its own output would never be freed.
             if node and _is_saving(node, tensor, saved.node_number) and not thread.saving_inputs:
-                kept, made_by = without_history(tensor), node.name()
+                saved.kept, made_by = without_history(tensor), node.name()
             if self._on_save:
-                save = Save(saved, tensor, kept, thread.writing, thread.checkpoints)
+                save = Save(saved, tensor, thread.writing, thread.checkpoints)
                 for handler in self._on_save:
                     handler(save)
             elif not self._runtime.blocks and thread.shed and not in_backward():
                 thread.shed()
-            return saved, kept, tensor._version, made_by
+            return saved, made_by
 
     # How torch.utils.checkpoint marks hooks that are not the user's, and so not to be obeyed or warned about.
     pack._checkpoint_internal, pack._user_hooks = True, None
 
     @compat.never_compile
     def unpack(self, packed: _Kept) -> Tensor:
-        thread, (saved, tensor, version, made_by) = self._thread, packed
+        thread, (saved, made_by) = self._thread, packed
+        tensor = saved.kept
+        assert tensor is not None
         if thread.substitutes is not None:
             return thread.substitutes[saved]
         originals = thread.originals
         with _C.DisableTorchFunction():
-            stale = tensor._version != version
-            for handler in self._on_read:
-                handler(Read(saved, tensor, stale, bool(thread.unpacking)))
+            stale = tensor._version != saved.version
+            if stale or saved.attached or thread.hears_every_read:
+                self._runtime.events.emit(Read(saved, tensor, stale, bool(thread.unpacking)))
             if stale:
                 made_by = made_by or (tensor.grad_fn.name() if tensor.grad_fn else None)
-                raise compat.version_error(tensor, made_by, version)
+                raise compat.version_error(tensor, made_by, saved.version)
         if originals is not None:
             originals.append(None if made_by else tensor)
         return tensor
@@ -164,7 +167,7 @@ class Hooks:
             with _C.DisableTorchFunction():
                 saved = self._record("checkpoint" if pairing else "user", first)
                 for handler in self._on_save:
-                    handler(Save(saved, tensor, None, thread.writing, thread.checkpoints, first is not None))
+                    handler(Save(saved, tensor, thread.writing, thread.checkpoints, first is not None))
             # Before `pack`, which raises to stop a recomputation.
             if first is not None:
                 first.recomputed = saved

@@ -58,29 +58,32 @@ class Detector:
             recomputation = save.checkpoints[-1].attached.get(self)
             if recomputation and recomputation.will_make_anew(save):
                 return
-        entries = self._ledger.add(save.tensor, save.kept, saved.site, saved.node_number, save.is_recomputed)
-        saved.attached[self] = entries
+        self._ledger.add(saved, save.tensor, may_hold=save.is_recomputed)
         if save.during is not None:
-            self._saved_by_a_write(save.tensor, entries, save.during)
+            self._saved_by_a_write(save, save.during)
         for checkpoint in save.checkpoints:
             recomputation = checkpoint.attached.get(self)
-            if recomputation and recomputation.is_followed and entries and not entries[0].unread:
-                entries[0].taint = entries[0].taint or recomputation.taint_of(save.tensor)
+            if recomputation and recomputation.is_followed:
+                entries = self._ledger.entries(saved)
+                if entries and not entries[0].unread:
+                    entries[0].taint = entries[0].taint or recomputation.taint_of(save.tensor)
 
-    def _saved_by_a_write(self, tensor: Tensor, entries: list[Entry], write: events.Write) -> None:
+    def _saved_by_a_write(self, save: events.Save, write: events.Write) -> None:
         """A writing operator saves its output afterwards, and its inputs before: `x.mul_(x)` spoils its own."""
-        if was_made_since(tensor, write.first_node):
-            return
-        keys = {key_of(part) for part in parts_of(tensor)}
-        for target in write.targets:
-            for part in (part for part in parts_of(target) if key_of(part) in keys):
-                if not write.operator.fills_own_saves:
-                    self._ledger.before(write, target, part)
-                for entry in entries if write.operator.is_batch_norm else ():
-                    entry.unread = True  # training-mode backward uses the batch's statistics, not the running ones
+        if write.operator.fills_own_saves:
+            # In training mode, backward uses the batch's statistics and not the running ones.
+            if write.operator.is_batch_norm and key_of(save.tensor) in map(key_of, write.targets):
+                for entry in self._ledger.entries(save.saved):
+                    entry.unread = True
+        elif not was_made_since(save.tensor, write.first_node):
+            keys = {key_of(part) for part in parts_of(save.tensor)}
+            for target in write.targets:
+                for part in parts_of(target):
+                    if key_of(part) in keys:
+                        self._ledger.before(write, target, part)
 
     def _read(self, read: events.Read) -> None:
-        entries: list[Entry] = read.saved.attached.get(self, ())
+        entries = self._ledger.entries(read.saved)
         if read.stale:
             self._report_stale(read, entries)
             return
@@ -89,7 +92,7 @@ class Detector:
             replay.unpacked[read.saved] = read.tensor
         recomputed = read.saved.recomputed
         if recomputed is not None:
-            again = recomputed.attached.get(self, ())
+            again = self._ledger.entries(recomputed)
             # The forward's entry matters only for what the recomputation did not make anew, such as a weight.
             is_suspect = entries and again and self._ledger.is_suspect(entries[0])
             if not is_suspect or not _same_place(entries[0], again[0]):
@@ -167,10 +170,11 @@ class Detector:
         start.attached[self] = handles, self._stale_reads
 
     def _node_start(self, node: Any, _: object) -> None:
-        self._thread.replay = Replay(self._runtime, node)
+        self._thread.replay, self._runtime.thread.hears_every_read = Replay(self._runtime, node), True
 
     def _node_end(self, _: object, incoming: tuple[Tensor | None, ...]) -> None:
         replay, self._thread.replay = self._thread.replay, None
+        self._runtime.thread.hears_every_read = False
         if replay is not None:
             replay.settle(incoming)
 
@@ -180,7 +184,7 @@ class Detector:
             handle.remove()
         if in_backward():
             return
-        self._thread.replay = None
+        self._thread.replay, self._runtime.thread.hears_every_read = None, False
         if isinstance(end.error, RuntimeError) and IN_PLACE in str(end.error) and stale_reads == self._stale_reads:
             wording.report_unwatched(self._runtime.audience())
         if self._doubts.are_pressing or end.error is not None:

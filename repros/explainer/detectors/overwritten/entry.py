@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from repros.explainer.detectors.overwritten.trail import Trail, Written
-from repros.explainer.runtime.memory import Span, is_readable
+from repros.explainer.runtime.events import Saved
+from repros.explainer.runtime.memory import Span, is_readable, without_history
 from repros.explainer.runtime.sites import Site
 from repros.explainer.runtime.values import Flag
 
@@ -33,10 +35,7 @@ class Taint(NamedTuple):
 
 
 class Entry:
-    """One saved tensor, or one part of a wrapper. It dies with its save, and the ledger holds it weakly.
-
-    Most are never written to, so most of these fields are never set.
-    """
+    """One saved tensor, or one part of a wrapper. It dies with its save, and the ledger holds it weakly."""
 
     span: Span | None = None  # known from the start only where there is no tensor to ask later
     alias: Tensor | None = None  # one to ask, under hooks, where holding it costs no memory
@@ -49,15 +48,25 @@ class Entry:
     taint: Taint | None = None
     moves = 0
 
-    def __init__(self, kept: Tensor | None, source: int, site: Site | None, node_number: int, order: int) -> None:
+    def __init__(self, saved: Saved, source: int, order: int) -> None:
         """`source` is the address of the tensor object, which assigning to `.data` takes to other memory."""
-        self.kept, self.source, self.site, self.node_number, self.order = kept, source, site, node_number, order
-        self.version = 0 if kept is None else kept._version
+        self.kept, self.version, self.site, self.node_number = saved.kept, saved.version, saved.site, saved.node_number
+        self.source, self.order = source, order
 
     @property
     def is_stale(self) -> bool:
         """Whether autograd's own check will fail."""
         return self.kept is not None and self.kept._version != self.version
+
+    def remember(self, tensor: Tensor, may_hold: bool) -> bool:
+        """Where a tensor under hooks lies, if that can be told. Holding it is cheaper than describing it."""
+        if type(tensor) is Parameter:  # its module holds it anyway
+            self.alias = tensor
+        elif may_hold:
+            self.alias = without_history(tensor) if tensor.requires_grad else tensor
+        elif is_readable(tensor):
+            self.span = Span(tensor)
+        return self.alias is not None or self.span is not None
 
     def where(self) -> Span | None:
         tensor = self.alias if self.kept is None else self.kept

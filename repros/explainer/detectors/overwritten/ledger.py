@@ -8,7 +8,6 @@ import weakref
 from functools import partial
 
 from torch import Tensor
-from torch.nn import Parameter
 
 from repros import compat
 from repros.explainer.detectors.overwritten.agents import agent_of
@@ -29,7 +28,6 @@ from repros.explainer.runtime.memory import (
     without_history,
 )
 from repros.explainer.runtime.operators import Operator
-from repros.explainer.runtime.sites import Site
 
 _SWEEP_EVERY = 4096
 _OPAQUE = "A {} was saved, and explain cannot find the tensors inside it. Only its version is checked."
@@ -43,7 +41,7 @@ class Ledger:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._order = itertools.count()
-        self._fresh: dict[int, list[weakref.ref[Entry]]] = {}  # by storage: saved since its last write
+        self._fresh: dict[int, list[weakref.ref[Saved | Entry]]] = {}  # by storage: saved since its last write
         self._written: dict[int, weakref.ref[Storage]] = {}
         self._exposed: dict[int, Span] = {}
         self._gathered: dict[int, tuple[Span, Span, int]] = {}  # the whole, its shard, and when it last was
@@ -52,40 +50,44 @@ class Ledger:
         self._bumping: set[tuple[object, str]] = set()  # lines, with their operators, known to move the counter
         self._until_sweep = _SWEEP_EVERY
 
-    def add(
-        self, tensor: Tensor, kept: Tensor | None, site: Site | None, node_number: int, may_hold: bool = False
-    ) -> list[Entry]:
-        if type(tensor) in PLAIN or not is_wrapper(tensor):
-            entry = Entry(kept, (tensor if kept is None else kept)._cdata, site, node_number, next(self._order))
-            if kept is None and type(tensor) is Parameter:  # its module holds it anyway
-                entry.alias = tensor
-            elif may_hold:
-                entry.alias = without_history(tensor) if tensor.requires_grad else tensor
-            elif kept is None:
-                if not is_readable(tensor):
-                    return []
-                entry.span = Span(tensor)
-            self._enter(entry, tensor)
-            return [entry]
-        entries = []
-        for part in parts_of(tensor):
-            entries.append(Entry(kept, part._cdata, site, node_number, next(self._order)))
-            entries[-1].span = Span(part)
-            self._enter(entries[-1], part)
+    def add(self, saved: Saved, tensor: Tensor, may_hold: bool = False) -> None:
+        if saved.kept is not None and type(tensor) in PLAIN:
+            self._enter(saved, tensor)  # most are never written to, and never need an entry
+            return
+        entries = saved.attached[self] = []
+        is_wrapped = is_wrapper(tensor)
+        for part in parts_of(tensor) if is_wrapped else [tensor]:
+            source = part if is_wrapped or saved.kept is None else saved.kept
+            entry = Entry(saved, source._cdata, next(self._order))
+            if is_wrapped:
+                entry.span = Span(part)
+            elif saved.kept is None and not entry.remember(part, may_hold):
+                return
+            entries.append(entry)
+            self._enter(entry, part)
         if not entries and not is_traced(tensor):
             self._runtime.note(_OPAQUE.format(type(tensor).__name__))
+
+    def entries(self, saved: Saved) -> list[Entry]:
+        if self not in saved.attached and saved.kept is not None:
+            saved.attached[self] = [Entry(saved, saved.kept._cdata, next(self._order))]
+        entries: list[Entry] = saved.attached.get(self, [])
         return entries
 
-    def _enter(self, entry: Entry, tensor: Tensor) -> None:
+    def _entry(self, record: Saved | Entry) -> Entry:
+        return self.entries(record)[0] if isinstance(record, Saved) else record
+
+    def _enter(self, record: Saved | Entry, tensor: Tensor) -> None:
         try:
             storage = tensor.untyped_storage()
         except RuntimeError:
             key, is_borrowed = tensor._cdata, False
         else:
             key, is_borrowed = storage._cdata, compat.borrows_memory(storage)
-        self._fresh.setdefault(key, []).append(weakref.ref(entry))
+        self._fresh.setdefault(key, []).append(weakref.ref(record))
         if key in self._gathered:
-            entry.shard = shard = Entry(None, 0, entry.site, -1, entry.order)
+            entry = self._entry(record)
+            entry.shard = shard = Entry(Saved(entry.site, -1, None), 0, entry.order)
             shard.span = self._gathered[key][1]
             self._fresh.setdefault(shard.span.key, []).append(weakref.ref(shard))
         elif is_borrowed or key in self._exposed:
@@ -110,9 +112,8 @@ class Ledger:
     def _storage(self, key: int) -> Storage | None:
         """The record of a storage that has live saves, brought up to date."""
         storage = reference() if (reference := self._written.get(key)) else None
-        for each in self._fresh.pop(key, ()):
-            entry = each()
-            if entry is not None and ((span := entry.where()) is None or span.key == key):
+        for entry in [self._entry(record) for each in self._fresh.pop(key, ()) if (record := each())]:
+            if (span := entry.where()) is None or span.key == key:
                 if storage is None:
                     storage = Storage()
                     self._written[key] = weakref.ref(storage)

@@ -90,7 +90,8 @@ class Recomputation:
                 self._capture(source.variable, site)
             if node is None and base.numel() == tensor.numel():  # a transposed weight, say
                 tensor = base
-        for entry in self._ledger.add(tensor, None, site, -1):
+        self._ledger.add(saved := Saved(site, -1, "checkpoint"), tensor)
+        for entry in self._ledger.entries(saved):
             first = self._captured.setdefault(entry.span.place if entry.span else entry.source, entry)
             self._by_source.setdefault(entry.source, first)
 
