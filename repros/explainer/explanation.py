@@ -12,7 +12,7 @@ from repros.text import printable
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 class Explanation:
@@ -59,7 +59,8 @@ class Explanation:
         if self.failure and not self.findings:
             sentences.append(f"{self.subject} {self.failure}, and this does not explain it.")
         elif self.failure:
-            doubt = ", and what was found may not explain it" * all(each["silent"] for each in self.findings)
+            all_silent = all(each["silent"] for each in self.findings)
+            doubt = ", and what was found may not explain it" if all_silent else ""
             sentences.append(f"{self.subject} {self.failure}{doubt}.")
         if self.findings:
             sentences.append(f"{_count(len(self.findings), 'fault')} found in {steps}.")

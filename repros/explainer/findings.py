@@ -99,7 +99,7 @@ def brief(record: Record) -> str:
 
 def on_ranks(record: Record) -> str:
     ranks = record.get("ranks", [record["rank"]])
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
 
 
 def describe(record: Record) -> str:

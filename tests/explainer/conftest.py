@@ -1,4 +1,7 @@
+import json
+
 import pytest
+import torch
 
 import repros
 
@@ -15,5 +18,28 @@ def explained():
             except Exception as raised:
                 error = raised
         return explanation.findings, error
+
+    return run
+
+
+@pytest.fixture
+def group(monkeypatch):
+    """A process group of this process alone."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield torch.distributed.group.WORLD
+    torch.distributed.destroy_process_group()
+
+
+@pytest.fixture
+def explain_script(cli):
+    """Runs `repros explain` on a script's text. What comes back has the file's content in `json`."""
+
+    def run(text, *command, **variables):
+        cli.variables |= {"GLOO_SOCKET_IFNAME": "lo", **variables}
+        cli.write("train.py", text)
+        done = cli("explain", "--json", "out.json", *(command or ["train.py"]))
+        done.json = json.loads((cli.folder / "out.json").read_text())
+        return done
 
     return run

@@ -124,6 +124,7 @@ def test_ranks_are_followed_and_a_fault_is_told_once(cli, launcher):
         (["python", "train.py"], "Leave out `python`"),
         (["-m", "absent.module"], "no module named"),
         (["-m", "json.absent"], "no module named"),
+        (["--only", "overwrite", "train.py"], "no kind of finding named"),
         (["--json", "absent/out.json", "train.py"], "Cannot write"),
         (["--json", "train.py", "train.py"], "would overwrite"),
     ],

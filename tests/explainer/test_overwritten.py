@@ -1,8 +1,7 @@
-"""Each program marks the line that saves and the line that writes. Only this test reads the marks."""
+"""Writes over saved tensors: loud, silent and harmless."""
 
 import contextlib
 import ctypes
-import re
 import threading
 
 import pytest
@@ -14,16 +13,13 @@ from torch.utils.checkpoint import checkpoint
 
 import repros
 from repros.compat import torch_since
+from tests.explainer.marks import assert_marked, leaf, spoil
 
 LOUD, SILENT, HARMLESS = [], [], []
 
 
 def listed(kind):
     return lambda program: kind.append(program) or program
-
-
-def leaf(*shape):
-    return torch.linspace(-1, 2, torch.Size(shape).numel()).view(shape).clone().requires_grad_()
 
 
 def aliasing_hooks():
@@ -382,6 +378,13 @@ def storage_freed_and_refilled_as_in_fsdp():
     y.sum().backward()
 
 
+@listed(SILENT)
+def an_operator_that_spoils_its_own_save():
+    y = leaf(3) * 1
+    y.mul_(y.data)  # SAVED WRITE
+    y.sum().backward()
+
+
 @listed(HARMLESS)
 def read_through_numpy():
     y = leaf(3).exp()
@@ -391,14 +394,6 @@ def read_through_numpy():
 
 def names(programs):
     return pytest.mark.parametrize("program", programs, ids=lambda program: program.__name__)
-
-
-def assert_marked(findings, silent):
-    (finding,) = findings
-    assert (finding["kind"], finding["silent"]) == ("overwritten", silent)
-    assert finding["saved"]["file"] == finding["write"]["file"] == __file__
-    assert re.search("#.* SAVED", finding["saved"]["source"])
-    assert re.search("#.* WRITE", finding["write"]["source"])
 
 
 @names(LOUD)
@@ -467,23 +462,22 @@ def test_a_custom_op_still_raises_and_is_named_or_else_its_line_is(declared, exp
     assert finding["write"]["source"] == ("add(other)" if declared else "return x.add_(1) / 2")
 
 
-def test_a_collective_raises_exactly_where_it_would(explained):
+def test_a_collective_raises_exactly_where_it_would(group, explained):
     def program():
         other = torch.ones(3)
         y = leaf(3) * other  # SAVED
         torch.distributed.all_gather([other], torch.zeros(3))  # WRITE
         y.sum().backward()
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    try:
-        findings, error = explained(program)
-        with pytest.raises(RuntimeError) if error else contextlib.nullcontext():
-            program()
-    finally:
-        torch.distributed.destroy_process_group()
+    findings, error = explained(program)
+    with pytest.raises(RuntimeError) if error else contextlib.nullcontext():
+        program()
     assert_marked(findings, silent=error is None)
+
+
+def test_a_write_in_a_closure_is_not_the_optimizers(explained):
+    (finding,), _ = explained(lambda: torch.optim.SGD([leaf(1)], lr=1).step(spoil))
+    assert "out of place" in finding["advice"]
 
 
 def test_a_view_is_described(explained):

@@ -58,6 +58,14 @@ def test_a_run_that_dies_of_something_else_may_have_more_faults(publish, repros,
     assert "no fault that accounts for that" in done.stdout
 
 
+def test_a_run_with_no_backward_is_untested(publish, repros, cli):
+    publish("silent")
+    cli.write("train.py", SCRIPT.replace(".backward()", ""))
+    done = repros("matrix", "--torch", "latest", "--with", "layers", "--explain", "--", "python", "train.py")
+    assert done.returncode == 3
+    assert "it ran no backward" in done.stdout
+
+
 @pytest.mark.parametrize(
     ("version", "cause"), [("2.0.0", "explain needs torch 2.1"), ("2.1.0", "never imported torch")]
 )

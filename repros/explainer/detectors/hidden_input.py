@@ -52,17 +52,18 @@ def _tucked_away(value: object, how: str = "", depth: int = _DEPTH) -> Iterator[
         for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):  # not bound yet
                 contents.append((cell.cell_contents, "a closure"))
-    for each, container in contents if depth else ():
-        yield from _tucked_away(each, how or container, depth - 1)
+    if depth:
+        for each, container in contents:
+            yield from _tucked_away(each, how or container, depth - 1)
 
 
 def _note_history(hidden: dict[Any, str], operation: events.Operation) -> None:
     """The forward runs under no_grad, so whatever has history has come from outside."""
     for tensor in operation.read:
-        for each in (tensor, tensor._base) if tensor.requires_grad else ():
-            if each is not None and (node := history_of(each)):
+        if tensor.requires_grad:
+            node = history_of(tensor) or (tensor._base is not None and history_of(tensor._base))
+            if node:
                 hidden.setdefault(node, "an attribute or a global")
-                break
 
 
 class Detector:

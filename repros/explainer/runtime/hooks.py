@@ -219,6 +219,7 @@ class Hooks:
         finally:
             thread.originals = outer
         positions = [at for at, value in enumerate(values) if isinstance(value, Tensor)]
-        for at, original in zip(positions, originals, strict=True) if len(positions) == len(originals) else ():
-            values[at] = values[at] if original is None else original
+        if len(positions) == len(originals):
+            for at, original in zip(positions, originals, strict=True):
+                values[at] = values[at] if original is None else original
         return values

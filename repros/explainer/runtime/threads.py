@@ -42,7 +42,7 @@ class Threads:
         self.hook_patches.hold()
         stack.callback(self.hook_patches.release)
         push_hooks(*(self._hooks.wrap(*theirs) if theirs else (self._hooks.pack, self._hooks.unpack)))
-        thread.watched, thread.hooks = True, [None] * bool(theirs)
+        thread.watched, thread.hooks = True, [None] if theirs else []
         stack.callback(self._end)
 
     def _end(self) -> None:

@@ -163,7 +163,8 @@ class Detector:
     def _backward_start(self, start: events.BackwardStart) -> None:
         """Hook the nodes that hold a copied tensor now: the engine keeps a node's inputs only if it had a hook."""
         handles, numbers = [], self._ledger.nodes_with_copies()
-        for node in nodes_from(start.roots) if numbers else ():
+        roots = start.roots if numbers else []  # most steps copy nothing, and need no walk
+        for node in nodes_from(roots):
             # A Python backward may have side effects, so it is never run again.
             if not isinstance(node, BackwardCFunction) and number_of(node) in numbers:
                 handles += [node.register_prehook(partial(self._node_start, node)), node.register_hook(self._node_end)]

@@ -181,9 +181,10 @@ class Ledger:
                 shared.saves.discard(entry)
 
     def _moved(self, entries: list[Entry], tensor: Tensor) -> None:
-        span = Span(tensor) if entries and is_readable(tensor) else None
-        for entry in entries if span else ():
-            assert span is not None
+        if not entries or not is_readable(tensor):
+            return
+        span = Span(tensor)
+        for entry in entries:
             entry.span, entry.moves = span, entry.moves + 1
             if entry.trail is not None:
                 entry.trail.span = span

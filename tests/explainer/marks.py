@@ -1,0 +1,24 @@
+"""A test program marks the line that saves and the line that writes. Only the tests read the marks."""
+
+import re
+
+import torch
+
+
+def leaf(*shape):
+    return torch.linspace(-1, 2, torch.Size(shape).numel()).view(shape).clone().requires_grad_()
+
+
+def assert_marked(findings, silent):
+    assert len(findings) == 1, findings
+    (finding,) = findings
+    assert (finding["kind"], finding["silent"]) == ("overwritten", silent), finding
+    assert re.search("#.* SAVED", finding["saved"]["source"]), finding
+    assert re.search("#.* WRITE", finding["write"]["source"]), finding
+
+
+def spoil():
+    """One backward that reads an overwritten tensor, and raises nothing."""
+    y = leaf(3).exp()  # SAVED
+    y.data.add_(1)  # WRITE
+    y.sum().backward()

@@ -1,0 +1,160 @@
+"""A job of several processes, which may hang, be killed, or find its disk full."""
+
+import json
+import os
+import signal
+import sys
+
+import pytest
+
+from tests.explainer.marks import assert_marked
+
+FAULTY = """\
+import os, sys, time, torch
+y = torch.ones(2, requires_grad=True).exp()  # SAVED
+y.data.add_(1)  # WRITE
+y.sum().backward()
+"""
+SOUND = FAULTY.replace(".data.add_", ".add")
+THEN_HANGS = "print(os.getpid(), flush=True)\ntime.sleep(600)\n"
+LAUNCHES = {
+    "subprocess": "subprocess.run([sys.executable, 'child.py'])",
+    "a shell": "os.system(f'{sys.executable} child.py')",
+    "another PYTHONPATH": "subprocess.run([sys.executable, 'child.py'], env={**os.environ, 'PYTHONPATH': others})",
+    "a new environment": "subprocess.run([sys.executable, 'child.py'], env={'PYTHONPATH': others})",
+    "exec": "os.execv(sys.executable, [sys.executable, 'child.py'])",
+}
+LAUNCHER = "import os, subprocess, sys\nothers = os.pathsep.join(sys.path)\n"
+
+
+def stored(cli):
+    return json.loads((cli.folder / "out.json").read_text())
+
+
+@pytest.mark.parametrize("way", LAUNCHES)
+def test_a_child_is_watched_however_it_is_started(way, cli, explain_script):
+    cli.write("child.py", FAULTY)
+    done = explain_script(LAUNCHER + LAUNCHES[way])
+    assert_marked(done.json["findings"], silent=True)
+    assert (done.returncode, done.json["complete"], done.json["steps"]) == (1, True, 1)
+
+
+def test_a_child_that_escapes_earns_no_all_clear(cli, explain_script):
+    cli.write("child.py", FAULTY + "time.sleep(2)")
+    done = explain_script(LAUNCHER + "os.system(f'env -u REPROS_EXPLAIN {sys.executable} child.py')")
+    assert (done.returncode, done.json["complete"], done.json["findings"]) == (0, False, [])
+    assert "child.py` loaded torch and was not watched" in done.json["notes"][0]
+
+
+def test_other_programs_run_as_they_would(cli, explain_script):
+    cli.write("own/sitecustomize.py", "MARK = 'theirs'")
+    cli.write(
+        "child.py",
+        "import sys, sitecustomize\n"
+        "print(sitecustomize.MARK, [each for each in [*sys.modules, *sys.path] if 'explainer' in each])",
+    )
+    script = LAUNCHER + LAUNCHES["subprocess"] + "\nsubprocess.run(['env'], env={'ONLY': 'this'})"
+    done = explain_script(script, PYTHONPATH=os.pathsep.join([str(cli.folder / "own"), cli.variables["PYTHONPATH"]]))
+    assert done.stdout == "theirs []\nONLY=this\n"
+    assert "ran no backward, so nothing was checked" in done.stderr
+
+
+@pytest.mark.parametrize("workers", [[], ["-n", "1"]], ids=["alone", "xdist"])
+def test_pytest_is_watched_and_ends_cleanly(workers, explain_script):
+    tests = (
+        "import pytest, torch\n"
+        f"def test_fault():\n    {FAULTY.replace(chr(10), chr(10) + '    ')}\n"
+        "def test_transform():\n    torch.func.grad(torch.sum)(torch.ones(2))\n"
+        "def test_gradcheck():\n    torch.autograd.gradgradcheck(torch.sin, torch.ones(2).double().requires_grad_())\n"
+        "def test_module():\n    torch.nn.Linear(2, 2)(torch.ones(2)).sum().backward()\n"
+    )
+    if workers:
+        pytest.importorskip("xdist", reason="it needs pytest-xdist")
+    done = explain_script(tests, "-m", "pytest", "-p", "no:cacheprovider", "train.py", *workers, PYTEST_ADDOPTS="")
+    assert "4 passed" in done.stdout
+    assert_marked(done.json["findings"], silent=True)
+    assert "Traceback" not in done.stderr and "Exception ignored" not in done.stderr
+
+
+def test_a_job_that_hangs_and_is_killed_with_its_group_has_told_what_it_knew(cli):
+    cli.write("train.py", FAULTY + THEN_HANGS)
+    with cli.start("explain", "--json", "out.json", "train.py", start_new_session=True) as process:
+        process.stdout.readline()
+        os.killpg(process.pid, signal.SIGKILL)
+        _, printed = process.communicate()
+    assert b"in step 0, on rank 0" in printed and b"y.data.add_(1)" in printed
+    assert_marked(stored(cli)["findings"], silent=True)
+    assert stored(cli)["complete"] is False
+
+
+def test_killing_explain_ends_its_script_and_the_scripts_children(cli, eventually, is_gone):
+    cli.write("child.py", "import os, time\n" + THEN_HANGS)
+    cli.write(
+        "train.py",
+        LAUNCHER
+        + "print(os.getpid(), flush=True)\nsubprocess.run([sys.executable, 'child.py'], start_new_session=True)",
+    )
+    with cli.start("explain", "train.py") as process:
+        pids = [int(process.stdout.readline()) for _ in range(2)]
+        os.kill(process.pid, signal.SIGKILL)
+        eventually(lambda: all(map(is_gone, pids)))
+
+
+def test_the_file_counts_a_sound_jobs_steps_and_a_kill_is_no_all_clear(cli, eventually):
+    cli.write("train.py", SOUND + THEN_HANGS)
+    with cli.start("explain", "--json", "out.json", "train.py") as process:
+        script = int(process.stdout.readline())
+        eventually(lambda: stored(cli)["steps"] == 1)
+        os.kill(script, signal.SIGKILL)
+        _, printed = process.communicate()
+    assert b"the script was killed by SIGKILL, and this does not explain it. Nothing found in what" in printed
+    assert (process.returncode, stored(cli)["complete"]) == (-signal.SIGKILL, False)
+
+
+def test_a_job_that_can_write_no_file_runs_on_and_keeps_its_finding(explain_script):
+    full = "import resource, torch\nresource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\n"
+    done = explain_script(full + FAULTY + "print('ran on')")
+    assert done.stdout == "ran on\n"
+    assert_marked(done.json["findings"], silent=True)
+
+
+def test_a_file_that_can_no_longer_be_written_loses_no_finding(cli):
+    cli.write("out/kept", "")
+    cli.write("train.py", "import shutil; shutil.rmtree('out')\n" + FAULTY + "print('ran on')")
+    done = cli("explain", "--json", "out/findings.json", "train.py")
+    assert (done.returncode, done.stdout) == (1, "ran on\n")
+    assert "y.data.add_(1)" in done.stderr and "Cannot write" in done.stderr
+
+
+def test_a_kind_that_is_ignored_is_not_said_to_be_checked(explain_script):
+    done = explain_script(FAULTY, "--ignore", "overwritten", "--strict", "train.py")
+    assert (done.returncode, done.json["findings"]) == (0, [])
+    assert "overwritten" not in done.json["checked"] and "overwritten" not in done.stderr
+
+
+@pytest.mark.parametrize(("flags", "code"), [([], 0), (["--strict"], 1)])
+def test_a_warning_sets_the_exit_code_only_when_strict(flags, code, explain_script):
+    # It hands in a warning as a detector's process would.
+    warns = (
+        "import os\nfrom repros.explainer.job.link import Link\n"
+        "warning = dict(kind='odd', silent=True, rank=0, advice='Look.', places=[])\n"
+        "Link(os.environ['REPROS_EXPLAIN'].split()[0]).send({'explanation': {'warnings': [warning]}})"
+    )
+    done = explain_script(warns, *flags, "train.py")
+    assert (done.returncode, len(done.json["warnings"]), done.json["findings"]) == (code, 1, [])
+    assert "warning: odd" in done.stderr
+
+
+def test_the_pth_file_reaches_a_python_whose_path_was_replaced(cli, explain_script):
+    """An editable install has the file too, but this test may be running from a bare checkout."""
+    import repros
+
+    root = os.path.dirname(os.path.dirname(repros.__file__))
+    with open(os.path.join(root, "repros/explainer/job/repros-explain.pth")) as file:
+        packages = f"user/lib/python{sys.version_info[0]}.{sys.version_info[1]}/site-packages"
+        cli.write(f"{packages}/repros-explain.pth", file.read())
+    cli.write(f"{packages}/paths.pth", "\n".join([root, *filter(None, sys.path)]))
+    cli.write("child.py", FAULTY)
+    python = os.path.realpath(sys._base_executable)  # a virtual environment has no user's folder
+    done = explain_script(f"import os; os.system('PYTHONPATH= PYTHONUSERBASE=user {python} child.py')")
+    assert_marked(done.json["findings"], silent=True)
