@@ -149,6 +149,12 @@ is_compiling = (
 )
 
 
+def run_while_tracing(function: Any) -> Any:
+    """As `torch.compiler.assume_constant_result`, which would import the compiler."""
+    function._dynamo_marked_constant = True
+    return function
+
+
 def never_compile(function: Any) -> Any:
     """Keep torch.compile out of `function` and all it calls, at no cost per call where that is possible."""
     frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)

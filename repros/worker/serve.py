@@ -28,10 +28,12 @@ from repros.execution.probe import probe
 from repros.execution.processes import Processes, print_to
 from repros.execution.rank import preload
 from repros.execution.ranks import Ranks
+from repros.explainer import detectors
 from repros.harness.setups import Setup
 from repros.worker.trial import Job, run_trial
 
 _PROBE_SECONDS = 300
+_EXPLAINER = ["repros.explainer.watch", *(f"{detectors.__name__}.{name}" for name in detectors.KINDS.values())]
 
 
 class _Worker:
@@ -81,7 +83,7 @@ class _Worker:
         trial = Trial(path, case, case.variant(request["variant"]), Setup(**request["setup"]))
         machine = Machine(**request["machine"])
         job = Job(trial, request["text"], machine, request["slot"], request["timeout"], request["explain"])
-        self._preload(trial.libraries, job.machine.device, ["repros.explainer.watch"] if job.explain else [])
+        self._preload(trial.libraries, job.machine.device, _EXPLAINER if job.explain else [])
         return asdict(run_trial(job, self._ranks, request["processes"]))
 
     def _fork(self, folder: str, log: str) -> None:

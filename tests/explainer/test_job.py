@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import repros
 from tests.explainer.marks import assert_marked
 
 FAULTY = """\
@@ -89,11 +90,8 @@ def test_a_job_that_hangs_and_is_killed_with_its_group_has_told_what_it_knew(cli
 
 def test_killing_explain_ends_its_script_and_the_scripts_children(cli, eventually, is_gone):
     cli.write("child.py", "import os, time\n" + THEN_HANGS)
-    cli.write(
-        "train.py",
-        LAUNCHER
-        + "print(os.getpid(), flush=True)\nsubprocess.run([sys.executable, 'child.py'], start_new_session=True)",
-    )
+    detached = "subprocess.run([sys.executable, 'child.py'], start_new_session=True)"
+    cli.write("train.py", LAUNCHER + "print(os.getpid(), flush=True)\n" + detached)
     with cli.start("explain", "train.py") as process:
         pids = [int(process.stdout.readline()) for _ in range(2)]
         os.kill(process.pid, signal.SIGKILL)
@@ -147,8 +145,6 @@ def test_a_warning_sets_the_exit_code_only_when_strict(flags, code, explain_scri
 
 def test_the_pth_file_reaches_a_python_whose_path_was_replaced(cli, explain_script):
     """An editable install has the file too, but this test may be running from a bare checkout."""
-    import repros
-
     root = os.path.dirname(os.path.dirname(repros.__file__))
     with open(os.path.join(root, "repros/explainer/job/repros-explain.pth")) as file:
         packages = f"user/lib/python{sys.version_info[0]}.{sys.version_info[1]}/site-packages"

@@ -12,7 +12,7 @@ from repros.explainer.runtime.sites import Site
 
 
 class Steps:
-    """A step ends when an optimizer steps after a backward. Where there is no optimizer, it ends with the backward."""
+    """A step ends when an optimizer steps after a backward. With no optimizer in view, it ends with the backward."""
 
     def __init__(self) -> None:
         self.ended, self.has_optimizer, self._is_open = 0, False, False

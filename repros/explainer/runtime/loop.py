@@ -42,6 +42,15 @@ class Loop:
         self._runtime, self._dispatch, self._hooks, self._threads = runtime, dispatch, hooks, threads
         self._began: tuple[int, int] | None = None  # the thread and its next node's number, until the first backward
 
+        def count_each_backward() -> bool:
+            """A compiled step calls no hooks."""
+            for block in runtime.concerned():
+                block.steps.optimizer_stepped()
+                block.steps.has_optimizer = False
+            return True
+
+        self._optimizer_compiled = compat.run_while_tracing(count_each_backward)
+
     def install(self, stack: contextlib.ExitStack) -> None:
         initialise = Optimizer.__init__
 
@@ -100,6 +109,7 @@ class Loop:
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         if compat.is_compiling():
+            self._optimizer_compiled()
             return
         self._runtime.events.emit(OptimizerStep(optimizer))
         # Its many writes mostly come when nothing is saved. A closure's first save wakes the watch again.

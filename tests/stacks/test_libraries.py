@@ -1,0 +1,67 @@
+"""Real training stacks: each trains as it would with nothing reported, and has a planted fault named."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from subprocess import PIPE
+
+import pytest
+
+from tests.conftest import Process
+from tests.explainer.marks import assert_marked
+
+RANKS = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0", "--monitor-interval=0.1"]
+TORCHRUN = ["-m", "torch.distributed.run", *RANKS]
+# Each program's launcher, and the ranks that have its fault.
+STACKS = {
+    "trainer_lora": ([], [0]),
+    "accelerate_ddp": (TORCHRUN, [0, 1]),
+    "lightning_ddp": ([], [1]),
+    "fsdp2": (TORCHRUN, [0, 1]),
+    "dtensor": (TORCHRUN, [0, 1]),
+    "compiled": ([], [0]),
+}
+
+
+@pytest.fixture(params=STACKS)
+def stack(request, cli):
+    cli.variables |= {"GLOO_SOCKET_IFNAME": "lo", "TORCHINDUCTOR_CACHE_DIR": str(cli.folder / "inductor")}
+    return request.param
+
+
+def command(stack):
+    return [*STACKS[stack][0], str(Path(__file__).parent / "programs" / f"{stack}.py")]
+
+
+def explained(cli, *arguments):
+    done = cli("explain", "--json", "out.json", *arguments)
+    return done, json.loads((cli.folder / "out.json").read_text())
+
+
+def loss_in(output):
+    (loss,) = re.findall(r"^loss (\S+)$", output, re.MULTILINE)
+    return float(loss)
+
+
+def test_a_sound_job_has_the_same_loss_and_nothing_reported(stack, cli):
+    done, told = explained(cli, *command(stack))
+    assert (done.returncode, told["findings"], told["warnings"], told["steps"]) == (0, [], [], 3), done.stderr
+    assert [note.split(".")[0] for note in told["notes"]] == (["Compiled code ran"] if stack == "compiled" else [])
+    assert told["complete"] == (stack != "compiled")
+    plain, _ = Process([sys.executable, *command(stack)], cwd=cli.folder, env=cli.variables, stdout=PIPE).communicate()
+    assert loss_in(done.stdout) == loss_in(plain.decode())
+
+
+def test_a_planted_fault_is_named(stack, cli):
+    done, told = explained(cli, *command(stack), "planted")
+    assert done.returncode == 1
+    assert loss_in(done.stdout) > 0, "the job must run to its end"
+    assert_marked(told["findings"], silent=True)
+    assert told["findings"][0]["ranks"] == STACKS[stack][1]
+
+
+def test_accelerates_own_launcher_is_followed(cli):
+    cli.write("train.py", "from tests.explainer.marks import spoil\nspoil()")
+    _, told = explained(cli, "accelerate", "launch", "--cpu", "train.py")
+    assert_marked(told["findings"], silent=True)
