@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
-from torch.utils.checkpoint import CheckpointFunction
 
 from repros.explainer.findings import Finding, Place
 from repros.explainer.runtime import events, names
 from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.graph import history_of, nodes_from
+from repros.explainer.runtime.graph import history_of, is_reentrant_checkpoint, nodes_from
+from repros.explainer.runtime.memory import base_of
 from repros.explainer.runtime.operators import tensors_in
 from repros.explainer.runtime.sites import Site
 
@@ -61,7 +61,7 @@ def _note_history(hidden: dict[Any, str], operation: events.Operation) -> None:
     """The forward runs under no_grad, so whatever has history has come from outside."""
     for tensor in operation.read:
         if tensor.requires_grad:
-            node = history_of(tensor) or (tensor._base is not None and history_of(tensor._base))
+            node = history_of(tensor) or ((base := base_of(tensor)) is not None and history_of(base))
             if node:
                 hidden.setdefault(node, "an attribute or a global")
 
@@ -106,7 +106,7 @@ class Detector:
     def _backward_start(self, start: events.BackwardStart) -> None:
         if start.inside is None:
             self._unwatched = None
-        elif getattr(start.inside, "_forward_cls", None) is not CheckpointFunction:
+        elif not is_reentrant_checkpoint(start.inside):
             self._unwatched = start.inside.name()
 
     def _backward_end(self, end: events.BackwardEnd) -> None:

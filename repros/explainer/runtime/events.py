@@ -13,8 +13,9 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map
 
-from repros.explainer.runtime.operators import Operator
+from repros.explainer.runtime.operators import Operator, tensors_in
 from repros.explainer.runtime.sites import Site
 
 Attached = dict[object, Any]  # each detector's own record, under the detector: it lives as long as its holder
@@ -118,6 +119,11 @@ class Operation:
     read: list[Tensor]
     outputs: list[Tensor]
     call: tuple[Sequence[Any], dict[str, Any]]
+
+    def again(self, swaps: dict[int, Tensor]) -> list[Tensor]:
+        """Its outputs when run with some arguments, given by their ids, swapped."""
+        args, kwargs = tree_map(lambda each: swaps.get(id(each), each), self.call)
+        return tensors_in([self.operator.call(args, kwargs)])
 
 
 @dataclass(slots=True)

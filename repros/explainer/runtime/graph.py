@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
 
 
 def nodes_from(roots: Iterable[Any], stop_at: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
@@ -25,6 +26,10 @@ def nodes_from(roots: Iterable[Any], stop_at: Callable[[Any], bool] = lambda _: 
 def current_node_name() -> str | None:
     node = torch._C._current_autograd_node()
     return node.name() if node else None
+
+
+def is_reentrant_checkpoint(node: Any) -> bool:
+    return getattr(node, "_forward_cls", None) is CheckpointFunction
 
 
 def history_of(tensor: Tensor) -> Any:

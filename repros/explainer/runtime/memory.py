@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from repros import compat
 from repros.explainer.runtime import keys
 
 _C: Any = torch._C
 PLAIN = (Tensor, torch.nn.Parameter)
 _TRACED = ("FakeTensor", "FunctionalTensor")  # a compiler's, with no values
+
+# Private attributes, for detectors. These getters cost no Python frame.
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+address_of: Callable[[Tensor | torch.UntypedStorage], int] = attrgetter("_cdata")  # of the C++ object
 
 
 class unobserved:
@@ -40,6 +48,17 @@ def key_of(tensor: Tensor) -> int:
     except RuntimeError:
         key = tensor._cdata
     return key
+
+
+def share_a_counter(one: Tensor, other: Tensor) -> bool:
+    """Views and `detach` share a version counter and `.data` does not. Only moving it tells which."""
+    if one._version != other._version:
+        return False
+    version = one._version
+    compat.set_version(one, version + 1)
+    shared: bool = other._version != version
+    compat.set_version(one, version)
+    return shared
 
 
 def is_wrapper(tensor: Tensor) -> bool:

@@ -94,13 +94,11 @@ def _memory(runtime: Runtime, dispatch: Dispatch) -> Iterator[Patch]:
 
 
 def _triton(dispatch: Dispatch, kernels: Any) -> Iterator[Patch]:
-    run = kernels.run
-
-    @functools.wraps(run)
-    def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    @compat.never_compile
+    def launch(kernel: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         thread = threading.get_ident()
         if thread in _launching:
-            return run(kernel, *args, **kwargs)
+            return run(*args, **kwargs)
         operator = Operator(f"Triton kernel {kernel.fn.__name__}", is_opaque=True)
         arguments = [*args, *kwargs.values()]
         # Descriptors and reinterpreted tensors keep theirs in `base`.
@@ -109,11 +107,20 @@ def _triton(dispatch: Dispatch, kernels: Any) -> Iterator[Patch]:
         try:
             # The interpreter copies every argument back, with operators.
             with dispatch.writing(operator, targets), keys.switched(writes=False, operations=False):
-                return run(kernel, *args, **kwargs)
+                return run(*args, **kwargs)
         finally:
             _launching.discard(thread)
 
-    yield kernels, "run", compat.never_compile(launch)
+    if run := getattr(kernels, "run", None):
+
+        @functools.wraps(run)
+        def run_watched(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return launch(kernel, functools.partial(run, kernel), *args, **kwargs)
+
+        yield kernels, "run", compat.never_compile(run_watched)
+    else:  # in older releases each kernel has a `run` of its own
+        on_grid = kernels.__getitem__
+        yield kernels, "__getitem__", lambda kernel, grid: functools.partial(launch, kernel, on_grid(kernel, grid))
 
 
 def _fsdp(runtime: Runtime, module: Any) -> Iterator[Patch]:

@@ -8,20 +8,9 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from repros import compat
 from repros.explainer.detectors.overwritten.entry import Entry
 from repros.explainer.detectors.overwritten.trail import Written
-
-
-def share_a_counter(one: Tensor, other: Tensor) -> bool:
-    """Views and `detach` share a version counter and `.data` does not. Only moving it tells which."""
-    if one._version != other._version:
-        return False
-    version = one._version
-    compat.set_version(one, version + 1)
-    shared: bool = other._version != version
-    compat.set_version(one, version)
-    return shared
+from repros.explainer.runtime.memory import share_a_counter, version_of
 
 
 class Bumps:
@@ -32,7 +21,7 @@ class Bumps:
 
     def add(self, write: Written, alias: Tensor, is_over: bool) -> None:
         """`alias` shares the counter that the write moves, and has no history."""
-        self._log.append((write, alias, alias._version if is_over else math.inf))
+        self._log.append((write, alias, version_of(alias) if is_over else math.inf))
 
     def blame(self, entry: Entry) -> Written | None:
         if entry.bumped_by is None and entry.kept is not None and entry.is_stale:

@@ -9,7 +9,7 @@ from torch.nn import Parameter
 
 from repros.explainer.detectors.overwritten.trail import Trail, Written
 from repros.explainer.runtime.events import Saved
-from repros.explainer.runtime.memory import Span, is_readable, without_history
+from repros.explainer.runtime.memory import Span, is_readable, version_of, without_history
 from repros.explainer.runtime.sites import Site
 from repros.explainer.runtime.values import Flag
 
@@ -56,7 +56,7 @@ class Entry:
     @property
     def is_stale(self) -> bool:
         """Whether autograd's own check will fail."""
-        return self.kept is not None and self.kept._version != self.version
+        return self.kept is not None and version_of(self.kept) != self.version
 
     def remember(self, tensor: Tensor, may_hold: bool) -> bool:
         """Where a tensor under hooks lies, if that can be told. Holding it is cheaper than describing it."""

@@ -19,12 +19,14 @@ from repros.explainer.runtime.events import Exposure, Gather, Release, Saved, Wr
 from repros.explainer.runtime.memory import (
     PLAIN,
     Span,
+    address_of,
     is_readable,
     is_traced,
     is_wrapper,
     key_of,
     parts_of,
     unobserved,
+    version_of,
     without_history,
 )
 from repros.explainer.runtime.operators import Operator
@@ -58,7 +60,7 @@ class Ledger:
         is_wrapped = is_wrapper(tensor)
         for part in parts_of(tensor) if is_wrapped else [tensor]:
             source = part if is_wrapped or saved.kept is None else saved.kept
-            entry = Entry(saved, source._cdata, next(self._order))
+            entry = Entry(saved, address_of(source), next(self._order))
             if is_wrapped:
                 entry.span = Span(part)
             elif saved.kept is None and not entry.remember(part, may_hold):
@@ -70,7 +72,7 @@ class Ledger:
 
     def entries(self, saved: Saved) -> list[Entry]:
         if self not in saved.attached and saved.kept is not None:
-            saved.attached[self] = [Entry(saved, saved.kept._cdata, next(self._order))]
+            saved.attached[self] = [Entry(saved, address_of(saved.kept), next(self._order))]
         entries: list[Entry] = saved.attached.get(self, [])
         return entries
 
@@ -81,9 +83,9 @@ class Ledger:
         try:
             storage = tensor.untyped_storage()
         except RuntimeError:
-            key, is_borrowed = tensor._cdata, False
+            key, is_borrowed = address_of(tensor), False
         else:
-            key, is_borrowed = storage._cdata, compat.borrows_memory(storage)
+            key, is_borrowed = address_of(storage), compat.borrows_memory(storage)
         self._fresh.setdefault(key, []).append(weakref.ref(record))
         if key in self._gathered:
             entry = self._entry(record)
@@ -143,7 +145,7 @@ class Ledger:
         can_mark = span is not None and not self._runtime.is_capturing()
         with unobserved():
             if operator.rebinds:
-                moving = storage.give_up(part._cdata) if can_mark else []
+                moving = storage.give_up(address_of(part)) if can_mark else []
                 self._mark_moving(moving, written)
                 write.afterwards.append(partial(self._moved, moving, part))
                 return
@@ -151,7 +153,7 @@ class Ledger:
                 storage.last_by_line[written.line] = written
                 bumped = target if (written.line, written.op) in self._bumping and not target.is_inference() else None
                 self._copied[1].update(storage.mark(written, written.order, bumped))
-        version = None if target.is_inference() or not storage.has_kept else target._version
+        version = None if target.is_inference() or not storage.has_kept else version_of(target)
         write.afterwards.append(partial(self._after, storage, written, operator, target, version, can_mark))
 
     def _after(
@@ -159,7 +161,7 @@ class Ledger:
     ) -> None:
         # A collective's data may be yet to arrive, and what changes then is still its doing.
         is_over = not operator.is_collective
-        if version is not None and (target._version != version or not is_over):
+        if version is not None and (version_of(target) != version or not is_over):
             storage.bumps.add(written, without_history(target), is_over)
         if marked and written.span:
             with unobserved():

@@ -10,15 +10,23 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from repros.explainer.detectors.overwritten.entry import Entry, Suspicion, Taint
 from repros.explainer.detectors.overwritten.ledger import Ledger
 from repros.explainer.runtime.core import Runtime
 from repros.explainer.runtime.events import Operation, Save, Saved
 from repros.explainer.runtime.graph import history_of, was_made_since
-from repros.explainer.runtime.memory import PLAIN, Span, is_readable, key_of, parts_of, unobserved
-from repros.explainer.runtime.operators import tensors_in
+from repros.explainer.runtime.memory import (
+    PLAIN,
+    Span,
+    address_of,
+    base_of,
+    is_readable,
+    key_of,
+    parts_of,
+    unobserved,
+    version_of,
+)
 from repros.explainer.runtime.sites import Site
 from repros.explainer.runtime.values import any_of, differs
 
@@ -40,9 +48,8 @@ def _rerun(operation: Operation, swaps: dict[int, Tensor]) -> list[Tensor]:
     """Its outputs with some arguments swapped, or none if it cannot be run again."""
     if not operation.operator.is_pure or not all(map(is_readable, operation.read)):
         return []
-    args, kwargs = tree_map(lambda each: swaps.get(id(each), each), operation.call)
     try:
-        return tensors_in([operation.operator.call(args, kwargs)])
+        return operation.again(swaps)
     except (RuntimeError, IndexError):  # the old values no longer fit
         return []
 
@@ -82,7 +89,8 @@ class Recomputation:
         self._outputs_saved = []
 
     def _capture(self, tensor: Tensor, site: Site | None) -> None:
-        base = tensor if tensor._base is None else tensor._base
+        if (base := base_of(tensor)) is None:
+            base = tensor
         if base.requires_grad:
             node = history_of(base)
             # Autocast's cache hands the forward an earlier cast, and the recomputation the weight itself.
@@ -100,7 +108,7 @@ class Recomputation:
         tensor, saved = save.tensor, save.saved
         if type(tensor) is not Tensor:
             return False
-        is_output = not tensor._version and tensor._base is None and was_made_since(tensor, saved.node_number)
+        is_output = not version_of(tensor) and base_of(tensor) is None and was_made_since(tensor, saved.node_number)
         if is_output:
             self._outputs_saved.append(saved)
         if (saves := self._own.get(key_of(tensor))) is not None:
@@ -131,11 +139,11 @@ class Recomputation:
         """What is known of the memory that `tensor` lies in."""
         if known := self._spoiled.get(key_of(tensor)):
             return known
-        for whole in (tensor, tensor._base):
+        for whole in (tensor, base_of(tensor)):
             if whole is None or not is_readable(whole):
                 continue
             span = Span(whole)
-            entry = self._captured.get(span.place) or self._by_source.get(whole._cdata)
+            entry = self._captured.get(span.place) or self._by_source.get(address_of(whole))
             if not (entry and entry.span and entry.span.place == span.place and self._ledger.is_suspect(entry)):
                 continue
             if suspicion := self._ledger.suspicion(entry, whole):
