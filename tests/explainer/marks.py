@@ -9,6 +9,18 @@ def leaf(*shape):
     return torch.linspace(-1, 2, torch.Size(shape).numel()).view(shape).clone().requires_grad_()
 
 
+class Descent(torch.optim.Optimizer):
+    """In torch 2.1 a built-in optimizer calls no hooks once any test has compiled something."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            each.sub_(each.grad, alpha=0.01)
+
+
 def assert_marked(findings, silent):
     assert len(findings) == 1, findings
     (finding,) = findings

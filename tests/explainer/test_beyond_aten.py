@@ -92,7 +92,7 @@ def test_a_functional_collective_is_a_fault_if_it_changes_a_saved_tensor(reducti
         assert (done.returncode, done.json["findings"]) == (0, [])
 
 
-@pytest.mark.skipif(not torch_since("2.4"), reason="torch.cond has a backward from torch 2.4")
+@pytest.mark.skipif(not torch_since("2.5"), reason="torch.cond has a backward from torch 2.5")
 @pytest.mark.filterwarnings("ignore")
 def test_a_higher_order_operator_runs_as_it_would():
     x = leaf(3)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import repros
 from repros.explainer.detectors.overwritten.trail import Mark
-from tests.explainer.marks import assert_marked, leaf, spoil
+from tests.explainer.marks import Descent, assert_marked, leaf, spoil
 
 # Each of these waits for a GPU's stream.
 READS = {"aten::_local_scalar_dense", "aten::equal", "aten::nonzero", "aten::is_nonzero", "tolist"}
@@ -50,7 +50,7 @@ class Launched(torch.autograd.Function):
 
 def sound_step(reentrant, launch):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.Dropout(), nn.Linear(4, 4))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    optimizer = Descent(model.parameters())
 
     def block(x):
         return launch(model(x).tanh())
@@ -110,14 +110,15 @@ def cache(size, heads):
     loss.backward()
 
 
-def kept_losses(size, write, retained=False):
+def kept_losses(size, write, retained=False, steps=True):
     weight, losses = leaf(8, 8), []
-    optimizer = torch.optim.SGD([weight], lr=1e-3)
+    optimizer = Descent([weight])
     for _ in range(size):
         losses.append((leaf(2, 8) @ weight).sum())
         (losses[-1] if retained else weight.sum()).backward(retain_graph=retained)
         write(weight)
-        optimizer.step()
+        if steps:
+            optimizer.step()
     return losses
 
 
@@ -157,3 +158,8 @@ def test_work_grows_as_the_job_does_where_saves_share_a_written_storage(name):
     (small, _), (large, copies) = work_of(GROWING[name], 40), work_of(GROWING[name], 400)
     assert large < 13 * small
     assert copies < 10
+
+
+def test_copies_do_not_pile_up_under_an_optimizer_that_never_steps():
+    _, copies = work_of(lambda size: kept_losses(size, lambda weight: weight.data.mul_(0.9), steps=False), 400)
+    assert 0 < copies <= 128

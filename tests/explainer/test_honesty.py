@@ -12,7 +12,7 @@ from repros.errors import WrongCall
 from repros.explainer import detectors
 from repros.explainer.findings import Finding
 from repros.explainer.runtime import events, names
-from tests.explainer.marks import leaf, spoil
+from tests.explainer.marks import Descent, leaf, spoil
 
 CHECKED = f"Checked: {', '.join(detectors.KINDS)}."
 
@@ -26,7 +26,7 @@ def watch(program, **options):
 
 def train(steps=3, accumulate=1, optimizers=1, between=lambda step: None):
     weight = leaf(3)
-    each = [torch.optim.SGD([weight], lr=0.1) for _ in range(optimizers)]
+    each = [Descent([weight]) for _ in range(optimizers)]
     for step in range(steps):
         between(step)
         for _ in range(accumulate):
@@ -85,6 +85,18 @@ def test_the_verdict(program, verdict, complete):
 @pytest.mark.parametrize("options", [{}, {"accumulate": 4}, {"optimizers": 2}, {"optimizers": 0}], ids=str)
 def test_steps_are_the_optimizers_or_else_each_backward(options):
     assert watch(lambda: train(**options)).steps == 3
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_steps_are_still_counted_beside_the_compiler():
+    def program():
+        weight = leaf(3)
+        optimizer, forward = torch.optim.SGD([weight], lr=0.1), torch.compile(torch.sin, backend="eager")
+        for _ in range(3):
+            forward(weight).sum().backward()
+            optimizer.step()
+
+    assert watch(program).steps == 3
 
 
 def test_a_finding_is_printed_once_when_it_is_made_with_its_step(capsys):

@@ -176,7 +176,7 @@ class OptimizerStep:
 
 @dataclass(slots=True)
 class StepEnd:
-    """The time to read from the device."""
+    """The time to read from the device. In a step of very many backward passes, it also comes on the way."""
 
 
 @dataclass(slots=True)

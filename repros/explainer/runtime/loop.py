@@ -13,6 +13,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 
 from repros import compat
 from repros.explainer.runtime import keys, patches
+from repros.explainer.runtime.blocks import Block
 from repros.explainer.runtime.core import Runtime, in_backward
 from repros.explainer.runtime.dispatch import Dispatch, next_node_number
 from repros.explainer.runtime.events import BackwardEnd, BackwardStart, OptimizerStep, StepEnd
@@ -24,6 +25,18 @@ _OUT_OF_VIEW = (
     "Part of the graph was made before explain began, or on an older thread, so what it saved was not watched. "
     "Put the whole forward inside the block."
 )
+
+
+_CALLS_HOOKS = Optimizer.profile_hook_step(lambda: None).__code__
+_MOST_BACKWARDS = 64  # between two StepEnds: an optimizer may be built, and then never step
+
+
+def _calls_hooks(kind: type[Optimizer]) -> bool:
+    """In torch 2.1, the first torch.compile takes the hooks off every built-in optimizer."""
+    step: Any = kind.step
+    while step is not None and getattr(step, "__code__", None) is not _CALLS_HOOKS:
+        step = getattr(step, "__wrapped__", None)
+    return step is not None
 
 
 class _Engine:
@@ -41,6 +54,8 @@ class Loop:
     def __init__(self, runtime: Runtime, dispatch: Dispatch, hooks: Hooks, threads: Threads) -> None:
         self._runtime, self._dispatch, self._hooks, self._threads = runtime, dispatch, hooks, threads
         self._began: tuple[int, int] | None = None  # the thread and its next node's number, until the first backward
+        self._optimizer: type[Optimizer] | None = None  # the last one built
+        self._backwards = 0  # since the last StepEnd
 
         def count_each_backward() -> bool:
             """A compiled step calls no hooks."""
@@ -58,10 +73,12 @@ class Loop:
         def built(*args: Any, **kwargs: Any) -> None:
             initialise(*args, **kwargs)
             if not compat.is_compiling():
+                self._optimizer = type(args[0])
                 for block in self._runtime.concerned():
                     block.steps.has_optimizer = True
 
         self._began = threading.get_ident(), next_node_number()
+        self._optimizer, self._backwards = None, 0
         self._runtime.saving_threads.clear()
         engine = _Engine(self._backward)
         patches.apply(stack, [(torch.autograd.Variable, "_execution_engine", engine), (Optimizer, "__init__", built)])
@@ -104,8 +121,21 @@ class Loop:
                 runtime.backwards.remove(running)
             runtime.events.emit(BackwardEnd(start, error))
             del error  # its traceback holds this frame
-            if [block for block in blocks if block.steps.backward_ended()]:
-                runtime.events.emit(StepEnd())
+            if blocks:
+                self._after_backward(blocks)
+
+    def _after_backward(self, blocks: list[Block]) -> None:
+        if self._optimizer and not _calls_hooks(self._optimizer):
+            self._optimizer = None
+            for block in blocks:
+                block.steps.has_optimizer = False
+        self._backwards += 1
+        if [block for block in blocks if block.steps.backward_ended()] or self._backwards >= _MOST_BACKWARDS:
+            self._end_step()
+
+    def _end_step(self) -> None:
+        self._backwards = 0
+        self._runtime.events.emit(StepEnd())
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         if compat.is_compiling():
@@ -123,6 +153,6 @@ class Loop:
         self._hooks.wake()
         blocks = self._runtime.concerned()
         if [block for block in blocks if block.steps.optimizer_stepped()]:
-            self._runtime.events.emit(StepEnd())
+            self._end_step()
         for block in blocks:
             block.publish_steps()

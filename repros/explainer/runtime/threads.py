@@ -114,7 +114,7 @@ class Threads:
         start, submit, submitting = threading.Thread.start, ThreadPoolExecutor.submit, set()
 
         def handed_over(work: Callable[..., Any]) -> Callable[..., Any]:
-            blocks = self._runtime.concerned()
+            blocks = self._runtime.concerned() if self._thread.blocks or in_backward() else []
 
             def work_watched(*args: Any, **kwargs: Any) -> Any:
                 with self.watched(blocks, may_outlive=True):
