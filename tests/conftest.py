@@ -11,7 +11,6 @@ import psutil
 import pytest
 
 from repros.suite import Suite
-from tests.host.commands import in_this_process
 from tests.host.variables import with_python_path
 from tests.releases.local_index import LocalIndex
 
@@ -114,6 +113,7 @@ def cpu_suite(suite):
 @pytest.fixture
 def repros_run(cpu_suite, cli, monkeypatch, capsys):
     """`repros run` in this process. Its worker is a fork of the session's, which saves importing torch again."""
+    from tests.host.commands import in_this_process  # it needs typer, and tests/explainer must run without that
 
     def forked(device, *, timeout, processes):
         suite = cpu_suite.fork(slot=0)
