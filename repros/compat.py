@@ -163,4 +163,12 @@ def never_compile(function: Any) -> Any:
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
         return function
     # Not torch._disable_dynamo, whose cache is a cycle that would keep a checkpoint's inputs alive.
-    return importlib.import_module("torch._dynamo").disable(function)
+    disabled = importlib.import_module("torch._dynamo").disable(function)
+    if frames is None or not torch_since("2.2") or torch_since("2.3"):
+        return disabled
+
+    def call(*args: Any, **kwargs: Any) -> Any:  # in this release, a disabled function raises under torch.jit.trace
+        return (function if torch.jit.is_tracing() else disabled)(*args, **kwargs)
+
+    frames.skip_code(call.__code__)
+    return call

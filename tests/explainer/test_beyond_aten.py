@@ -120,7 +120,7 @@ scores.sum().backward()
 
 @pytest.mark.parametrize("target", ["scores", "scores.clone()"])
 def test_of_the_triton_kernels_that_took_a_tensor_the_one_that_stored_is_named(target, explain_script):
-    pytest.importorskip("triton.runtime.interpreter", reason="it needs Triton's interpreter")
+    pytest.importorskip("triton", minversion="3.2")  # older interpreters do not store as a GPU does
     done = explain_script(KERNELS.format(target=target), TRITON_INTERPRET="1")
     assert done.json["complete"], done.stderr
     if target == "scores":

@@ -152,5 +152,7 @@ def test_the_pth_file_reaches_a_python_whose_path_was_replaced(cli, explain_scri
     cli.write(f"{packages}/paths.pth", "\n".join([root, *filter(None, sys.path)]))
     cli.write("child.py", FAULTY)
     python = os.path.realpath(sys._base_executable)  # a virtual environment has no user's folder
-    done = explain_script(f"import os; os.system('PYTHONPATH= PYTHONUSERBASE=user {python} child.py')")
+    done = explain_script(
+        f"import os; os.system('PYTHONPATH= PYTHONNOUSERSITE= PYTHONUSERBASE=user {python} child.py')"
+    )
     assert_marked(done.json["findings"], silent=True)

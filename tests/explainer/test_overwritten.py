@@ -385,6 +385,21 @@ def an_operator_that_spoils_its_own_save():
     y.sum().backward()
 
 
+@listed(SILENT)
+def under_vmap():
+    y = leaf(2, 3).exp()  # SAVED
+    torch.vmap(lambda row: row.mul_(2))(y.data)  # WRITE
+    y.sum().backward()
+
+
+@listed(LOUD)
+def moved_to_other_memory():
+    other = torch.ones(3)
+    y = leaf(3) * other  # SAVED
+    other.set_(torch.zeros(3))  # WRITE
+    y.sum().backward()
+
+
 @listed(HARMLESS)
 def read_through_numpy():
     y = leaf(3).exp()
@@ -504,7 +519,11 @@ def write_and_bump(tensor):
     torch.autograd.graph.increment_version(tensor)
 
 
-@pytest.mark.parametrize("write", [write_through_pointer, write_through_numpy, write_and_bump])
+def write_through_dlpack(tensor):
+    torch.from_dlpack(torch.utils.dlpack.to_dlpack(tensor.data)).add_(1)
+
+
+@pytest.mark.parametrize("write", [write_through_pointer, write_through_numpy, write_through_dlpack, write_and_bump])
 def test_a_raw_write_gets_no_guessed_line(write, explained):
     def program():
         y = leaf(3).exp()  # SAVED

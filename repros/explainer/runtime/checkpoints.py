@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+from types import CodeType
 from typing import Any
 
 from repros.explainer.runtime.core import Runtime
@@ -36,19 +36,21 @@ class Checkpoints:
         self,
         checkpoint: Checkpoint,
         recomputing: bool,
-        frame: FrameType | None,
+        runner: CodeType,
         function: object = None,
         arguments: Sequence[Any] = (),
     ) -> Callable[..., None]:
-        """Start a run, all of which takes place beneath `frame`. Returns what ends it, given the outputs."""
+        """Start a run, all of which takes place beneath `runner`. Returns what ends it, given the outputs.
+
+        Not its frame: that would keep a checkpoint that has raised alive, and with it its hooks.
+        """
         thread, events = self._runtime.thread, self._runtime.events
         restore = self._dispatch.as_in_forward() if recomputing else None
         outer = thread.beneath, thread.watchers
         start = CheckpointStart(checkpoint, recomputing, function, arguments)
         events.emit(start)
         thread.checkpoints.append(checkpoint)
-        if frame is not None:
-            thread.beneath = frame, checkpoint.site
+        thread.beneath = runner, checkpoint.site
         self._dispatch.watch_operations(thread.watchers + start.watchers)
 
         def leave(outputs: object = None) -> None:
@@ -69,7 +71,7 @@ class Checkpoints:
             nonlocal has_run
             if not self._runtime.blocks:
                 return function(*args)
-            leave = self.enter(checkpoint, has_run, sys._getframe(), function, args)
+            leave = self.enter(checkpoint, has_run, sys._getframe().f_code, function, args)
             has_run, outputs = True, None
             try:
                 outputs = function(*args)

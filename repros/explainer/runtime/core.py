@@ -6,11 +6,12 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 from torch import Tensor
 
+from repros.explainer.runtime import keys
 from repros.explainer.runtime.blocks import Audience, Block
 from repros.explainer.runtime.events import BackwardStart, Checkpoint, Events, Operation, Saved, Write
 from repros.explainer.runtime.sites import Site, locate
@@ -28,10 +29,10 @@ class PerThread(threading.local):
         self.hooks: list[Callable[[], None] | None] = []  # one for each pair of the user's: what its end must call
         self.hooks_lifted = False
         self.checkpoints: list[Checkpoint] = []
-        self.beneath: tuple[FrameType, Site | None] | None = None  # where a checkpoint's run began, and its line
+        self.beneath: tuple[CodeType, Site | None] | None = None  # what runs a checkpoint's function, and its line
         self.watchers: list[Callable[[Operation], None]] = []
         self.writing: Write | None = None
-        self.unpacking: list[tuple[object, FrameType]] = []  # the unpack hooks that are running
+        self.unpacking: list[tuple[object, CodeType]] = []  # the unpack hooks that are running
         self.originals: list[Tensor | None] | None = None  # filled while saved tensors are read from Python
         self.substitutes: Mapping[Saved, Tensor] | None = None
         self.last_save: tuple[object, Site | None] = None, None  # which call it was, and its line
@@ -79,6 +80,10 @@ class Runtime:
         """Say what could not be watched. The explanation is then not complete."""
         for block in self.concerned():
             block.explanation.note(text)
+
+    def is_in_operation(self) -> bool:
+        """Whether an operator is running that will be an `Operation`."""
+        return bool(keys.is_excluded(keys.OPERATIONS))
 
     def is_capturing(self) -> bool:
         """In a CUDA graph's capture a read is an error, and any kernel of ours would become part of the graph."""

@@ -16,11 +16,13 @@ from repros import compat
 from repros.explainer.runtime import keys, operators, wrapped_numbers
 from repros.explainer.runtime.core import Runtime
 from repros.explainer.runtime.events import Collective, Operation, Write
+from repros.explainer.runtime.memory import outside_transforms
 from repros.explainer.runtime.operators import Operator, tensors_in
 
 _C: Any = torch._C
 _excluding, _no_torch_function = _C._ExcludeDispatchKeyGuard, _C.DisableTorchFunction
 _WRITES, _OPERATIONS = _C.DispatchKeySet(keys.WRITES), _C.DispatchKeySet(keys.OPERATIONS)
+_is_transforming = _C._are_functorch_transforms_active
 next_node_number = _C._autograd._get_sequence_nr
 
 
@@ -91,6 +93,8 @@ class Dispatch:
                 for handler in self._on_collective:
                     handler(Collective(operator, args))
             write = Write(operator, operator.targets(args, kwargs), next_node_number(), [])
+            if _is_transforming():
+                write.targets = list(map(outside_transforms, write.targets))
             for told in self._on_write:
                 told(write)
             thread = self._thread
@@ -119,21 +123,24 @@ class Dispatch:
     def _run(self, operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
         # A pure operator's inner writes fill only new tensors.
         with _excluding(keys.BOTH if operator.is_pure else _OPERATIONS), _no_torch_function():
-            result = operator.call(args, kwargs)
-            read = tensors_in([*args, *kwargs.values()] if kwargs else args)
-            outputs = [result] if type(result) is Tensor else tensors_in([result])
-            if operator.written:
-                targets = operator.targets(args, kwargs)
-                read = [tensor for tensor in read if not any(tensor is each for each in targets)]
-                outputs = targets + outputs
-            operation = Operation(operator, read, outputs, (args, kwargs))
-            for watcher in self._thread.watchers:
-                watcher(operation)
-            return result
+            result = None
+            try:
+                result = operator.call(args, kwargs)
+                return result
+            finally:
+                read = tensors_in([*args, *kwargs.values()] if kwargs else args)
+                outputs = [result] if type(result) is Tensor else tensors_in([result])
+                if operator.written:
+                    targets = operator.targets(args, kwargs)
+                    read = [tensor for tensor in read if not any(tensor is each for each in targets)]
+                    outputs = targets + outputs
+                operation = Operation(operator, read, outputs, (args, kwargs))
+                for watcher in self._thread.watchers:
+                    watcher(operation)
 
     @contextlib.contextmanager
     def in_backward(self) -> Iterator[None]:
-        """Built-in backward formulas write to no saved tensor, so they run unwatched, at full speed."""
+        """Built-in nodes write only to gradients, so they run unwatched, at full speed."""
         with keys.switched(writes=False, operations=False):
             if self._is_on_top() or not self._on_write:
                 yield

@@ -113,7 +113,10 @@ class Gather:
 
 @dataclass(slots=True)
 class Operation:
-    """An operator other than a view has run. This costs too much to be had always: see `CheckpointStart`."""
+    """An operator other than a view has run. This costs too much to be had always: see `CheckpointStart`.
+
+    If it raised, its `outputs` are only what it writes to. A non-reentrant checkpoint stops its last operator so.
+    """
 
     operator: Operator
     read: list[Tensor]

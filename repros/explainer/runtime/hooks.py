@@ -6,14 +6,15 @@ them, and does again what any hook turns off: the version check, and handing bac
 
 from __future__ import annotations
 
+import inspect
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
 from typing import Any, Literal
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 
 from repros import compat
@@ -23,11 +24,11 @@ from repros.explainer.runtime.core import Runtime, in_backward
 from repros.explainer.runtime.dispatch import Dispatch, next_node_number
 from repros.explainer.runtime.events import Checkpoint, Handed, Packed, Read, Save, Saved, Write
 from repros.explainer.runtime.memory import without_history
-from repros.explainer.runtime.sites import is_machinery
 
 _C: Any = torch._C
 push_hooks, pop_hooks = _C._autograd._push_saved_tensors_default_hooks, _C._autograd._pop_saved_tensors_default_hooks
 _COMPILED = "Compiled code ran. Its saved tensors are checked, but no line inside it can be named."
+_CHECKPOINT = inspect.unwrap(torch.utils.checkpoint.checkpoint).__code__
 TO_SAVE = "_repros_to_save"  # on a custom Function's ctx: the ids of the tensors that it has yet to save
 Pack = Callable[[Tensor], Any]
 Unpack = Callable[[Any], Tensor]
@@ -41,16 +42,6 @@ def _is_saving(node: Any, tensor: Tensor, newest: int) -> bool:
         announced.remove(id(tensor))
         return True
     return bool(node._sequence_nr() == newest)
-
-
-def _checkpoint_call() -> FrameType | None:
-    """There is none where module hooks begin and end the run, as the composable checkpoint's do."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_machinery(frame):
-        if frame.f_code.co_name == "checkpoint" and frame.f_globals.get("__name__") == "torch.utils.checkpoint":
-            return frame
-        frame = frame.f_back
-    return None
 
 
 class _Token:
@@ -139,17 +130,17 @@ class Hooks:
 
     def push(self, pack: Pack, unpack: Unpack) -> None:
         """Push the user's hooks, or those by which a non-reentrant checkpoint's run begins, with ours round them."""
-        thread, pairing, frame = self._thread, None, None
+        thread, pairing, again_in = self._thread, None, None
         if getattr(pack, "__module__", "") == "torch.utils.checkpoint":
             if "_recomputation_hook" not in pack.__qualname__:
                 pairing = Pairing(Checkpoint(self._runtime.here(), reentrant=False))
             elif thread.unpacking and isinstance(unpacked := thread.unpacking[-1][0], Pairing):
-                pairing, frame = unpacked, thread.unpacking[-1][1]
-        push_hooks(*self.wrap(pack, unpack, pairing, pairing.again() if pairing and frame else None))
+                pairing, again_in = unpacked, thread.unpacking[-1][1]
+        push_hooks(*self.wrap(pack, unpack, pairing, pairing.again() if pairing and again_in else None))
         if pairing is None:
             thread.hooks.append(None)
         else:
-            thread.hooks.append(self._checkpoints.enter(pairing.checkpoint, bool(frame), frame or _checkpoint_call()))
+            thread.hooks.append(self._checkpoints.enter(pairing.checkpoint, bool(again_in), again_in or _CHECKPOINT))
 
     def pop(self) -> None:
         pop_hooks()
@@ -183,7 +174,7 @@ class Hooks:
             if thread.substitutes is not None:
                 return thread.substitutes[saved]
             originals, thread.originals = thread.originals, None
-            thread.unpacking.append((pairing, sys._getframe()))
+            thread.unpacking.append((pairing, sys._getframe().f_code))
             # The checkpoint's own code asks every recomputed tensor for its shape, which is slow under a mode.
             restore = self._dispatch.as_in_forward() if pairing and saved.recomputed is None else None
             try:

@@ -20,7 +20,7 @@ _NAMES = "TESTING_ONLY_GenericWrapper", "TESTING_ONLY_GenericMode"
 WRITES, OPERATIONS = map(_C._dispatch_key_parse, _NAMES)
 BOTH = _C.DispatchKeySet(WRITES) | _C.DispatchKeySet(OPERATIONS)
 switch = _C._dispatch_tls_set_dispatch_key_included  # for this thread, and any backward that it starts
-is_on = _C._dispatch_tls_is_dispatch_key_included
+is_on, is_excluded = _C._dispatch_tls_is_dispatch_key_included, _C._dispatch_tls_is_dispatch_key_excluded
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -30,6 +30,7 @@ class unobserved:
         self._guards = (
             _C.DisableTorchFunction(),
             _C._DisableTorchDispatch(),
+            _C._DisableFuncTorch(),
             _C._ExcludeDispatchKeyGuard(keys.BOTH),
             torch.no_grad(),
         )
@@ -98,6 +99,40 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
     if is_readable(tensor):
         return [tensor]
     return [part for inner in _inner(tensor) for part in parts_of(inner)] if is_wrapper(tensor) else []
+
+
+def parts_in(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """With each wrapper replaced by its parts."""
+    for tensor in tensors:
+        if type(tensor) not in PLAIN:
+            return [part for each in tensors for part in (parts_of(each) if is_wrapper(each) else [each])]
+    return tensors
+
+
+class WeakStorage:
+    """All of a tensor's storage. It is cheaper to make than a Span."""
+
+    __slots__ = ("_dtype", "_storage")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._dtype = tensor.dtype
+        self._storage = StorageWeakRef(tensor.untyped_storage()) if _C._has_storage(tensor) else None
+
+    @property
+    def freed(self) -> bool:
+        return self._storage is None or bool(self._storage.expired())
+
+    def tensor(self) -> Tensor:
+        assert self._storage is not None
+        storage: Any = torch.UntypedStorage._new_with_weak_ptr(self._storage.cdata)
+        return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage)
+
+
+def outside_transforms(tensor: Tensor) -> Tensor:
+    """What vmap and the like have wrapped."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 class Span:

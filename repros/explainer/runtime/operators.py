@@ -117,5 +117,6 @@ def describe(schema: Any) -> Operator:
         training_flag=names.index("training") if "training" in names and not schema.arguments[-1].is_out else None,
         is_batch_norm=is_batch_norm,
         fills_own_saves=is_batch_norm or schema.name.startswith("aten::rrelu_with_noise"),
+        rebinds=schema.name == "aten::set_",
         is_collective=schema.name.startswith(_COLLECTIVES) and not schema.name.endswith("wait_tensor"),
     )

@@ -70,12 +70,11 @@ def is_machinery(frame: FrameType) -> bool:
     return (_kind(frame) if kind is None else kind) not in (_USER, _LIBRARY)
 
 
-def locate(frame: FrameType | None, stop: FrameType | None = None, outer: Site | None = None) -> Site | None:
-    """The innermost line of the user's code from `frame` up to `stop`, or else `outer`'s line."""
+def locate(frame: FrameType | None, stop: CodeType | None = None, outer: Site | None = None) -> Site | None:
+    """The innermost line of the user's code from `frame` up to a frame that runs `stop`, or else `outer`'s line."""
     module = inside = None
     generated = False
-    while frame is not None and frame is not stop:
-        code = frame.f_code
+    while frame is not None and (code := frame.f_code) is not stop:
         kind = _kinds.get(code.co_filename)
         if kind is None:
             kind = _kind(frame)

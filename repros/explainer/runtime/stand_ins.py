@@ -90,6 +90,8 @@ def _memory(runtime: Runtime, dispatch: Dispatch) -> Iterator[Patch]:
     yield Tensor, "data", property(data.__get__, compat.never_compile(set_data))
     for name in ("numpy", "data_ptr", "__dlpack__"):
         yield Tensor, name, exposing(getattr(Tensor, name))
+    for owner in (torch, torch.utils.dlpack):
+        yield owner, "to_dlpack", exposing(owner.to_dlpack)
     yield torch.UntypedStorage, "resize_", resize_storage
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from repros.explainer.detectors.overwritten import wording
+from repros.explainer.detectors.overwritten.captures import Captures
 from repros.explainer.detectors.overwritten.doubts import Doubts
 from repros.explainer.detectors.overwritten.entry import Entry, Suspicion, Taint
 from repros.explainer.detectors.overwritten.ledger import Ledger
@@ -31,6 +32,12 @@ class _PerThread(threading.local):
 def _same_place(one: Entry, other: Entry) -> bool:
     ours, theirs = one.where(), other.where()
     return ours is not None and theirs is not None and ours.place == theirs.place
+
+
+def _is_written_again(entry: Entry, taint: Taint) -> bool:
+    """The recomputation saved a tensor from outside and then wrote to it. That write is judged, and only once."""
+    is_written = entry.trail is not None and any(mark.write for mark in entry.trail.marks)
+    return is_written and entry.span is not None and entry.span.key in [each.span.key for each in taint.origins]
 
 
 class Detector:
@@ -56,7 +63,7 @@ class Detector:
         saved = save.saved
         if saved.hooks == "checkpoint" and not save.is_recomputed and save.checkpoints:
             recomputation = save.checkpoints[-1].attached.get(self)
-            if recomputation and recomputation.will_make_anew(save):
+            if recomputation and recomputation.captures.will_make_anew(save):
                 return
         self._ledger.add(saved, save.tensor, may_hold=save.is_recomputed)
         if save.during is not None:
@@ -66,7 +73,7 @@ class Detector:
             if recomputation and recomputation.is_followed:
                 entries = self._ledger.entries(saved)
                 if entries and not entries[0].unread:
-                    entries[0].taint = entries[0].taint or recomputation.taint_of(save.tensor)
+                    recomputation.saved(entries[0], save.tensor)
 
     def _saved_by_a_write(self, save: events.Save, write: events.Write) -> None:
         """A writing operator saves its output afterwards, and its inputs before: `x.mul_(x)` spoils its own."""
@@ -98,16 +105,14 @@ class Detector:
             if not is_suspect or not _same_place(entries[0], again[0]):
                 entries = again
         for at, entry in enumerate(entries):
-            if entry.trail is not None or entry.taint is not None or entry.shard is not None or entry.released:
+            if entry.storage or entry.taint or entry.shard:
                 self._judge(read, entry, at, replay)
 
     def _judge(self, read: events.Read, entry: Entry, at: int, replay: Replay | None) -> None:
         is_suspect = self._ledger.is_suspect(entry)
         if not (is_suspect or entry.taint) or not in_backward() or self._runtime.is_capturing():
             return
-        if entry.taint and not (
-            is_suspect and any(each.span.key == entry.span.key for each in entry.taint.origins if entry.span)
-        ):
+        if entry.taint and not _is_written_again(entry, entry.taint):
             self._doubts.add(entry.taint, "read again by the recomputation")
         parts = parts_of(read.tensor)
         if not is_suspect or at >= len(parts) or entry.span is None:
@@ -147,8 +152,9 @@ class Detector:
     def _checkpoint_start(self, start: events.CheckpointStart) -> None:
         attached = start.checkpoint.attached
         if not start.recomputing:
-            attached[self] = Recomputation(self._runtime, self._ledger, start.arguments)
-            start.watchers.append(attached[self].in_forward)
+            captures = Captures(self._runtime, self._ledger, start.checkpoint.site, start.arguments)
+            attached[self] = Recomputation(self._runtime, self._ledger, captures)
+            start.watchers.append(captures.in_forward)
         elif self in attached and attached[self].begin():
             start.watchers.append(attached[self].in_recomputation)
 
@@ -158,7 +164,7 @@ class Detector:
                 backward = self._runtime.backward
                 recomputation.end(keeps_graph=backward is None or backward.keeps_graph)
             else:
-                recomputation.forward_ended()
+                recomputation.captures.forward_ended()
 
     def _backward_start(self, start: events.BackwardStart) -> None:
         """Hook the nodes that hold a copied tensor now: the engine keeps a node's inputs only if it had a hook."""

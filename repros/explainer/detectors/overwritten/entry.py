@@ -46,6 +46,7 @@ class Entry:
     released = False  # its memory was freed, to be filled again
     shard: Entry | None = None  # what FSDP2 gathered it from
     taint: Taint | None = None
+    wholes: list[Entry] | None = None  # of a checkpoint that read it, perhaps as a view of a tensor that then moves
     moves = 0
 
     def __init__(self, saved: Saved, source: int, order: int) -> None:
@@ -58,7 +59,7 @@ class Entry:
         """Whether autograd's own check will fail."""
         return self.kept is not None and version_of(self.kept) != self.version
 
-    def remember(self, tensor: Tensor, may_hold: bool) -> bool:
+    def remember(self, tensor: Tensor, may_hold: bool) -> None:
         """Where a tensor under hooks lies, if that can be told. Holding it is cheaper than describing it."""
         if type(tensor) is Parameter:  # its module holds it anyway
             self.alias = tensor
@@ -66,7 +67,6 @@ class Entry:
             self.alias = without_history(tensor) if tensor.requires_grad else tensor
         elif is_readable(tensor):
             self.span = Span(tensor)
-        return self.alias is not None or self.span is not None
 
     def where(self) -> Span | None:
         tensor = self.alias if self.kept is None else self.kept

@@ -33,6 +33,7 @@ from repros.explainer.runtime.operators import Operator
 
 _SWEEP_EVERY = 4096
 _OPAQUE = "A {} was saved, and explain cannot find the tensors inside it. Only its version is checked."
+_UNREADABLE = "A sparse, nested or quantized tensor was written to before backward used it, and was not checked."
 _REFILLED = (
     "A saved tensor's memory was freed and filled again, as FSDP1 and offloading do. "
     "Whether it got the same values back was not checked."
@@ -63,8 +64,8 @@ class Ledger:
             entry = Entry(saved, address_of(source), next(self._order))
             if is_wrapped:
                 entry.span = Span(part)
-            elif saved.kept is None and not entry.remember(part, may_hold):
-                return
+            elif saved.kept is None:
+                entry.remember(part, may_hold)
             entries.append(entry)
             self._enter(entry, part)
         if not entries and not is_traced(tensor):
@@ -144,17 +145,18 @@ class Ledger:
         written = Written(next(self._order), self._runtime.here(), operator.name, span, agent, operator.is_opaque)
         can_mark = span is not None and not self._runtime.is_capturing()
         with unobserved():
-            if operator.rebinds:
-                moving = storage.give_up(address_of(part)) if can_mark else []
+            if operator.rebinds and span and can_mark:
+                self._add_wholes(storage, part, span)
+                moving = storage.give_up(address_of(part))
                 self._mark_moving(moving, written)
                 write.afterwards.append(partial(self._moved, moving, part))
-                return
-            if can_mark:
+            elif can_mark:
                 storage.last_by_line[written.line] = written
                 bumped = target if (written.line, written.op) in self._bumping and not target.is_inference() else None
                 self._copied[1].update(storage.mark(written, written.order, bumped))
         version = None if target.is_inference() or not storage.has_kept else version_of(target)
-        write.afterwards.append(partial(self._after, storage, written, operator, target, version, can_mark))
+        marked = can_mark and not operator.rebinds
+        write.afterwards.append(partial(self._after, storage, written, operator, target, version, marked))
 
     def _after(
         self, storage: Storage, written: Written, operator: Operator, target: Tensor, version: int | None, marked: bool
@@ -166,6 +168,16 @@ class Ledger:
         if marked and written.span:
             with unobserved():
                 storage.after_write(written.order, written.span.key in self._exposed and is_over)
+
+    def _add_wholes(self, storage: Storage, tensor: Tensor, span: Span) -> None:
+        """A checkpoint that read a view of `tensor` will take that view again, from wherever `tensor` has moved."""
+        views = [each for each in storage.entries() if each.source != address_of(tensor)]
+        for view in {id(each.wholes): each for each in views if each.span and each.span.may_overlap(span)}.values():
+            if view.wholes is not None:
+                whole = Entry(Saved(view.site, -1, "checkpoint"), address_of(tensor), view.order)
+                whole.span = span
+                view.wholes.append(whole)
+                storage.adopt(whole)
 
     def _mark_moving(self, entries: list[Entry], written: Written) -> None:
         """They part from the saves that stay behind, so they get trails of their own."""
@@ -240,6 +252,8 @@ class Ledger:
         """This is known without looking at any value."""
         if entry.released and entry.shard is None and not entry.unread:
             self._runtime.note(_REFILLED)
+        elif entry.storage and entry.kept is None and entry.span is None:
+            self._runtime.note(_UNREADABLE)
         return bool(entry.trail and entry.trail.marks) or self._shard_trail(entry) is not None
 
     def _shard_trail(self, entry: Entry) -> Trail | None:
