@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import gc
+import operator
 import statistics
 import warnings
 from collections.abc import Callable
@@ -80,11 +81,12 @@ def step_time(table: Table, name: str, step: Step, aim: float, device: torch.dev
         for watcher, watch in WATCHERS.items():
             with watch():
                 finished()
-                times[watcher] += [seconds(finished) for _ in range(5)]
-    plain, explain, anomaly = map(statistics.median, times.values())
-    baseline = f"plain {plain * 1000:.0f} ms; anomaly mode {anomaly / plain:.2f}x"
-    met = explain < anomaly and explain / plain <= aim
-    table.row(f"A step of {name}", f"{explain / plain:.2f}x", baseline, f"below anomaly mode, and {aim}x", met)
+                times[watcher].append(statistics.median(seconds(finished) for _ in range(5)))
+    plain = times.pop("plain")
+    explain, anomaly = (statistics.median(map(operator.truediv, each, plain)) for each in times.values())
+    baseline = f"plain {statistics.median(plain) * 1000:.0f} ms; anomaly mode {anomaly:.2f}x"
+    met = explain < anomaly and explain <= aim
+    table.row(f"A step of {name}", f"{explain:.2f}x", baseline, f"below anomaly mode, and {aim}x", met)
 
 
 def megabytes(device: torch.device) -> float:
@@ -146,7 +148,7 @@ if __name__ == "__main__":
     chosen = parser.parse_args().device
     if chosen.type == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU. Leave out --device.")
-    warnings.filterwarnings("ignore", "Anomaly Detection")
+    warnings.filterwarnings("ignore", "Anomaly Detection|`gradient_checkpointing_enable` is deprecated")
     if chosen.type == "cuda":
         print(torch.cuda.get_device_name(chosen), end=", ")
     with Table() as table:

@@ -64,15 +64,17 @@ def measure(name: str, watched: bool) -> tuple[float, float, float]:
         before = psutil.Process().memory_info().rss
         large = seconds(lambda: kept.append(program(LARGE)))
         held = psutil.Process().memory_info().rss - before
+    gc.unfreeze()  # Triton reports leaks at exit otherwise
     assert not (explanation and explanation.findings), str(explanation)
     return small, large, held / 1e6
 
 
 def _apart(name: str, watcher: str, device: torch.device) -> list[float]:
-    # With large blocks mapped singly. Otherwise glibc's gaps, which the plain run has too, would swamp the figure.
-    variables = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
     command = [sys.executable, __file__, name, watcher, str(device)]
-    return list(map(float, subprocess.check_output(command, env=variables).split()))
+    small, large, _ = map(float, subprocess.check_output(command).split())
+    # Again with large blocks mapped singly, which is slow. Otherwise glibc's gaps would swamp the memory's figure.
+    exact = subprocess.check_output(command, env=os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"})
+    return [small, large, float(exact.split()[-1])]
 
 
 def rows(table: Table, device: torch.device) -> None:

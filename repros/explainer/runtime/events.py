@@ -65,7 +65,7 @@ class Save:
 
 @dataclass(slots=True)
 class Packed:
-    """The user's pack hook, or a checkpoint's, has returned."""
+    """The user's pack hook, or a checkpoint's, has returned, for a save that may be `Handed` later."""
 
     saved: Saved
     tensor: Tensor

@@ -55,6 +55,7 @@ class Hooks:
         self._on_save, self._on_packed = runtime.events.handlers(Save), runtime.events.handlers(Packed)
         self._on_read = runtime.events.handlers(Read)
         self._token = weakref.ref(_Token())
+        self.python_has_saved = False  # until a custom Function has, no save can be read from Python
         self.resting: set[int] = set()  # threads that watch no writes until something is saved
 
     @property
@@ -165,8 +166,9 @@ class Hooks:
             elif pairing and not firsts:
                 pairing.add(saved)
             payload = pack(tensor)
-            for told in self._on_packed:
-                told(Packed(saved, tensor))
+            if self.python_has_saved or thread.saving_inputs:
+                for told in self._on_packed:
+                    told(Packed(saved, tensor))
             return saved, payload
 
         def watched_unpack(packed: tuple[Saved, Any]) -> Tensor:

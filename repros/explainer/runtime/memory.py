@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -109,23 +110,25 @@ def parts_in(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return tensors
 
 
-class WeakStorage:
-    """All of a tensor's storage. It is cheaper to make than a Span."""
+_WEAKLY_REFERABLE = compat.torch_since("2.2")  # a storage's Python object lives as long as the storage does
+WeakStorage = tuple[Callable[[], Any], torch.dtype]
 
-    __slots__ = ("_dtype", "_storage")
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._dtype = tensor.dtype
-        self._storage = StorageWeakRef(tensor.untyped_storage()) if _C._has_storage(tensor) else None
+def weak_storage(tensor: Tensor) -> WeakStorage:
+    """All of a tensor's storage. It is much cheaper to make than a Span."""
+    if not _C._has_storage(tensor) or tensor.is_quantized:
+        return lambda: None, tensor.dtype
+    if _WEAKLY_REFERABLE:
+        return weakref.ref(tensor.untyped_storage()), tensor.dtype
+    reference = StorageWeakRef(tensor.untyped_storage())
+    return lambda: torch.UntypedStorage._new_with_weak_ptr(reference.cdata), tensor.dtype
 
-    @property
-    def freed(self) -> bool:
-        return self._storage is None or bool(self._storage.expired())
 
-    def tensor(self) -> Tensor:
-        assert self._storage is not None
-        storage: Any = torch.UntypedStorage._new_with_weak_ptr(self._storage.cdata)
-        return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage)
+def still_alive(storages: Iterable[WeakStorage]) -> list[Tensor]:
+    """Each as one flat tensor."""
+    alive = [(storage, dtype) for reference, dtype in storages if (storage := reference()) is not None]
+    with unobserved():
+        return [torch.empty(0, dtype=dtype, device=storage.device).set_(storage) for storage, dtype in alive]
 
 
 def outside_transforms(tensor: Tensor) -> Tensor:

@@ -34,6 +34,7 @@ def _saved_objects(runtime: Runtime, hooks: Hooks) -> Iterator[Patch]:
     save_for_backward = BackwardCFunction.save_for_backward
 
     def announce(ctx: Any, *tensors: Tensor) -> None:
+        hooks.python_has_saved = True
         setattr(ctx, TO_SAVE, list(map(id, tensors)))
         save_for_backward(ctx, *tensors)
 

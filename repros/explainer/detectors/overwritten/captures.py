@@ -19,8 +19,9 @@ from repros.explainer.runtime.memory import (
     is_readable,
     key_of,
     parts_in,
-    unobserved,
+    still_alive,
     version_of,
+    weak_storage,
 )
 from repros.explainer.runtime.sites import Site
 
@@ -51,8 +52,8 @@ class Captures:
             if (key := key_of(tensor)) not in own:
                 site = site or self._runtime.here()
                 self._capture(tensor, site)
-            elif key not in self._used:
-                self._used[key] = WeakStorage(tensor)
+            else:
+                self._used[key] = weak_storage(tensor)
         written = set()
         if operation.operator.written:
             written = set(map(key_of, parts_in(operation.operator.targets(*operation.call))))
@@ -99,16 +100,13 @@ class Captures:
             self._outputs_saved.append(saved)
         elif saves is None:
             return False
-        if key not in self._used:
-            self._used[key] = WeakStorage(tensor)
+        self._used[key] = weak_storage(tensor)
         return True
 
     def forward_ended(self) -> None:
         # What lives on may be a cache or a lazy parameter, which the recomputation finds ready.
-        if survivors := [each for each in self._used.values() if not each.freed]:
-            with unobserved():
-                for storage in survivors:
-                    self._survivors += self._watch(storage.tensor(), self._site)
+        for survivor in still_alive(self._used.values()):
+            self._survivors += self._watch(survivor, self._site)
         # An input that the forward left alone is watched as a saved tensor from here on.
         saved = self._inputs - self._written
         self._entries = {name: each for name, each in self._entries.items() if not _lies_in(each, saved)}
