@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -110,25 +109,28 @@ def parts_in(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return tensors
 
 
-_WEAKLY_REFERABLE = compat.torch_since("2.2")  # a storage's Python object lives as long as the storage does
-WeakStorage = tuple[Callable[[], Any], torch.dtype]
+class WeakStorages:
+    """Whole storages, far cheaper to add than a Span. Not by `weakref.ref`, whose result can crash torch."""
 
+    _free = staticmethod(torch.UntypedStorage._free_weak_ref)  # torch may be gone by the time that this is called
 
-def weak_storage(tensor: Tensor) -> WeakStorage:
-    """All of a tensor's storage. It is much cheaper to make than a Span."""
-    if not _C._has_storage(tensor) or tensor.is_quantized:
-        return lambda: None, tensor.dtype
-    if _WEAKLY_REFERABLE:
-        return weakref.ref(tensor.untyped_storage()), tensor.dtype
-    reference = StorageWeakRef(tensor.untyped_storage())
-    return lambda: torch.UntypedStorage._new_with_weak_ptr(reference.cdata), tensor.dtype
+    def __init__(self) -> None:
+        self._held: dict[int, tuple[int, torch.dtype]] = {}
 
+    def __del__(self) -> None:
+        for pointer, _ in self._held.values():
+            self._free(pointer)
 
-def still_alive(storages: Iterable[WeakStorage]) -> list[Tensor]:
-    """Each as one flat tensor."""
-    alive = [(storage, dtype) for reference, dtype in storages if (storage := reference()) is not None]
-    with unobserved():
-        return [torch.empty(0, dtype=dtype, device=storage.device).set_(storage) for storage, dtype in alive]
+    def add(self, key: int, tensor: Tensor) -> None:
+        if key not in self._held and _C._has_storage(tensor) and not tensor.is_quantized:
+            self._held[key] = tensor.untyped_storage()._weak_ref(), tensor.dtype
+
+    def still_alive(self) -> list[Tensor]:
+        """Each as one flat tensor."""
+        revived = [(torch.UntypedStorage._new_with_weak_ptr(pointer), dtype) for pointer, dtype in self._held.values()]
+        alive: list[tuple[Any, torch.dtype]] = [each for each in revived if each[0] is not None]
+        with unobserved():
+            return [torch.empty(0, dtype=dtype, device=storage.device).set_(storage) for storage, dtype in alive]
 
 
 def outside_transforms(tensor: Tensor) -> Tensor:

@@ -13,15 +13,13 @@ from repros.explainer.runtime.events import Operation, Save, Saved
 from repros.explainer.runtime.graph import history_of, was_made_since
 from repros.explainer.runtime.memory import (
     Span,
-    WeakStorage,
+    WeakStorages,
     address_of,
     base_of,
     is_readable,
     key_of,
     parts_in,
-    still_alive,
     version_of,
-    weak_storage,
 )
 from repros.explainer.runtime.sites import Site
 
@@ -37,7 +35,7 @@ class Captures:
         self._runtime, self._ledger, self._site = runtime, ledger, site
         self._inputs = set(map(key_of, parts_in([each for each in inputs if isinstance(each, Tensor)])))
         self._own: dict[int, list[Saved]] = {}  # the storages that the forward has made, each with its saves
-        self._used: dict[int, WeakStorage] = {}  # those of them that it went on to read or save
+        self._used = WeakStorages()  # those of them that it went on to read or save
         self._outputs_saved: list[Saved] = []  # by the operator that is running
         self._written: set[int] = set()
         self._entries: dict[object, Entry] = {}  # a parameter by its object, and any other tensor by its place
@@ -53,7 +51,7 @@ class Captures:
                 site = site or self._runtime.here()
                 self._capture(tensor, site)
             else:
-                self._used[key] = weak_storage(tensor)
+                self._used.add(key, tensor)
         written = set()
         if operation.operator.written:
             written = set(map(key_of, parts_in(operation.operator.targets(*operation.call))))
@@ -100,18 +98,18 @@ class Captures:
             self._outputs_saved.append(saved)
         elif saves is None:
             return False
-        self._used[key] = weak_storage(tensor)
+        self._used.add(key, tensor)
         return True
 
     def forward_ended(self) -> None:
         # What lives on may be a cache or a lazy parameter, which the recomputation finds ready.
-        for survivor in still_alive(self._used.values()):
+        for survivor in self._used.still_alive():
             self._survivors += self._watch(survivor, self._site)
         # An input that the forward left alone is watched as a saved tensor from here on.
         saved = self._inputs - self._written
         self._entries = {name: each for name, each in self._entries.items() if not _lies_in(each, saved)}
         self._by_source = {name: each for name, each in self._by_source.items() if not _lies_in(each, saved)}
-        self._own, self._used, self._outputs_saved = {}, {}, []
+        self._own, self._used, self._outputs_saved = {}, WeakStorages(), []
 
     def may_differ(self) -> bool:
         """Whether any has been written to, or the recomputation will write to one as the forward did."""
