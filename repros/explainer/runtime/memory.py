@@ -115,7 +115,7 @@ class WeakStorages:
     _free = staticmethod(torch.UntypedStorage._free_weak_ref)  # torch may be gone by the time that this is called
 
     def __init__(self) -> None:
-        self._held: dict[int, tuple[int, torch.dtype]] = {}
+        self._held: dict[int, tuple[Any, torch.dtype]] = {}
 
     def __del__(self) -> None:
         for pointer, _ in self._held.values():
