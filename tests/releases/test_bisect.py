@@ -140,7 +140,7 @@ def test_a_case_is_judged_by_its_outcome_while_torch_is_held(index, repros, cli)
     index.add("layers", "2.0", "def shift(x): return x + 1", requires=["torch"])
     text = (catalog.CASES.parent / "sharing" / "template.py").read_text()
     text = text.replace("gate += 1", "gate = __import__('layers').shift(gate)").replace("Case, ", "Case, Package, ")
-    cli.write("mine.py", text.replace('node="Sigmoid"))],', 'node="Sigmoid"))], needs=[Package("layers")],'))
+    cli.write("mine.py", text.replace('"overwritten")],', '"overwritten")], needs=[Package("layers")],'))
     done = repros("bisect", "mine.py", "--package", "layers")
     assert (done.returncode, done.json["last_old"], done.json["first_new"]) == (0, "1.0", "2.0")
     assert [probe["detail"].partition(":")[0] for probe in done.json["probes"]] == ["reproduced", "clean"]

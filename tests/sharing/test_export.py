@@ -83,13 +83,13 @@ def with_template(tmp_path, old, new):
 
 
 def test_the_expectation_is_given_for_each_device(tmp_path):
-    path = with_template(tmp_path, 'node="Sigmoid"))]', 'node="Sigmoid"), where={"device": "cuda"})]')
+    path = with_template(tmp_path, '"overwritten")]', '"overwritten", where={"device": "cuda"})]')
     text = script(catalog.select_variant(path)[0])
     assert "# On the CPU: Expected to run without error.\n# On CUDA: Fails on every torch: RuntimeError: [6, 8]" in text
 
 
 def test_a_script_that_needs_cuda_says_so_and_does_not_pass_without_it(tmp_path):
-    path = with_template(tmp_path, 'node="Sigmoid"))]', 'node="Sigmoid"), where={"device": "cuda"})], cuda_only=True')
+    path = with_template(tmp_path, '"overwritten")]', '"overwritten", where={"device": "cuda"})], cuda_only=True')
     trial = catalog.select_variant(path)[0]
     assert "# Needs CUDA.\n# Fails on every torch" in script(trial)
     assert "without error" not in script(trial)
