@@ -137,6 +137,12 @@ def checkpoint_input_keeper() -> Any:
     return frame if hasattr(frame, "get_inputs") else None
 
 
+def dispatch_key_of(device: torch.device) -> str:
+    if hasattr(torch._C, "_dispatch_key_for_device"):
+        return str(torch._C._dispatch_key_for_device(device.type))
+    return "Meta" if device.type == "meta" else device.type.upper()
+
+
 def _is_never_compiling() -> bool:
     return False
 

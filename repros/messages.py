@@ -5,6 +5,14 @@ from __future__ import annotations
 import re
 
 IN_PLACE = "one of the variables needed for gradient computation has been modified by an inplace operation"
+FREED = "backward through the graph a second time"
+NO_HISTORY = "does not require grad and does not have a grad_fn"
+READY_TWICE = "Expected to mark a variable ready only once"
+RECOMPUTED_OTHERS = re.compile(
+    "Recomputed values for the following tensors have different metadata|A different number of tensors was saved"
+    "|trying to save more tensors during recomputation|during backward,? but not found in storage"
+)
+UNREDUCED = "Expected to have finished reduction in the prior iteration"
 
 # From the allocator, the runtime and the driver, NCCL, and libraries such as cuBLAS and cuDNN.
 _NO_MEMORY = re.compile(

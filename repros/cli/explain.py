@@ -19,11 +19,12 @@ from repros.errors import WrongCall
 from repros.explainer import detectors, require_torch
 from repros.explainer.explanation import say
 from repros.explainer.job.supervisor import Supervisor
+from repros.explainer.settings import STALL_SECONDS, Settings, steps
 from repros.text import printable
 from repros.versions import installed
 
 SUMMARY = "Run a training script, and name the line that spoiled its backward."
-_WITH_A_VALUE = ("--json", "--only", "--ignore")
+_WITH_A_VALUE = ("--json", "--only", "--ignore", "--closely", "--stall")
 
 
 def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -39,6 +40,9 @@ def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     kinds = ", ".join(detectors.KINDS)
     parser.add_argument("--only", action="append", metavar="KIND,...", help=f"check only these of: {kinds}")
     parser.add_argument("--ignore", action="append", metavar="KIND,...", help="do not check these")
+    parser.add_argument("--closely", metavar="STEPS", help="watch every operator in these steps too: 40, 40-45 or all")
+    stall = "warn when a rank has waited this long for another (default: %(default).0f)"
+    parser.add_argument("--stall", type=float, default=STALL_SECONDS, metavar="SECONDS", help=stall)
     parser.add_argument("--strict", action="store_true", help="exit with 1 on a warning too")
     ours = 0
     while ours < len(arguments) and arguments[ours].startswith("-") and arguments[ours] not in ("-m", "--"):
@@ -78,7 +82,8 @@ def _for_python(target: list[str]) -> list[str]:
 
 def explain(arguments: Sequence[str]) -> int:
     options, target = _parse(arguments)
-    supervisor = Supervisor(_for_python(target), detectors.chosen(options.only, options.ignore), options.json)
+    settings = Settings(tuple(detectors.chosen(options.only, options.ignore)), steps(options.closely), options.stall)
+    supervisor = Supervisor(_for_python(target), settings, options.json)
     files.check_writable(options.json, inputs=target)
     require_torch(installed("torch"))
     code, explanation = supervisor.run()

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from repros.errors import NoAnswer
 from repros.explainer import detectors
 from repros.explainer.explanation import Announcer, Explanation, say
+from repros.explainer.settings import STALL_SECONDS, Settings, steps
 from repros.versions import OLDEST_TORCH_TO_EXPLAIN, within
 
 __all__ = ["Explanation", "explain"]
@@ -23,23 +24,29 @@ def require_torch(version: str | None) -> None:
 
 @contextlib.contextmanager
 def explain(
-    *, quiet: bool = False, only: Iterable[str] | None = None, ignore: Iterable[str] | None = None
+    *,
+    quiet: bool = False,
+    only: Iterable[str] | None = None,
+    ignore: Iterable[str] | None = None,
+    closely: str | int | range | None = None,
+    stall: float = STALL_SECONDS,
 ) -> Iterator[Explanation]:
     """Watch the forward and backward passes in this block. Print each finding as it is made, and a summary at the end.
 
     Exceptions pass through unchanged. With `quiet`, nothing is printed: read the yielded `findings`.
-    `only` and `ignore` choose among the kinds of finding.
+    `only` and `ignore` choose among the kinds of finding. `closely` adds steps in which every operator is watched,
+    and `stall` is the seconds that a rank may wait for another before a warning.
     """
-    kinds = detectors.chosen(only, ignore)
+    settings = Settings(tuple(detectors.chosen(only, ignore)), steps(closely), stall)
     import torch
 
     require_torch(torch.__version__)
     from repros.explainer.watch import watching
 
     explanation, error = Explanation() if quiet else Explanation(Announcer()), None
-    explanation.checked = kinds
+    explanation.checked = list(settings.kinds)
     try:
-        with watching(explanation):
+        with watching(explanation, settings):
             yield explanation
     except BaseException as raised:
         error = None if isinstance(raised, SystemExit) and not raised.code else type(raised)

@@ -15,6 +15,11 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
+def _worth(record: Record) -> tuple[bool, int]:
+    """Of two accounts of one fault, keep that which explains an error, or else that which saw more."""
+    return not record["silent"], len(record.get("places", ()))
+
+
 class Explanation:
     """`findings` and `warnings` hold each once. `notes` says what could not be watched."""
 
@@ -31,13 +36,17 @@ class Explanation:
 
     def add(self, finding: Record, warning: bool = False) -> None:
         records, ranks = self.warnings if warning else self.findings, finding.get("ranks", [finding["rank"]])
+        if warning and any(id_of(each) == id_of(finding) for each in self.findings):
+            return
+        if not warning:  # what was a doubt is now proved
+            self.warnings[:] = [each for each in self.warnings if id_of(each) != id_of(finding)]
         known = next((each for each in records if id_of(each) == id_of(finding)), None)
         if known is None:
             records.append({**finding, "ranks": ranks})
         else:
             ranks = sorted({*ranks, *known["ranks"]})
             steps = [each["step"] for each in (known, finding) if "step" in each]
-            known.update(finding if known["silent"] and not finding["silent"] else {}, ranks=ranks, rank=ranks[0])
+            known.update(finding if _worth(finding) > _worth(known) else {}, ranks=ranks, rank=ranks[0])
             known.update({"step": min(steps)} if steps else {})
         self._on_change(self)
 
@@ -57,7 +66,8 @@ class Explanation:
         """What stands in the way of an all-clear comes first."""
         sentences, steps = [], _count(self.steps, "step")
         if self.failure and not self.findings:
-            sentences.append(f"{self.subject} {self.failure}, and this does not explain it.")
+            doubt = "only a warning may explain it" if self.warnings else "this does not explain it"
+            sentences.append(f"{self.subject} {self.failure}, and {doubt}.")
         elif self.failure:
             all_silent = all(each["silent"] for each in self.findings)
             doubt = ", and what was found may not explain it" if all_silent else ""

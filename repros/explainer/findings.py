@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
@@ -19,33 +19,34 @@ _LABELS = {"saved": "saved at", "write": "written at", "checkpoint": "checkpoint
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """Each kind is a subclass, whose fields all go into the record."""
+    """Each kind is a subclass, whose fields go into the record."""
 
     kind: ClassVar[str]
     headline: ClassVar[str]
-    is_warning: ClassVar[bool] = False  # a sound job might do this on purpose
 
     silent: bool
     cause: str | None
     advice: str
     case: str | None = None
+    is_warning: bool = False  # a sound job might do this on purpose
+    at: Sequence[tuple[str, Place | None]] = ()  # each place with its role, the most telling first
 
-    def places(self) -> Mapping[str, Place | None]:
-        """By role, the most telling first."""
-        raise NotImplementedError
+    def places(self) -> Sequence[tuple[str, Place | None]]:
+        return self.at
 
     def identity(self) -> tuple[object, ...]:
         """Findings that agree in this are one finding, in whatever step or rank."""
         return _lines(self.kind, self.places())
 
     def record(self, step: int, rank: int) -> Record:
-        places = [{"role": role, **place} for role, place in self.places().items() if place]
+        places = [{"role": role, **place} for role, place in self.places() if place]
         named = {"kind": self.kind, "id": _digest(self.identity()), "headline": self.headline}
-        return {**named, "step": step, "rank": rank, "ranks": [rank], "places": places, **asdict(self)}
+        own = {name: value for name, value in asdict(self).items() if name not in ("is_warning", "at")}
+        return {**named, "step": step, "rank": rank, "ranks": [rank], "places": places, **own}
 
 
-def _lines(kind: str, places: Mapping[str, Place | None]) -> tuple[object, ...]:
-    return kind, *sorted((role, place["file"], place["line"]) for role, place in places.items() if place)
+def _lines(kind: str, places: Sequence[tuple[str, Place | None]]) -> tuple[object, ...]:
+    return kind, *sorted((role, place["file"], place["line"]) for role, place in places if place)
 
 
 def _digest(identity: tuple[object, ...]) -> str:
@@ -56,7 +57,7 @@ def id_of(record: Record) -> str:
     """Stored results may hold records that have none."""
     if "id" in record:
         return str(record["id"])
-    lines = _lines(record["kind"], dict(_places(record)))
+    lines = _lines(record["kind"], _places(record))
     return _digest((*lines, record["attribute"]) if "attribute" in record else lines)
 
 

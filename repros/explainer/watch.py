@@ -10,6 +10,7 @@ from repros.explainer import detectors
 from repros.explainer.explanation import Explanation
 from repros.explainer.runtime.blocks import Block
 from repros.explainer.runtime.session import Session
+from repros.explainer.settings import Settings
 
 _session = Session()
 _lock = threading.RLock()
@@ -18,22 +19,26 @@ _subscribed: set[str] = set()
 
 def has_doubts() -> bool:
     """Whether a detector has yet to read from the device what would settle a finding."""
-    return _session.runtime.unsettled
+    return _session.runtime.unsettled or bool(_session.runtime.readings)
 
 
 @contextlib.contextmanager
 def watching(
-    explanation: Explanation, whole_process: bool = False, on_step: Callable[[], object] = lambda: None
+    explanation: Explanation,
+    settings: Settings,
+    whole_process: bool = False,
+    on_step: Callable[[], object] = lambda: None,
 ) -> Iterator[None]:
-    block = Block(explanation, whole_process, on_step)
+    block = Block(explanation, settings, whole_process, on_step)
     try:
         with _lock:
             _session.open(block)
-            for kind in explanation.checked:
+            for kind in settings.kinds:
                 if kind not in _subscribed:
                     _subscribed.add(kind)
                     detectors.load(kind)(_session.runtime)
         with _session.threads.watched([block]):
+            _session.begin()
             yield
     finally:
         with _lock:

@@ -13,6 +13,7 @@ from repros.explainer import detectors, require_torch
 from repros.explainer.findings import brief
 from repros.explainer.job import startup
 from repros.explainer.job.collector import Collector
+from repros.explainer.settings import Settings
 from repros.releases import witness
 from repros.releases.command import Command
 from repros.releases.environment import Environment
@@ -42,7 +43,9 @@ class Explained(Command):
         # Not through PYTHONPATH, which the command may set itself.
         variables = {witness.STARTUP: f"import sys; sys.path.insert(0, {startup.BOOT!r})"}
         with Collector(address, kinds) as collector:
-            failure = self._execute(environment, log, variables | {startup.VARIABLE: " ".join([address, *kinds])})
+            failure = self._execute(
+                environment, log, variables | {startup.VARIABLE: f"{address} {Settings(tuple(kinds))}"}
+            )
             explanation = collector.conclude()
         explanation.failure = "failed" if failure else None
         with log.open("a", encoding="utf-8") as file:

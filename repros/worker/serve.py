@@ -33,7 +33,7 @@ from repros.harness.setups import Setup
 from repros.worker.trial import Job, run_trial
 
 _PROBE_SECONDS = 300
-_EXPLAINER = ["repros.explainer.watch", *(f"{detectors.__name__}.{name}" for name in detectors.KINDS.values())]
+_EXPLAINER = ["repros.explainer.watch", *map(detectors.module_of, detectors.KINDS)]
 
 
 class _Worker:

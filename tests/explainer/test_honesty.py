@@ -170,11 +170,7 @@ def test_an_event_that_nobody_wants_is_not_made(monkeypatch):
 
 @dataclass(frozen=True, kw_only=True)
 class Kept(Finding):
-    kind, headline, is_warning = "kept-graph", "backward kept its graph", True
-    where: dict
-
-    def places(self):
-        return {"backward": self.where}
+    kind, headline = "kept-graph", "backward kept its graph"
 
 
 class Detector:
@@ -183,7 +179,8 @@ class Detector:
     def __init__(self, runtime):
         def started(start):
             if start.keeps_graph:
-                finding = Kept(silent=True, cause=None, advice="Let it go.", where=names.place(start.site))
+                at = [("backward", names.place(start.site))]
+                finding = Kept(silent=True, cause=None, advice="Let it go.", at=at, is_warning=True)
                 runtime.audience().report(finding)
 
         runtime.events.on(events.BackwardStart, started)

@@ -9,11 +9,28 @@ from typing import Any
 from repros.errors import WrongCall
 
 # Each module has a class `Detector`, which is given the runtime and subscribes to its events.
-KINDS = {"overwritten": "overwritten", "hidden-checkpoint-input": "hidden_input", "attribute-lost": "attribute_lost"}
+KINDS = {
+    "overwritten": "overwritten",
+    "hidden-checkpoint-input": "hidden_input",
+    "attribute-lost": "attribute_lost",
+    "no-gradient": "no_gradient",
+    "graph-reused": "graph_reused",
+    "recompute-differs": "recompute_differs",
+    "non-finite": "non_finite",
+    "scaled-gradients": "scaled_gradients",
+    "not-optimized": "not_optimized",
+    "ready-twice": "ready_twice",
+    "ranks-differ": "ranks_differ",
+    "collective-mismatch": "collective_mismatch",
+}
+
+
+def module_of(kind: str) -> str:
+    return f"{__name__}.{KINDS[kind]}"
 
 
 def load(kind: str) -> Callable[[Any], object]:
-    detector: Callable[[Any], object] = importlib.import_module(f"{__name__}.{KINDS[kind]}").Detector
+    detector: Callable[[Any], object] = importlib.import_module(module_of(kind)).Detector
     return detector
 
 

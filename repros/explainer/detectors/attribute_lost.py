@@ -43,8 +43,8 @@ class AttributeLost(Finding):
     saved: Place | None
     lookup: Place | None
 
-    def places(self) -> dict[str, Place | None]:
-        return {"lookup": self.lookup, "saved": self.saved}
+    def places(self) -> list[tuple[str, Place | None]]:
+        return [("lookup", self.lookup), ("saved", self.saved)]
 
     def identity(self) -> tuple[object, ...]:
         return *super().identity(), self.attribute

@@ -17,8 +17,8 @@ from repros.explainer.runtime.graph import history_of, is_reentrant_checkpoint, 
 from repros.explainer.runtime.memory import base_of
 from repros.explainer.runtime.operators import tensors_in
 from repros.explainer.runtime.sites import Site
+from repros.messages import FREED
 
-FREED = "backward through the graph a second time"
 _DEPTH = 4
 
 
@@ -30,8 +30,8 @@ class HiddenInput(Finding):
     checkpoint: Place | None
     through: str
 
-    def places(self) -> dict[str, Place | None]:
-        return {"checkpoint": self.checkpoint}
+    def places(self) -> list[tuple[str, Place | None]]:
+        return [("checkpoint", self.checkpoint)]
 
 
 def _tucked_away(value: object, how: str = "", depth: int = _DEPTH) -> Iterator[tuple[Tensor, str]]:

@@ -12,13 +12,15 @@ from repros.errors import NoAnswer
 from repros.explainer import require_torch
 from repros.explainer.explanation import Announcer, Explanation
 from repros.explainer.job.link import Link
+from repros.explainer.settings import Settings
 
 _OTHER_THREAD = "torch was first imported on another thread than the main one, which was therefore not watched."
 
 
 def join(setting: str) -> Callable[[], None]:
     """Returns what to call at exit."""
-    address, *kinds = setting.split()
+    address, _, rest = setting.partition(" ")
+    settings = Settings.parse(rest)
     link, announce, stack = Link(address), Announcer(), contextlib.ExitStack()
 
     def hand_in(explanation: Explanation) -> None:
@@ -31,14 +33,14 @@ def join(setting: str) -> Callable[[], None]:
             link.send({"left": True, "raised": error and type(error).__name__}, wait=False)
 
     explanation = Explanation(hand_in)
-    explanation.checked = kinds
+    explanation.checked = list(settings.kinds)
     link.send({})
     try:
         require_torch(sys.modules["torch"].__version__)
         from repros.explainer import watch
 
         stack.enter_context(
-            watch.watching(explanation, True, lambda: link.send({"steps": explanation.steps}, wait=False))
+            watch.watching(explanation, settings, True, lambda: link.send({"steps": explanation.steps}, wait=False))
         )
     except (NoAnswer, ImportError, AttributeError, RuntimeError) as error:  # the job's own import must not fail
         explanation.note(f"{sys.executable} was not watched: {error}")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
     from typing import Any
 
-VARIABLE = "REPROS_EXPLAIN"  # the collector's address, then the kinds to check
+VARIABLE = "REPROS_EXPLAIN"  # the collector's address, then the settings
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 BOOT = os.path.join(_HERE, "boot")

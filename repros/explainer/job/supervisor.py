@@ -20,6 +20,7 @@ from repros.explainer.explanation import Announcer, Explanation, say
 from repros.explainer.job import processes, startup
 from repros.explainer.job.collector import Collector
 from repros.explainer.job.link import Link
+from repros.explainer.settings import Settings
 
 _FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _TURN_SECONDS = 0.5
@@ -42,8 +43,8 @@ def _meeting() -> tuple[str, int]:
 
 
 class Supervisor:
-    def __init__(self, arguments: Sequence[str], kinds: Sequence[str], json: Path | None) -> None:
-        self._arguments, self._kinds, self._json = arguments, kinds, json
+    def __init__(self, arguments: Sequence[str], settings: Settings, json: Path | None) -> None:
+        self._arguments, self._settings, self._json = arguments, settings, json
         self._address, self._supervisors = _meeting()
         self._announce = Announcer()
         self._saved_steps, self._was_signalled = 0, False
@@ -53,7 +54,7 @@ class Supervisor:
         """The script's exit code, and the explanation, unless another rank's supervisor has gathered it."""
         try:
             collector = Collector(
-                self._address, self._kinds, lambda is_news: self._tell(collector.explanation, is_news)
+                self._address, self._settings.kinds, lambda is_news: self._tell(collector.explanation, is_news)
             )
         except OSError:
             if self._supervisors == 1:
@@ -78,7 +79,7 @@ class Supervisor:
         return code
 
     def _execute(self, each_turn: Callable[[], None]) -> tuple[int, int, dict[int, str]]:
-        setting = " ".join([self._address, *self._kinds])
+        setting = f"{self._address} {self._settings}"
         variables = startup.with_watch({**os.environ, startup.VARIABLE: setting}, setting)
         with watchdog.guarding([*interpreters.command(sys.executable, processes.__name__), setting]) as tell_watchdog:
             script = subprocess.Popen([sys.executable, *self._arguments], env=variables, close_fds=False)

@@ -9,6 +9,7 @@ import torch
 from repros.explainer.explanation import Explanation
 from repros.explainer.findings import Finding
 from repros.explainer.runtime.sites import Site
+from repros.explainer.settings import Settings
 
 
 class Steps:
@@ -33,6 +34,10 @@ class Steps:
             self.has_optimizer, self.ended = True, min(self.ended, 1)
         return self._end()
 
+    def lose_optimizer(self) -> None:
+        """Its steps can no longer be seen."""
+        self.has_optimizer = False
+
     def _end(self) -> bool:
         was_open, self._is_open = self._is_open, False
         self.ended += was_open
@@ -42,8 +47,11 @@ class Steps:
 class Block:
     """One `with explain()`, or the command's watch of a `whole_process`."""
 
-    def __init__(self, explanation: Explanation, whole_process: bool, on_step: Callable[[], object]) -> None:
-        self.explanation, self.whole_process, self._on_step = explanation, whole_process, on_step
+    def __init__(
+        self, explanation: Explanation, settings: Settings, whole_process: bool, on_step: Callable[[], object]
+    ) -> None:
+        self.explanation, self.settings = explanation, settings
+        self.whole_process, self._on_step = whole_process, on_step
         self.steps = Steps()
         self.told: set[tuple[object, ...]] = set()
 
@@ -60,6 +68,25 @@ class Audience:
         self._steps = {block: block.steps.ended for block in blocks}
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         self._rank = torch.distributed.get_rank() if distributed else 0
+
+    @property
+    def step(self) -> int:
+        return max(self._steps.values(), default=0)
+
+    @property
+    def has_optimizer(self) -> bool:
+        return any(block.steps.has_optimizer for block in self._steps)
+
+    @property
+    def closely(self) -> str:
+        """The advice for a cause that was not seen."""
+        return f"Run it again with `--closely {self.step}`, which watches every operator of that step."
+
+    def has_blamed(self, *sites: Site | None) -> bool:
+        """Whether a finding has one of these lines already. One cause can show in several ways."""
+        lines = {site[:2] for site in sites if site}
+        findings = [finding for block in self._steps for finding in block.explanation.findings]
+        return any((place["file"], place["line"]) in lines for each in findings for place in each["places"])
 
     def is_new(self, *facts: object) -> bool:
         """Describing a finding is slow, so one that repeats every step is described once."""

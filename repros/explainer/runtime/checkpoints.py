@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
+from torch import Tensor
+
 from repros.explainer.runtime.core import Runtime
 from repros.explainer.runtime.dispatch import Dispatch
 from repros.explainer.runtime.events import Checkpoint, CheckpointEnd, CheckpointStart, Saved
@@ -28,6 +30,12 @@ class Pairing:
         return (reference() for reference in self._saves)
 
 
+def _has_raised(handled: int) -> bool:
+    """Other than the exception that was being handled, or that by which a recomputation stops early."""
+    error = sys.exc_info()[1]
+    return error is not None and id(error) != handled and type(error).__name__ != "_StopRecomputationError"
+
+
 class Checkpoints:
     def __init__(self, runtime: Runtime, dispatch: Dispatch) -> None:
         self._runtime, self._dispatch = runtime, dispatch
@@ -45,8 +53,8 @@ class Checkpoints:
         Not its frame: that would keep a checkpoint that has raised alive, and with it its hooks.
         """
         thread, events = self._runtime.thread, self._runtime.events
-        restore = self._dispatch.as_in_forward() if recomputing else None
-        outer = thread.beneath, thread.watchers
+        restore = self._dispatch.as_in_forward() if recomputing and checkpoint.reentrant else None
+        outer, handled = (thread.beneath, thread.watchers), id(sys.exc_info()[1])
         start = CheckpointStart(checkpoint, recomputing, function, arguments)
         events.emit(start)
         thread.checkpoints.append(checkpoint)
@@ -57,15 +65,16 @@ class Checkpoints:
             thread.checkpoints.remove(checkpoint)
             thread.beneath = outer[0]
             self._dispatch.watch_operations(outer[1])
-            events.emit(CheckpointEnd(checkpoint, recomputing, outputs))
+            events.emit(CheckpointEnd(checkpoint, recomputing, outputs, _has_raised(handled)))
             if restore:
                 restore()
 
         return leave
 
-    def reentrant(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def reentrant(self, function: Callable[..., Any], inputs: Sequence[object]) -> Callable[..., Any]:
         """Wrap a checkpoint's function, which is called for the forward and then for each recomputation."""
-        checkpoint, has_run = Checkpoint(self._runtime.here(), reentrant=True), False
+        is_cut_off = not any(isinstance(each, Tensor) and each.requires_grad for each in inputs)
+        checkpoint, has_run = Checkpoint(self._runtime.here(), reentrant=True, is_cut_off=is_cut_off), False
 
         def watched(*args: Any) -> Any:
             nonlocal has_run

@@ -13,7 +13,10 @@ from torch import Tensor
 
 from repros.explainer.runtime import keys
 from repros.explainer.runtime.blocks import Audience, Block
+from repros.explainer.runtime.closely import Closely
 from repros.explainer.runtime.events import BackwardStart, Checkpoint, Events, Operation, Saved, Write
+from repros.explainer.runtime.flow import Flow
+from repros.explainer.runtime.readings import Readings
 from repros.explainer.runtime.sites import Site, locate
 
 _CAPTURED = "A CUDA graph was captured. No values are checked during its capture, and its replays are not watched."
@@ -39,6 +42,7 @@ class PerThread(threading.local):
         self.saving_inputs = False
         self.hears_every_read = False
         self.backward: BackwardStart | None = None
+        self.grad_off: Site | None = None  # where gradients were turned off
 
 
 class Runtime:
@@ -48,7 +52,15 @@ class Runtime:
         self.blocks: list[Block] = []
         self.backwards: list[tuple[BackwardStart, Sequence[Block]]] = []  # the outermost ones that are running
         self.saving_threads: set[int] = set()
-        self.unsettled = False  # a detector has yet to read what would settle a finding
+        self.running: list[BackwardStart] = []  # inner ones too
+        self.unsettled = False  # a detector has yet to ask for the reading that would settle a finding
+        self.readings = Readings(self.note, self.is_capturing)
+        self.closely, self.flow = Closely(self.blocks), Flow()
+
+    def follow(self) -> Flow:
+        """No step is watched closely unless a detector has called this."""
+        self.closely.is_needed = True
+        return self.flow
 
     @property
     def backward(self) -> BackwardStart | None:

@@ -1,4 +1,4 @@
-"""See writes, collectives and operations, as they pass the dispatcher."""
+"""See writes and operations, as they pass the dispatcher."""
 
 from __future__ import annotations
 
@@ -14,16 +14,22 @@ from torch.overrides import TorchFunctionMode
 
 from repros import compat
 from repros.explainer.runtime import keys, operators, wrapped_numbers
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.events import Collective, Operation, Write
+from repros.explainer.runtime.core import Runtime, in_backward
+from repros.explainer.runtime.events import Operation, Write
+from repros.explainer.runtime.graph import next_node_number
 from repros.explainer.runtime.memory import outside_transforms
 from repros.explainer.runtime.operators import Operator, tensors_in
+from repros.explainer.runtime.tracer import Tracer
 
 _C: Any = torch._C
 _excluding, _no_torch_function = _C._ExcludeDispatchKeyGuard, _C.DisableTorchFunction
 _WRITES, _OPERATIONS = _C.DispatchKeySet(keys.WRITES), _C.DispatchKeySet(keys.OPERATIONS)
 _is_transforming = _C._are_functorch_transforms_active
-next_node_number = _C._autograd._get_sequence_nr
+_DETACH = "aten::detach"
+
+
+def _without(tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if not any(tensor is each for each in others)] if others else tensors
 
 
 class _PythonCalls(TorchFunctionMode):
@@ -42,13 +48,14 @@ class _PythonCalls(TorchFunctionMode):
 class Dispatch:
     """A kernel stays registered for good, and is reached only on a thread that has its key on."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, tracer: Tracer) -> None:
         self._runtime, self._thread = runtime, runtime.thread
-        self._on_write, self._on_collective = runtime.events.handlers(Write), runtime.events.handlers(Collective)
+        self._tracer, self._closely = tracer, runtime.closely
+        self._on_write = runtime.events.handlers(Write)
         self._calls = _PythonCalls()
         self._lock = threading.RLock()
         self._known = {wrapped_numbers.NAME}
-        self._for_operations: list[Operator] = []  # these kernels wait for the first checkpoint
+        self._for_operations: list[Operator] = []  # these kernels wait until they are first needed
 
     def learn_all(self) -> None:
         keys.prepare()
@@ -71,28 +78,33 @@ class Dispatch:
                     continue
                 self._known.add(name)
                 operator = operators.describe(schema)
-                if operators.is_composite(name) or operators.is_view(operator):
+                if name != _DETACH and (operators.is_composite(name) or operators.is_view(operator)):
                     continue
-                if operator.written or operator.is_collective:
+                if operator.written:
                     keys.register(name, keys.WRITES, partial(self._writing, operator))
                 self._for_operations.append(operator)
+                if self._closely.is_needed:
+                    self.prepare_operations()
+
+    def prepare_operations(self) -> None:
+        with self._lock:
+            while self._for_operations:
+                operator = self._for_operations.pop()
+                name = operators.full_name(operator.schema)
+                keys.register(name, keys.OPERATIONS, partial(self._detach if name == _DETACH else self._run, operator))
 
     def watch_operations(self, watchers: list[Callable[[Operation], None]]) -> None:
-        self._thread.watchers = watchers
+        thread = self._thread
+        thread.watchers = watchers
         if watchers and self._for_operations:
-            with self._lock:
-                while self._for_operations:
-                    operator = self._for_operations.pop()
-                    keys.register(operators.full_name(operator.schema), keys.OPERATIONS, partial(self._run, operator))
-        keys.switch(keys.OPERATIONS, bool(watchers))
+            self.prepare_operations()
+        is_forward = bool(thread.checkpoints) or not in_backward()
+        keys.switch(keys.OPERATIONS, bool(watchers) or (self._closely.is_on and is_forward))
 
     @compat.never_compile
     def _writing(self, operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
         with _excluding(_WRITES), _no_torch_function():
-            if operator.is_collective:
-                for handler in self._on_collective:
-                    handler(Collective(operator, args))
-            write = Write(operator, operator.targets(args, kwargs), next_node_number(), [])
+            write = Write(operator, operator.targets(args, kwargs), next_node_number(), [], (args, kwargs))
             if _is_transforming():
                 write.targets = list(map(outside_transforms, write.targets))
             for told in self._on_write:
@@ -123,20 +135,34 @@ class Dispatch:
     def _run(self, operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
         # A pure operator's inner writes fill only new tensors.
         with _excluding(keys.BOTH if operator.is_pure else _OPERATIONS), _no_torch_function():
-            result = None
+            result, watchers = None, self._thread.watchers
+            begun = self._tracer.before(operator, args, kwargs) if self._closely.is_on else None
+            if not watchers and not self._closely.is_on:
+                keys.switch(keys.OPERATIONS, False)
             try:
                 result = operator.call(args, kwargs)
                 return result
             finally:
-                read = tensors_in([*args, *kwargs.values()] if kwargs else args)
                 outputs = [result] if type(result) is Tensor else tensors_in([result])
-                if operator.written:
-                    targets = operator.targets(args, kwargs)
-                    read = [tensor for tensor in read if not any(tensor is each for each in targets)]
-                    outputs = targets + outputs
-                operation = Operation(operator, read, outputs, (args, kwargs))
-                for watcher in self._thread.watchers:
-                    watcher(operation)
+                targets = operator.targets(args, kwargs) if operator.written else []
+                if targets:
+                    outputs = targets + _without(outputs, targets)
+                if begun:
+                    self._tracer.after(operator, begun, outputs)
+                if watchers:
+                    read = tensors_in([*args, *kwargs.values()] if kwargs else args)
+                    operation = Operation(operator, _without(read, targets), outputs, targets, (args, kwargs))
+                    for watcher in watchers:
+                        watcher(operation)
+
+    @compat.never_compile
+    def _detach(self, operator: Operator, tensor: Tensor) -> Tensor:
+        """The one view that is seen, and only by the flow."""
+        with _excluding(_OPERATIONS), _no_torch_function():
+            alias: Tensor = operator.call((tensor,), {})
+        if self._closely.is_on:
+            self._tracer.aliased("detach", tensor, alias)
+        return alias
 
     @contextlib.contextmanager
     def in_backward(self) -> Iterator[None]:

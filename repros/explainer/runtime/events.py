@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map
 
@@ -27,13 +27,17 @@ class Checkpoint:
 
     site: Site | None
     reentrant: bool
+    is_cut_off: bool = False  # it is reentrant and no argument requires a gradient, so backward will not enter it
     attached: Attached = field(default_factory=dict)
 
 
 class Saved:
     """One saved tensor, for as long as autograd keeps it."""
 
-    __slots__ = ("__weakref__", "attached", "hooks", "kept", "node_number", "recomputed", "site", "token", "version")
+    __slots__ = (
+        *("__weakref__", "attached", "backwards", "hooks", "kept"),
+        *("node_number", "recomputed", "site", "token", "version"),
+    )
 
     def __init__(self, site: Site | None, node_number: int, hooks: Literal["user", "checkpoint"] | None) -> None:
         self.site, self.node_number, self.hooks = site, node_number, hooks
@@ -42,6 +46,11 @@ class Saved:
         self.attached: Attached = {}
         self.recomputed: Saved | None = None  # what a non-reentrant checkpoint has made in its place, until it is read
         self.token: object = None  # the runtime's
+        self.backwards: Sequence[BackwardStart] = ()  # those that are running, innermost last
+
+    def __del__(self) -> None:
+        for backward in self.backwards[-1:]:
+            backward.freed[self.node_number] = self.site
 
 
 @dataclass(slots=True)
@@ -52,6 +61,7 @@ class Write:
     targets: list[Tensor]
     first_node: int  # the number of the first autograd node that this call can make
     afterwards: list[Callable[[], None]]
+    call: tuple[Sequence[Any], dict[str, Any]] | None = None
 
 
 @dataclass(slots=True)
@@ -121,6 +131,7 @@ class Operation:
     operator: Operator
     read: list[Tensor]
     outputs: list[Tensor]
+    targets: list[Tensor]  # the outputs that it wrote to
     call: tuple[Sequence[Any], dict[str, Any]]
 
     def again(self, swaps: dict[int, Tensor]) -> list[Tensor]:
@@ -145,6 +156,7 @@ class CheckpointEnd:
     checkpoint: Checkpoint
     recomputing: bool
     outputs: object = None  # known only for a reentrant one
+    has_raised: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -153,6 +165,9 @@ class BackwardStart:
     inside: Any  # the node that runs this backward, unless it is the outermost
     keeps_graph: bool
     site: Site | None
+    accumulates: bool  # it is backward(), and not grad()
+    next_node: int  # the nodes that this thread has made so far have lower numbers
+    freed: dict[int, Site | None] = field(default_factory=dict)  # so far: each node's number, and the line that saved
     attached: Attached = field(default_factory=dict)
 
 
@@ -163,23 +178,105 @@ class BackwardEnd:
 
 
 @dataclass(slots=True)
+class WorldStart:
+    """There is a default process group. Do not keep what `store` gives: it holds a port or a file."""
+
+    rank: int
+    size: int
+    store: Callable[[], Any]
+    name: str  # the same on each rank
+    is_new: bool  # so every collective will be seen
+
+
+@dataclass(slots=True)
+class WorldEnd:
+    """This rank will issue no more collectives."""
+
+    failed: bool
+
+
+class Group(NamedTuple):
+    name: str
+    ranks: tuple[int, ...]
+    issued: int | None  # by torch's own count
+
+
+@dataclass(slots=True)
 class Collective:
     """A collective, or a send or receive, is about to be issued."""
 
-    operator: Operator
-    arguments: Sequence[Any]
+    name: str  # as in torch.distributed: all_reduce
+    group: Group
+    tensors: list[Tensor]  # of its first argument
+
+
+@dataclass(slots=True)
+class Wrapped:
+    """DDP has been put round a module."""
+
+    ddp: Any
+
+
+@dataclass(slots=True)
+class DdpForward:
+    """It is about to run, or DDP has refused with `error`."""
+
+    ddp: Any
+    error: RuntimeError | None = None
+
+
+@dataclass(slots=True)
+class Registration:
+    """A module is about to get a parameter, a buffer or a child."""
+
+    module: nn.Module
+    name: str
+    value: object
+
+
+@dataclass(slots=True)
+class OptimizerBuilt:
+    optimizer: Optimizer
 
 
 @dataclass(slots=True)
 class OptimizerStep:
-    """It is about to step."""
+    """It is about to step. If it has a closure, the gradients are not there yet."""
 
     optimizer: Optimizer
 
 
 @dataclass(slots=True)
+class OptimizerStepped:
+    optimizer: Optimizer
+
+
+@dataclass(slots=True)
+class Scaled:
+    """GradScaler has scaled a loss."""
+
+
+@dataclass(slots=True)
+class Unscaling:
+    """GradScaler is about to take `scale` off the optimizer's gradients, or to have a fused step do so."""
+
+    optimizer: Optimizer
+    scale: Tensor
+    is_scale_known: bool  # the job has asked for it, at some time
+
+
+@dataclass(slots=True)
+class ScalerStepped:
+    """The optimizer's step was skipped if any of `overflows` is not 0."""
+
+    optimizer: Optimizer
+    scale: Tensor
+    overflows: list[Tensor]
+
+
+@dataclass(slots=True)
 class StepEnd:
-    """The time to read from the device. In a step of very many backward passes, it also comes on the way."""
+    """The last chance to ask for this step's readings. In a step of very many backward passes, it comes on the way."""
 
 
 @dataclass(slots=True)
@@ -187,6 +284,7 @@ class Closing:
     """A block is ending: the last chance to report to it."""
 
     is_last: bool
+    is_settled: bool = False  # it comes twice: before the last readings, and after
 
 
 Event = TypeVar("Event")

@@ -9,6 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
+from repros.messages import FREED
+
+next_node_number = torch._C._autograd._get_sequence_nr
+
 
 def nodes_from(roots: Iterable[Any], stop_at: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
     """Each node that `roots` (tensors, gradient edges or nodes) reach, without going past one to `stop_at`."""
@@ -30,6 +34,23 @@ def current_node_name() -> str | None:
 
 def is_reentrant_checkpoint(node: Any) -> bool:
     return getattr(node, "_forward_cls", None) is CheckpointFunction
+
+
+def leaf_of(node: Any) -> Tensor | None:
+    """The tensor whose gradient `node` accumulates, if that is what it does."""
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None
+
+
+def is_freed(node: Any) -> bool:
+    """Call it under `Runtime.substituting({})`, which stops whatever is still saved from being unpacked."""
+    for name in dir(node):
+        if name.startswith("_saved_") or name == "saved_tensors":
+            try:
+                getattr(node, name)
+            except (RuntimeError, KeyError) as error:
+                if FREED in str(error):
+                    return True
+    return False
 
 
 def history_of(tensor: Tensor) -> Any:

@@ -21,8 +21,9 @@ from repros import compat
 from repros.explainer.runtime import keys
 from repros.explainer.runtime.checkpoints import Checkpoints, Pairing
 from repros.explainer.runtime.core import Runtime, in_backward
-from repros.explainer.runtime.dispatch import Dispatch, next_node_number
+from repros.explainer.runtime.dispatch import Dispatch
 from repros.explainer.runtime.events import Checkpoint, Handed, Packed, Read, Save, Saved, Write
+from repros.explainer.runtime.graph import next_node_number
 from repros.explainer.runtime.memory import without_history
 
 _C: Any = torch._C
@@ -83,6 +84,10 @@ class Hooks:
             self._token = weakref.ref(token)
         if self.resting:
             self.wake()
+        if not in_backward():  # a device's thread has node numbers of its own
+            saved.backwards = runtime.running
+            if runtime.closely.is_due and not thread.checkpoints:
+                runtime.closely.wake()
         return saved
 
     def wake(self) -> None:

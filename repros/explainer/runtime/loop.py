@@ -15,9 +15,16 @@ from repros import compat
 from repros.explainer.runtime import keys, patches
 from repros.explainer.runtime.blocks import Block
 from repros.explainer.runtime.core import Runtime, in_backward
-from repros.explainer.runtime.dispatch import Dispatch, next_node_number
-from repros.explainer.runtime.events import BackwardEnd, BackwardStart, OptimizerStep, StepEnd
-from repros.explainer.runtime.graph import nodes_from
+from repros.explainer.runtime.dispatch import Dispatch
+from repros.explainer.runtime.events import (
+    BackwardEnd,
+    BackwardStart,
+    OptimizerBuilt,
+    OptimizerStep,
+    OptimizerStepped,
+    StepEnd,
+)
+from repros.explainer.runtime.graph import next_node_number, nodes_from
 from repros.explainer.runtime.hooks import Hooks
 from repros.explainer.runtime.threads import Threads
 
@@ -55,13 +62,14 @@ class Loop:
         self._runtime, self._dispatch, self._hooks, self._threads = runtime, dispatch, hooks, threads
         self._began: tuple[int, int] | None = None  # the thread and its next node's number, until the first backward
         self._optimizer: type[Optimizer] | None = None  # the last one built
+        self.scaling: set[int] = set()  # threads inside GradScaler.step, which ends the step itself
         self._backwards = 0  # since the last StepEnd
 
         def count_each_backward() -> bool:
             """A compiled step calls no hooks."""
             for block in runtime.concerned():
                 block.steps.optimizer_stepped()
-                block.steps.has_optimizer = False
+                block.steps.lose_optimizer()
             return True
 
         self._optimizer_compiled = compat.run_while_tracing(count_each_backward)
@@ -76,6 +84,9 @@ class Loop:
                 self._optimizer = type(args[0])
                 for block in self._runtime.concerned():
                     block.steps.has_optimizer = True
+                self._runtime.events.emit(OptimizerBuilt(args[0]))
+                if not in_backward():
+                    self._runtime.closely.start_anew()
 
         self._began = threading.get_ident(), next_node_number()
         self._optimizer, self._backwards = None, 0
@@ -95,7 +106,9 @@ class Loop:
     def _backward(self, run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
         runtime, outermost = self._runtime, not in_backward()
         inside = None if outermost else torch._C._current_autograd_node()
-        start, error = BackwardStart(roots, inside, bool(args[1:2] and args[1]), runtime.here()), None
+        keeps_graph = bool(args[1:2] and args[1])
+        accumulates = bool(args[5] if len(args) > 5 else kwargs.get("accumulate_grad"))
+        start, error = BackwardStart(roots, inside, keeps_graph, runtime.here(), accumulates, next_node_number()), None
         # A compiler runs backward too, on tensors that have no values.
         blocks = runtime.concerned() if outermost and not compat.is_compiling() else []
         if blocks:
@@ -108,8 +121,10 @@ class Loop:
         if outermost:
             runtime.thread.backward = start
             runtime.backwards.append(running)
+        runtime.running.append(start)
         try:
-            runtime.events.emit(start)
+            with torch._C.DisableTorchFunction():
+                runtime.events.emit(start)
             with self._threads.watched(), self._dispatch.in_backward():
                 return run(roots, *args, **kwargs)
         except BaseException as raised:
@@ -119,7 +134,11 @@ class Loop:
             if outermost:
                 runtime.thread.backward = None
                 runtime.backwards.remove(running)
-            runtime.events.emit(BackwardEnd(start, error))
+            runtime.running.remove(start)
+            with torch._C.DisableTorchFunction():
+                runtime.events.emit(BackwardEnd(start, error))
+            if error is not None and outermost:
+                runtime.readings.settle()
             del error  # its traceback holds this frame
             if blocks:
                 self._after_backward(blocks)
@@ -128,29 +147,41 @@ class Loop:
         if self._optimizer and not _calls_hooks(self._optimizer):
             self._optimizer = None
             for block in blocks:
-                block.steps.has_optimizer = False
+                block.steps.lose_optimizer()
         self._backwards += 1
         if [block for block in blocks if block.steps.backward_ended()] or self._backwards >= _MOST_BACKWARDS:
             self._end_step()
 
     def _end_step(self) -> None:
-        self._backwards = 0
-        self._runtime.events.emit(StepEnd())
+        runtime, self._backwards = self._runtime, 0
+        with torch._C.DisableTorchFunction():
+            runtime.events.emit(StepEnd())
+            runtime.readings.settle()
+        runtime.flow.age()
+        runtime.closely.step_ended()
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         if compat.is_compiling():
             self._optimizer_compiled()
             return
-        self._runtime.events.emit(OptimizerStep(optimizer))
+        with torch._C.DisableTorchFunction():
+            self._runtime.events.emit(OptimizerStep(optimizer))
         # Its many writes mostly come when nothing is saved. A closure's first save wakes the watch again.
         if keys.is_on(keys.WRITES) and not self._hooks.holds_anything and not in_backward():
             keys.switch(keys.WRITES, False)
             self._hooks.resting.add(threading.get_ident())
 
-    def _after_step(self, *_: object) -> None:
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         if compat.is_compiling() or in_backward():
             return
         self._hooks.wake()
+        with torch._C.DisableTorchFunction():
+            self._runtime.events.emit(OptimizerStepped(optimizer))
+        if threading.get_ident() not in self.scaling:
+            self.stepped()
+
+    def stepped(self) -> None:
+        """Or GradScaler has skipped the step."""
         blocks = self._runtime.concerned()
         if [block for block in blocks if block.steps.optimizer_stepped()]:
             self._end_step()

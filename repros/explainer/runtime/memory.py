@@ -32,12 +32,14 @@ class unobserved:
             _C._DisableTorchDispatch(),
             _C._DisableFuncTorch(),
             _C._ExcludeDispatchKeyGuard(keys.BOTH),
-            torch.no_grad(),
         )
         for guard in self._guards:
             guard.__enter__()
+        self._had_grad = torch.is_grad_enabled()
+        _C._set_grad_enabled(False)
 
     def __exit__(self, *exception: Any) -> None:
+        _C._set_grad_enabled(self._had_grad)
         for guard in reversed(self._guards):
             guard.__exit__(*exception)
 
@@ -68,10 +70,11 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 def without_history(tensor: Tensor) -> Tensor:
     """An alias that shares its version counter, made out of sight of the user's modes."""
-    if is_wrapper(tensor):
-        return tensor.detach()
-    with _C._DisableTorchDispatch():
-        return tensor.detach()
+    with _C._ExcludeDispatchKeyGuard(keys.BOTH):
+        if is_wrapper(tensor):
+            return tensor.detach()
+        with _C._DisableTorchDispatch():
+            return tensor.detach()
 
 
 def is_traced(tensor: Tensor) -> bool:

@@ -5,13 +5,14 @@ Torch's ModuleTracker would slow every call of a module, and it adds hooks to th
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from repros.explainer.findings import Place
 from repros.explainer.runtime import sites
-from repros.explainer.runtime.memory import Span, parts_of, unobserved
+from repros.explainer.runtime.memory import Span, key_of, parts_of, unobserved
 from repros.explainer.runtime.sites import Site, quoted
 
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
@@ -32,8 +33,7 @@ def _named_modules() -> Iterator[tuple[str, nn.Module]]:
 
 
 def module_name(module: nn.Module) -> str:
-    kind = type(module).__name__
-    path = next((path for path, each in _named_modules() if each is module), kind)
+    kind, path = type(module).__name__, path_of(module)
     return path if path == kind else f"{path} ({kind})"
 
 
@@ -48,6 +48,51 @@ def owner(span: Span) -> tuple[str, str] | None:
                     if any(other.key == span.key and other.may_overlap(span) for other in spans):
                         return kind, f"{path}.{name}"
     return None
+
+
+class Named(NamedTuple):
+    name: str
+    parameter: Tensor
+    module: nn.Module
+    added: Site | None  # the line that put it, or its layer, into the model
+
+
+def parameters() -> dict[int, Named]:
+    """Those of every live module, by their ids."""
+    modules = list(_named_modules())
+    added = {
+        id(child): sites.addition(parent, name) for _, parent in modules for name, child in parent._modules.items()
+    }
+    found: dict[int, Named] = {}
+    for path, module in modules:
+        is_layer = type(module).__module__.startswith("torch.")  # its parameters were added by the line that built it
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                own, layers = sites.addition(module, name), added.get(id(module))
+                site = (layers or own) if is_layer else (own or layers)
+                found.setdefault(id(parameter), Named(f"{path}.{name}", parameter, module, site))
+    return found
+
+
+def buffers() -> dict[int, tuple[nn.Module, str]]:
+    """Each one's module and attribute, by its storage's key."""
+    owned = ((module, name, each) for _, module in _named_modules() for name, each in module._buffers.items())
+    return {key_of(each): (module, name) for module, name, each in owned if type(each) is Tensor}
+
+
+def held_by(module: nn.Module, name: str) -> Any:
+    """Its child, parameter or buffer of that name, without going through a `__getattr__` of the user's."""
+    tables = (vars(module).get(table, {}) for table in ("_modules", "_parameters", "_buffers"))
+    return next((table[name] for table in tables if name in table), None)
+
+
+def path_of(module: nn.Module) -> str:
+    return next((path for path, each in _named_modules() if each is module), type(module).__name__)
+
+
+def listed(names: Sequence[str], most: int = 6) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
 
 
 def place(site: Site | None, op: str | None = None) -> Place | None:

@@ -15,6 +15,7 @@ from repros.explainer.runtime import wrapped_numbers
 _C: Any = torch._C
 _NUMBERS = {bool, int, float, complex}
 _STATISTICS = ("running_mean", "running_var")
+_FILLS = ("copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_", "exponential_")
 _COLLECTIVES = ("c10d::", "_c10d_functional::", "c10d_functional::")
 
 
@@ -47,6 +48,21 @@ class Operator:
             return []
         return tensors_in([args[at] if at < len(args) else kwargs.get(name) for name, at in self.written.items()])
 
+    def unread(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        """The tensors whose values do not matter to it."""
+        if self._ignores_first:
+            return tensors_in(args[:1])
+        return tensors_in([kwargs["out"]]) if "out" in kwargs else []
+
+    @functools.cached_property
+    def _ignores_first(self) -> bool:
+        name = self.name.split(".")[1]
+        return name in _FILLS or name.startswith("new_") or name.endswith("_like")
+
+    @functools.cached_property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self._overload[2]
+
     @functools.cached_property
     def _writes_only_self(self) -> bool:
         return self.written == {"self": 0}
@@ -72,8 +88,7 @@ class Operator:
     @functools.cached_property
     def is_pure(self) -> bool:
         """Whether it can be run a second time unnoticed."""
-        is_random = torch.Tag.nondeterministic_seeded in self._overload[2]
-        return self.name.startswith("aten.") and not self.written and not is_random
+        return self.name.startswith("aten.") and not self.written and not self.is_random
 
 
 def full_name(schema: Any) -> str:

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import os
 
-from repros.explainer.runtime import patches, stand_ins
+import torch
+
+from repros.explainer.runtime import patches, stand_ins, wrappers
 from repros.explainer.runtime.blocks import Block
 from repros.explainer.runtime.checkpoints import Checkpoints
-from repros.explainer.runtime.core import Runtime
+from repros.explainer.runtime.collectives import Collectives
+from repros.explainer.runtime.core import Runtime, in_backward
 from repros.explainer.runtime.dispatch import Dispatch
 from repros.explainer.runtime.events import Closing
 from repros.explainer.runtime.hooks import Hooks
 from repros.explainer.runtime.loop import Loop
 from repros.explainer.runtime.threads import Threads
+from repros.explainer.runtime.tracer import Tracer
 
 
 class Session:
@@ -20,30 +25,55 @@ class Session:
 
     def __init__(self) -> None:
         self.runtime = runtime = Runtime()
-        self._dispatch = Dispatch(runtime)
+        self._tracer, self._collectives = Tracer(runtime), Collectives(runtime)
+        self._dispatch = Dispatch(runtime, self._tracer)
         self._checkpoints = Checkpoints(runtime, self._dispatch)
         self._hooks = Hooks(runtime, self._dispatch, self._checkpoints)
         self.threads = Threads(runtime, self._hooks)
         self._loop = Loop(runtime, self._dispatch, self._hooks, self.threads)
         self._patches = patches.Counted(self._install)
+        os.register_at_fork(after_in_child=self._forked)
+
+    def _forked(self) -> None:
+        """Most forks load data, and the parent answers for its own steps."""
+        self.runtime.closely.rest()
+        self.runtime.readings.clear()
 
     def _install(self, stack: contextlib.ExitStack) -> None:
-        stack.callback(self.runtime.events.clear)
+        runtime = self.runtime
+        for forget in (runtime.events.clear, runtime.flow.clear, runtime.closely.reset, runtime.readings.clear):
+            stack.callback(forget)
         self._dispatch.learn_all()
         self.threads.hook_patches.hold()
         stack.callback(self.threads.hook_patches.release)
         patches.apply(stack, self.threads.new_threads())
         self._loop.install(stack)
-        stand_ins.install(stack, self.runtime, self._dispatch, self._checkpoints, self._hooks)
+        stand_ins.install(stack, runtime, self._dispatch, self._checkpoints, self._hooks, self._tracer)
+        patches.apply(stack, [*self._tracer.patches(), *self._collectives.patches()])
+        patches.apply(stack, [*wrappers.of_ddp(runtime), *wrappers.of_scaler(runtime, self._loop)])
 
     def open(self, block: Block) -> None:
         self._patches.hold()
         self.runtime.blocks.append(block)
 
+    def begin(self) -> None:
+        """Once a block's detectors have subscribed."""
+        self._collectives.join()
+        if self.runtime.closely.is_needed and not in_backward():
+            self._dispatch.prepare_operations()
+            self.runtime.closely.decide()
+
     def close(self, block: Block) -> None:
-        if block in self.runtime.blocks:
+        runtime = self.runtime
+        if block in runtime.blocks:
             try:
-                self.runtime.events.emit(Closing(is_last=len(self.runtime.blocks) == 1))
+                is_last = len(runtime.blocks) == 1
+                with torch._C.DisableTorchFunction():
+                    runtime.events.emit(Closing(is_last))
+                    runtime.readings.settle()
+                    if block.whole_process:
+                        self._collectives.leave()
+                    runtime.events.emit(Closing(is_last, is_settled=True))
             finally:
-                self.runtime.blocks.remove(block)
+                runtime.blocks.remove(block)
                 self._patches.release()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import linecache
 import os
 import sys
@@ -22,6 +23,7 @@ _MODULE_SEARCH_DEPTH = 8  # frames above the user's line, for helpers that `forw
 
 modules: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()  # seen built or called
 _called: dict[int, weakref.ref[torch.nn.Module]] = {}
+_additions: dict[int, dict[str, Site | None]] = {}  # by the module's id
 _kinds: dict[str, int] = {}
 _MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 
@@ -95,6 +97,26 @@ def locate(frame: FrameType | None, stop: CodeType | None = None, outer: Site | 
     return Site(*inside, module) if inside else None
 
 
+def entry_into(model: torch.nn.Module) -> Site | None:
+    """The line from which this thread went into `model`, by calling it, a part of it or one of its methods."""
+    parts = set(map(id, model.modules()))
+    classes = [each for each in type(model).__mro__ if each is not torch.nn.Module]
+    methods = {getattr(value, "__code__", None) for each in classes for value in vars(each).values()}
+    frame: FrameType | None = sys._getframe(1)
+    outermost = frame
+    while frame is not None:
+        if frame.f_code in methods or (frame.f_code is _MODULE_CALL_CODE and id(frame.f_locals["self"]) in parts):
+            outermost = frame.f_back
+        frame = frame.f_back
+    return locate(outermost)
+
+
+def whereabouts(thread: int | None) -> tuple[Site | None, bool]:
+    """Another thread's line, and whether it is inside a call of torch.distributed."""
+    frame = sys._current_frames().get(thread or 0)
+    return locate(frame), frame is not None and frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
+
+
 def _module_of(call: FrameType) -> weakref.ref[torch.nn.Module]:
     # Only torch's frame is asked for its locals: asking the user's would keep their tensors alive.
     module = call.f_locals["self"]
@@ -119,6 +141,29 @@ def _enclosing_module(start: FrameType) -> weakref.ref[torch.nn.Module] | None:
             return _module_of(frame)
         frame = frame.f_back
     return None
+
+
+def note_addition(module: torch.nn.Module, name: str, site: Site | None) -> None:
+    if id(module) not in _additions:
+        _additions[id(module)] = {}
+        weakref.finalize(module, _additions.pop, id(module)).atexit = False
+    _additions[id(module)][name] = site
+
+
+def addition(module: torch.nn.Module, name: str) -> Site | None:
+    """The line that gave `module` that child or parameter."""
+    return _additions.get(id(module), {}).get(name)
+
+
+def definition(function: Any, caller: Site | None) -> Site | None:
+    """The line of a function's first decorator, or its `caller` if it is not the user's."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    kind = code and _classify(code, str(function.__module__))
+    if code and kind == _USER:
+        return Site(code.co_filename, code.co_firstlineno)
+    if code and caller and kind == _LIBRARY:
+        return caller._replace(inside=(code.co_filename, code.co_firstlineno))
+    return caller
 
 
 def quoted(file: str, line: int) -> dict[str, Any]:

@@ -18,10 +18,11 @@ from repros.explainer.runtime import keys, patches, sites
 from repros.explainer.runtime.checkpoints import Checkpoints
 from repros.explainer.runtime.core import Runtime
 from repros.explainer.runtime.dispatch import Dispatch
-from repros.explainer.runtime.events import Exposure, Gather, Release
+from repros.explainer.runtime.events import Exposure, Gather, Registration, Release
 from repros.explainer.runtime.hooks import TO_SAVE, Hooks
 from repros.explainer.runtime.operators import Operator, tensors_in
 from repros.explainer.runtime.patches import Patch
+from repros.explainer.runtime.tracer import Tracer
 
 _ASSIGNMENT = Operator("Tensor.data = ...", rebinds=True)
 _FSDP_PARAMETERS = "torch.distributed.fsdp._fully_shard._fsdp_param", "torch.distributed._composable.fsdp._fsdp_param"
@@ -59,15 +60,21 @@ def _reentrant_checkpoints(checkpoints: Checkpoints) -> Iterator[Patch]:
 
     @functools.wraps(forward)
     def watched(ctx: Any, function: Any, preserve_rng_state: bool, *inputs: Any) -> Any:
-        return forward(ctx, checkpoints.reentrant(function), preserve_rng_state, *inputs)
+        return forward(ctx, checkpoints.reentrant(function, inputs), preserve_rng_state, *inputs)
 
     yield CheckpointFunction, "forward", staticmethod(watched)
 
 
-def _memory(runtime: Runtime, dispatch: Dispatch) -> Iterator[Patch]:
+def _memory(runtime: Runtime, dispatch: Dispatch, tracer: Tracer) -> Iterator[Patch]:
     data: Any = Tensor.data
     resize: Any = torch.UntypedStorage.resize_
     on_exposure = runtime.events.handlers(Exposure)
+
+    def get_data(tensor: Tensor) -> Tensor:
+        alias: Tensor = data.__get__(tensor)
+        if runtime.closely.is_on:
+            tracer.aliased("data", tensor, alias)
+        return alias
 
     def set_data(tensor: Tensor, values: Tensor) -> None:
         with dispatch.writing(_ASSIGNMENT, [tensor]):
@@ -79,6 +86,8 @@ def _memory(runtime: Runtime, dispatch: Dispatch) -> Iterator[Patch]:
             if on_exposure and threading.get_ident() not in _launching:
                 with torch._C.DisableTorchFunction():
                     runtime.events.emit(Exposure(tensor))
+            if runtime.closely.is_on and method.__name__ == "numpy":
+                tracer.aliased("numpy", tensor, None)
             return method(tensor, *args, **kwargs)
 
         return compat.never_compile(expose)
@@ -88,7 +97,7 @@ def _memory(runtime: Runtime, dispatch: Dispatch) -> Iterator[Patch]:
             runtime.events.emit(Release(storage._cdata))
         return resize(storage, size)
 
-    yield Tensor, "data", property(data.__get__, compat.never_compile(set_data))
+    yield Tensor, "data", property(compat.never_compile(get_data), compat.never_compile(set_data))
     for name in ("numpy", "data_ptr", "__dlpack__"):
         yield Tensor, name, exposing(getattr(Tensor, name))
     for owner in (torch, torch.utils.dlpack):
@@ -152,32 +161,50 @@ def _new_operators(dispatch: Dispatch) -> Iterator[Patch]:
 
 def _subclass_constructor() -> Iterator[Patch]:
     """A tensor that a kernel of ours has seen has a plain Python object, which can no longer become a subclass's."""
-    make = Tensor.__new__
 
-    @functools.wraps(make)
-    def make_unwatched(*args: Any, **kwargs: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(keys.BOTH):
-            return make(*args, **kwargs)
+    def unwatched(make: Any) -> Any:
+        @functools.wraps(make)
+        def make_unwatched(*args: Any, **kwargs: Any) -> Any:
+            with torch._C._ExcludeDispatchKeyGuard(keys.BOTH):
+                return make(*args, **kwargs)
 
-    yield Tensor, "__new__", staticmethod(compat.never_compile(make_unwatched))
+        return staticmethod(compat.never_compile(make_unwatched))
+
+    for name in ("__new__", "_make_subclass"):
+        yield Tensor, name, unwatched(getattr(Tensor, name))
 
 
-def _built(module: nn.Module, name: str, value: object) -> None:
-    if not compat.is_compiling():
-        sites.modules[id(module)] = module
+def _registrations(stack: contextlib.ExitStack, runtime: Runtime) -> None:
+    handlers, registry = runtime.events.handlers(Registration), nn.modules.module
+
+    def registering(module: nn.Module, name: str, value: object) -> None:
+        if not compat.is_compiling():
+            sites.modules[id(module)] = module
+            if isinstance(value, nn.Module | nn.Parameter):
+                sites.note_addition(module, name, runtime.here())
+            for handler in handlers:
+                handler(Registration(module, name, value))
+
+    stack.enter_context(registry.register_module_module_registration_hook(registering))
+    stack.enter_context(registry.register_module_parameter_registration_hook(registering))
+    stack.enter_context(registry.register_module_buffer_registration_hook(registering))
 
 
 def install(
-    stack: contextlib.ExitStack, runtime: Runtime, dispatch: Dispatch, checkpoints: Checkpoints, hooks: Hooks
+    stack: contextlib.ExitStack,
+    runtime: Runtime,
+    dispatch: Dispatch,
+    checkpoints: Checkpoints,
+    hooks: Hooks,
+    tracer: Tracer,
 ) -> None:
     patches.apply(stack, _saved_objects(runtime, hooks))
     patches.apply(stack, _reentrant_checkpoints(checkpoints))
-    patches.apply(stack, _memory(runtime, dispatch))
+    patches.apply(stack, _memory(runtime, dispatch, tracer))
     patches.apply(stack, _new_operators(dispatch))
     patches.apply(stack, _subclass_constructor())
     patches.apply_on_import(stack, "triton.runtime.jit", lambda module: _triton(dispatch, module.JITFunction))
     patches.apply_on_import(stack, "triton.runtime.interpreter", lambda it: _triton(dispatch, it.InterpretedFunction))
     for name in _FSDP_PARAMETERS:
         patches.apply_on_import(stack, name, functools.partial(_fsdp, runtime))
-    stack.enter_context(nn.modules.module.register_module_module_registration_hook(_built))
-    stack.enter_context(nn.modules.module.register_module_parameter_registration_hook(_built))
+    _registrations(stack, runtime)

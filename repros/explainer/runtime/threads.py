@@ -53,6 +53,7 @@ class Threads:
             pop_hooks()
         self._hooks.wake()
         keys.switch(keys.WRITES, False)
+        keys.switch(keys.OPERATIONS, bool(thread.watchers))
         thread.watched, thread.hooks, thread.hooks_lifted, thread.shed = False, [], False, None
 
     @contextlib.contextmanager

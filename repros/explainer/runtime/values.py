@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from repros.explainer.runtime.memory import is_readable
+
 Flag = Tensor  # one bool
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_SAMPLED = (*_FLOATS, torch.int64, torch.int32, torch.uint8, torch.bool)
+_SAMPLE = 256  # elements, or up to twice that
 _WORDS = {1: torch.uint8, 2: torch.int16}  # and int32 for the rest: in int64, two flipped signs would cancel
 _CHUNK, _CPU_CHUNK = 1 << 22, 1 << 15  # words: few launches on a GPU, and within the cache on a CPU
 _ODD = -0x61C8864680B583EB  # the golden ratio in 64 bits
@@ -43,12 +49,62 @@ def fingerprint(tensor: Tensor) -> Tensor:
     return sums[0] if len(sums) == 1 else (torch.stack(sums) * weights[: len(sums)]).sum()
 
 
-def read(flags: Iterable[Flag]) -> dict[int, bool]:
-    """Each flag's value by its id, with one read for each device."""
+def has_numbers(tensor: Tensor) -> bool:
+    """Whether `extremes` and `totals` take it."""
+    return tensor.dtype in _FLOATS and is_readable(tensor) and tensor.numel() > 0 and not tensor._is_zerotensor()
+
+
+def extremes(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Both are NaN if any element is."""
+    if tensor.dtype is torch.float16 and tensor.is_cpu:  # old releases have no aminmax for it
+        return tensor.amin(), tensor.amax()
+    low, high = tensor.aminmax()
+    return low, high
+
+
+def totals(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """For each, a number that is not finite if an element is not, nor if it overflows. The quickest on its device."""
+    if tensors and tensors[0].is_cuda:
+        return list(torch._foreach_norm(list(tensors)))
+    return [each.sum() for each in tensors]
+
+
+def can_sample(tensor: Tensor) -> bool:
+    return is_readable(tensor) and tensor.numel() > 0 and tensor.dtype in _SAMPLED
+
+
+def spread(tensor: Tensor) -> Tensor:
+    """A few of its elements, from all over it. The step is odd, so that they do not all lie in one column."""
+    return tensor.reshape(-1)[:: (tensor.numel() // _SAMPLE) | 1]
+
+
+def sample(tensor: Tensor) -> Tensor:
+    return spread(tensor).to(torch.float32, copy=True)
+
+
+def apart(one: Tensor, other: Tensor, tolerance: float) -> Flag:
+    """Whether two samples differ by more than that share of the largest finite element."""
+    if one.shape != other.shape:
+        return always(one.device)
+    gap = (one - other.to(one.device)).nan_to_num(0).abs().amax()
+    return gap > tolerance * one.nan_to_num(0, 0, 0).abs().amax()
+
+
+def read(tensors: Sequence[Tensor]) -> list[list[float]]:
+    """The elements of each, with one read for each device."""
     by_device = defaultdict(list)
-    for flag in flags:
-        by_device[flag.device].append(flag)
-    values: dict[int, bool] = {}
-    for together in by_device.values():
-        values.update(zip(map(id, together), torch.stack(together).tolist(), strict=True))
-    return values
+    for at, tensor in enumerate(tensors):
+        by_device[tensor.device].append(at)
+    found: list[list[float]] = [[] for _ in tensors]
+    for positions in by_device.values():
+        scalars = [at for at in positions if not tensors[at].dim()]
+        others = [at for at in positions if tensors[at].dim()]
+        parts = [_joined([tensors[at] for at in scalars])] if scalars else []
+        numbers = iter(torch.cat(parts + [tensors[at].flatten().float() for at in others]).tolist())
+        for at in scalars + others:
+            found[at] = list(itertools.islice(numbers, tensors[at].numel()))
+    return found
+
+
+def _joined(scalars: list[Tensor]) -> Tensor:
+    return torch.stack([each if each.dtype is torch.float32 else each.float() for each in scalars])

@@ -54,7 +54,7 @@ class Captures:
                 self._used.add(key, tensor)
         written = set()
         if operation.operator.written:
-            written = set(map(key_of, parts_in(operation.operator.targets(*operation.call))))
+            written = set(map(key_of, parts_in(operation.targets)))
             self._written |= written - own.keys()
             for key in written:
                 if saves := own.get(key):
@@ -106,16 +106,15 @@ class Captures:
         for survivor in self._used.still_alive():
             self._survivors += self._watch(survivor, self._site)
         # An input that the forward left alone is watched as a saved tensor from here on.
-        saved = self._inputs - self._written
-        self._entries = {name: each for name, each in self._entries.items() if not _lies_in(each, saved)}
-        self._by_source = {name: each for name, each in self._by_source.items() if not _lies_in(each, saved)}
+        if saved := self._inputs - self._written:
+            self._entries = {name: each for name, each in self._entries.items() if not _lies_in(each, saved)}
+            self._by_source = {name: each for name, each in self._by_source.items() if not _lies_in(each, saved)}
         self._own, self._used, self._outputs_saved = {}, WeakStorages(), []
 
     def may_differ(self) -> bool:
         """Whether any has been written to, or the recomputation will write to one as the forward did."""
         for entry in (*self._entries.values(), *self._survivors, *self._wholes):
-            span = entry.where() if self._written else None
-            if self._ledger.is_suspect(entry) or (span is not None and span.key in self._written):
+            if self._ledger.is_suspect(entry) or _lies_in(entry, self._written):
                 return True
         return False
 

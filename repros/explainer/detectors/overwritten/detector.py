@@ -57,7 +57,7 @@ class Detector:
         on(events.BackwardStart, self._backward_start)
         on(events.BackwardEnd, self._backward_end)
         on(events.StepEnd, self._step_end)
-        on(events.Closing, lambda _: self._doubts.settle())
+        on(events.Closing, lambda _: self._doubts.ask())
 
     def _save(self, save: events.Save) -> None:
         saved = save.saved
@@ -195,9 +195,10 @@ class Detector:
         if isinstance(end.error, RuntimeError) and IN_PLACE in str(end.error) and stale_reads == self._stale_reads:
             wording.report_unwatched(self._runtime.audience())
         if self._doubts.are_pressing or end.error is not None:
-            self._doubts.settle()
+            self._doubts.ask()
+            self._runtime.readings.settle()
 
     def _step_end(self, _: events.StepEnd) -> None:
-        self._doubts.settle()
+        self._doubts.ask()
         if not self._runtime.is_capturing():
             self._ledger.age()

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 from repros.explainer.detectors.overwritten import wording
 from repros.explainer.detectors.overwritten.entry import Suspicion, Taint
 from repros.explainer.detectors.overwritten.trail import Written
-from repros.explainer.runtime import values
 from repros.explainer.runtime.blocks import Audience
 from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.memory import unobserved
+from repros.explainer.runtime.values import Flag
 
 _MOST = 20_000  # a job that never steps its optimizer must not pile them up
 
@@ -45,22 +45,22 @@ class Doubts:
         writes = [write for origin in taint.origins for write, _ in origin.changes]
         self.are_pressing |= any(write and not write.is_opaque for write in writes) or len(self._pending) > _MOST
 
-    def settle(self) -> None:
+    def ask(self) -> None:
+        """Have them judged when the device is next read."""
         if not self._pending or self._runtime.is_capturing():
             return
         doubts, self._pending, self.are_pressing = self._pending, [], False
         flags = [doubt.taint.is_wrong for doubt in doubts]
         flags += [flag for doubt in doubts for origin in doubt.taint.origins for _, flag in origin.changes]
-        try:
-            with unobserved():
-                truth = values.read(flags)
-        except RuntimeError as error:  # the device has failed, and the job will hear of that itself
-            self._runtime.note(f"Some saved tensors were not checked: {str(error).splitlines()[0]}")
-            doubts = []
-        for taint, reader, audience, besides in doubts:
-            origin = next((each for each in taint.origins if truth[id(each.is_wrong)]), None)
-            if origin is not None and truth[id(taint.is_wrong)]:
-                culprit = _culprit(origin, truth)
-                if besides is None or (culprit is not None and culprit.order < besides.order):
-                    wording.report(audience, origin.site, origin.span, culprit, reader, not besides, origin.shard)
-        self._runtime.unsettled = bool(self._pending)
+        self._runtime.readings.ask(flags, partial(_judge, doubts, flags))
+        self._runtime.unsettled = False
+
+
+def _judge(doubts: list[_Doubt], flags: list[Flag], numbers: list[float]) -> None:
+    truth = {id(flag): bool(number) for flag, number in zip(flags, numbers, strict=True)}
+    for taint, reader, audience, besides in doubts:
+        origin = next((each for each in taint.origins if truth[id(each.is_wrong)]), None)
+        if origin is not None and truth[id(taint.is_wrong)]:
+            culprit = _culprit(origin, truth)
+            if besides is None or (culprit is not None and culprit.order < besides.order):
+                wording.report(audience, origin.site, origin.span, culprit, reader, not besides, origin.shard)

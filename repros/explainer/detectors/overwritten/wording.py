@@ -65,8 +65,8 @@ class Overwritten(Finding):
     tensor: str | None = None
     alias: str | None = None
 
-    def places(self) -> dict[str, Place | None]:
-        return {"write": self.write, "saved": self.saved}
+    def places(self) -> list[tuple[str, Place | None]]:
+        return [("write", self.write), ("saved", self.saved)]
 
 
 def _aliasing(saved: Span, written: Span) -> str | None:

@@ -1,0 +1,170 @@
+"""Post each collective before it is issued, and look at the neighbours' pages then and whenever things go quiet.
+
+Of two ranks, the later always sees the earlier's, so a mismatch is told even if the backend then aborts. PyTorch's
+Flight Recorder keeps such a list too, but not for gloo in old releases, with no line of the user's for what DDP issues
+from a device's thread, and it compares nothing while the job runs.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections import deque
+
+from repros.explainer.detectors.collective_mismatch import pages, wording
+from repros.explainer.detectors.collective_mismatch.pages import Call, Clash, Page
+from repros.explainer.runtime import events, sites
+from repros.explainer.runtime.board import Board
+from repros.explainer.runtime.collectives import groups
+from repros.explainer.runtime.core import Runtime
+from repros.explainer.runtime.sites import Site
+
+_BUSY, _QUIET = 4, 512  # how many of a group's collectives are posted. On a GPU, a rank may be far ahead of its stream
+_QUIET_SECONDS = 1.0
+_SIZED = ("all_reduce", "reduce", "broadcast", "all_gather")  # the others may be uneven
+_UNWATCHED = "Rank {} was not watched at the same time, so its collectives were not compared."
+
+
+def _size(collective: events.Collective) -> str:
+    if collective.name not in _SIZED or not collective.tensors:
+        return ""
+    size = f"{sum(each.numel() * each.element_size() for each in collective.tensors)} bytes"
+    is_arithmetic = collective.name.endswith("reduce")
+    return f"{size} of {str(collective.tensors[0].dtype).removeprefix('torch.')}" if is_arithmetic else size
+
+
+def _line(site: Site | None) -> pages.Line | None:
+    return [site.file, site.line, *(site.inside or ())] if site and site.file else None
+
+
+class Detector:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._lock = runtime, threading.RLock()
+        self._board: Board | None = None
+        self._begin()
+        runtime.events.on(events.WorldStart, self._world_start)
+        runtime.events.on(events.Collective, self._collective)
+        runtime.events.on(events.WorldEnd, lambda event: self._leave("failed" if event.failed else "left"))
+        runtime.events.on(events.Closing, self._closing)
+
+    def _begin(self) -> None:
+        self._calls: dict[str, deque[Call]] = {}
+        self._ranks: dict[str, tuple[int, ...]] = {}
+        self._page: Page | None = None
+        self._last: tuple[str, int, int | None] | None = None  # its group, its thread, and the backward that it was in
+        self._quiet_since = self._posted_at = time.monotonic()
+        self._is_told = False
+
+    def _world_start(self, world: events.WorldStart) -> None:
+        if world.size > 1 and self._board is None:
+            self._begin()
+            self._board = Board("collectives", world, self._each_turn)
+            self._post(self._board, _BUSY)
+
+    def _post(
+        self, board: Board, most: int, state: str = "running", line: Site | None = None, waits_in: str | None = None
+    ) -> Page:
+        calls = {
+            name: list(itertools.islice(each, max(len(each) - most, 0), None)) for name, each in self._calls.items()
+        }
+        self._page = Page(state=state, is_whole=board.world.is_new, calls=calls, waits_in=waits_in, line=_line(line))
+        board.post(self._page)
+        return self._page
+
+    def _collective(self, collective: events.Collective) -> None:
+        group, runtime = collective.group, self._runtime
+        with self._lock:
+            if (board := self._board) is None or not board.is_open or len(group.ranks) < 2:
+                return
+            self._quiet_since = time.monotonic()
+            if collective.name in ("send", "recv") or (group.issued is None and not board.world.is_new):
+                self._last = None
+                return
+            calls = self._calls.setdefault(group.name, deque(maxlen=_QUIET))
+            own_count = calls[-1].number + 1 if calls else 0
+            number = own_count if board.world.is_new else group.issued or 0
+            calls.append(
+                Call(number, collective.name, _size(collective), _line(runtime.here()), runtime.audience().step)
+            )
+            self._ranks[group.name] = group.ranks
+            self._last = group.name, threading.get_ident(), id(runtime.backward) if runtime.backward else None
+            self._check(board, self._post(board, _BUSY), [group.name])
+
+    def _check(self, board: Board, page: Page, names: list[str]) -> None:
+        for name in names:
+            for rank in board.neighbours(self._ranks[name]):
+                theirs = None if self._is_told else board.read(rank)
+                if theirs and (clash := pages.clash(page, theirs, name)):
+                    self._is_told = True
+                    self._tell(board, page, clash)
+
+    def _tell(self, board: Board, page: Page, clash: Clash, waited: float | None = None) -> None:
+        others = {rank: board.read(rank) for rank in self._ranks[clash.group] if rank != board.world.rank}
+        by_rank = {board.world.rank: page} | {rank: each for rank, each in others.items() if each}
+        # Ranks that have crossed each name another group, and a world has only one first mismatch.
+        meeting = f"{board.world.name}/{clash.group}/{clash.number}" if waited else board.world.name
+        self._runtime.audience().report(wording.finding(clash, by_rank, meeting, waited))
+
+    def _each_turn(self) -> None:
+        with self._lock:
+            board, now = self._board, time.monotonic()
+            stall = min((block.settings.stall for block in self._runtime.blocks), default=0)
+            quiet = now - self._quiet_since
+            if board is None or self._page is None or not stall or quiet < min(_QUIET_SECONDS, stall / 2):
+                return
+            if self._posted_at <= self._quiet_since or now - self._posted_at > min(quiet / 2, stall / 4):
+                self._posted_at = now
+                self._learn_groups()
+                self._post(board, _QUIET, "running", *self._whereabouts())
+            self._check(board, self._page, list(self._calls))
+            if quiet > stall:
+                self._check_stall(board, self._page, quiet)
+
+    def _learn_groups(self) -> None:
+        """The others may wait in one that this rank has never used."""
+        for group in groups():
+            if len(group.ranks) > 1:
+                self._ranks[group.name] = group.ranks
+                self._calls.setdefault(group.name, deque(maxlen=_QUIET))
+
+    def _whereabouts(self) -> tuple[Site | None, str | None]:
+        """The job's line, and the group in whose collective it waits."""
+        line, _ = sites.whereabouts(threading.main_thread().ident)
+        if self._last is None:
+            return line, None
+        group, thread, backward = self._last
+        is_in_its_backward = any(id(start) == backward for start, _ in self._runtime.backwards)
+        return line, group if is_in_its_backward or sites.whereabouts(thread)[1] else None
+
+    def _check_stall(self, board: Board, page: Page, waited: float) -> None:
+        for name in self._calls:
+            for rank in board.neighbours(self._ranks[name]):
+                theirs = board.read(rank)
+                if self._is_told or not self._calls[name] or not theirs or theirs["state"] in ("failed", "unwatched"):
+                    continue
+                number = max(pages.count(theirs, name), self._calls[name][0].number)
+                if (call := pages.call(page, name, number)) and self._runtime.audience().is_new(Call, *call.line or ()):
+                    self._tell(board, page, Clash("stalled", name, number), waited)
+
+    def _leave(self, state: str) -> None:
+        with self._lock:
+            if (board := self._board) is None or not board.is_open:
+                return
+            self._learn_groups()
+            page = self._post(board, _QUIET, state, self._runtime.here())
+            self._board = None
+        board.exchange()
+        self._check(board, page, list(self._ranks))
+        waited = time.monotonic() - self._quiet_since
+        if state == "failed" and waited > 2 * _QUIET_SECONDS:  # it may have timed out
+            self._check_stall(board, page, waited)
+        used = [self._ranks[name] for name, calls in self._calls.items() if calls]
+        for rank in set().union(*map(board.neighbours, used)):
+            if not board.has_found(rank):
+                self._runtime.note(_UNWATCHED.format(rank))
+        board.close()
+
+    def _closing(self, event: events.Closing) -> None:
+        if event.is_last and event.is_settled:
+            self._leave("unwatched")

@@ -1,0 +1,110 @@
+"""Backward reaches a graph that an earlier one has freed."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from repros.explainer.findings import Finding
+from repros.explainer.runtime import events, names
+from repros.explainer.runtime.core import Runtime
+from repros.explainer.runtime.flow import Made, ancestry
+from repros.explainer.runtime.graph import is_freed, nodes_from, number_of
+from repros.explainer.runtime.sites import Site
+from repros.messages import FREED
+
+_REMEMBERED = 16  # backward passes
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphReused(Finding):
+    kind = "graph-reused"
+    headline = "backward reached a graph that an earlier backward had freed"
+
+
+class _Past(NamedTuple):
+    site: Site | None
+    next_node: int
+    freed: dict[int, Site | None]
+    roots: list[Made]
+
+
+def _joint(roots: list[Made], shared: set[int]) -> tuple[Made, Made | None] | None:
+    """The newest tensor of the shared part that `roots` were made from, and what was first made from it."""
+    lineage = ancestry(roots, stop_at=lambda made: made.node in shared or not made.is_attached)
+    if not (tops := [made for made in lineage if made.node in shared]):
+        return None
+    reached = {tops[-1]}
+    for made in lineage:
+        if reached.intersection(made.parents) and made.is_attached:
+            if made.op:
+                return tops[-1], made
+            reached.add(made)
+    return tops[-1], None
+
+
+class Detector:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._flow = runtime, runtime.follow()
+        self._past: deque[_Past] = deque(maxlen=_REMEMBERED)
+        self._has_inner = False
+        runtime.events.on(events.BackwardStart, self._backward_start)
+        runtime.events.on(events.BackwardEnd, self._backward_end)
+
+    def _backward_start(self, start: events.BackwardStart) -> None:
+        self._has_inner = start.inside is not None
+
+    def _backward_end(self, end: events.BackwardEnd) -> None:
+        start = end.start
+        if start.inside is not None:
+            return
+        roots = [made for each in start.roots if isinstance(each, Tensor) and (made := self._flow.of(each))]
+        if isinstance(end.error, RuntimeError) and FREED in str(end.error):
+            self._explain(start, roots)
+        elif not start.keeps_graph:
+            self._past.append(_Past(start.site, start.next_node, start.freed, roots))
+
+    def _earlier(self, nodes: dict[int, Any]) -> tuple[_Past | None, int] | None:
+        """The backward that freed a part of this graph, and that part's newest node."""
+        for past in reversed(self._past):
+            if numbers := past.freed.keys() & nodes.keys():
+                return past, max(numbers)
+        if self._has_inner:  # it may have freed the graph itself: that is hidden-checkpoint-input
+            return None
+        # Hooks hear of no number that is saved, as by `x * 2`.
+        with self._runtime.substituting({}):
+            number = next((number for number in sorted(nodes) if is_freed(nodes[number])), -1)
+        since = [past for past in self._past if past.next_node > number]
+        is_forgotten = len(since) == _REMEMBERED
+        return since[0] if since and not is_forgotten else None, number
+
+    def _explain(self, start: events.BackwardStart, roots: list[Made]) -> None:
+        nodes = {number_of(node): node for node in nodes_from(start.roots) if node.next_functions}
+        if (earlier := self._earlier(nodes)) is None:
+            return
+        (past, number), audience = earlier, self._runtime.audience()
+        first = _joint(past.roots, set(nodes)) if past else None
+        again = _joint(roots, {first[0].node or -1}) if first else None
+        made = first[0].site if first else past and past.freed.get(number)
+        if made is None and (maker := self._flow.maker_of(number)):
+            made = maker.site
+        uses = [("used", first and first[1]), ("used again", again and again[1])]
+        unseen = "" if made else f" {audience.closely}"
+        finding = GraphReused(
+            silent=False,
+            at=[
+                ("made", names.place(made)),
+                *((role, names.place(use.site)) for role, use in uses if use),
+                ("freed", names.place(past.site) if past else None),
+                ("backward", names.place(start.site)),
+            ],
+            cause="Two backward passes share a part of one graph. The first freed what that part had saved.",
+            advice="Detach the shared tensor for the pass that should not train what made it, make it anew for each "
+            "pass, or add the losses and call backward once. retain_graph=True is right only if both passes are meant "
+            f"to go through it. Otherwise it hides the error, sends gradients where they do not belong and keeps the "
+            f"graph in memory.{unseen}",
+        )
+        audience.report(finding)

@@ -1,0 +1,115 @@
+"""What is said of a missing gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from repros.explainer.detectors.no_gradient.cuts import Cut
+from repros.explainer.findings import Finding, Place
+from repros.explainer.runtime import names
+from repros.explainer.runtime.flow import Made
+from repros.explainer.runtime.sites import Site
+
+_FREEZE = "If they are meant to stay as they are, call requires_grad_(False) on them."
+_NOT_THE_FLAG = "find_unused_parameters=True would only silence DDP, and leave them untrained."
+_NOT_THE_LOSS = "Setting requires_grad on the loss would only silence the error, and train nothing."
+_WORDS = {  # the cause, the fix and the case
+    "checkpoint": (
+        "No argument of this reentrant checkpoint requires a gradient, so backward never enters it.",
+        "Pass use_reentrant=False, or call requires_grad_() on its input (in transformers, "
+        "enable_input_require_grads()).",
+        "frozen-checkpoint-input",
+    ),
+    "autocast": (
+        "Autocast cast the weights here, with gradients off, and its cache handed those copies out again.",
+        "Call torch.clear_autocast_cache() after this block, or pass cache_enabled=False.",
+        "autocast-cache",
+    ),
+    "no_grad": ("Gradients were off from here, so no history was recorded.", "Run this part with gradients on.", None),
+    "detach": ("The values go on from here without their history.", "Use the tensor itself, not a detached one.", None),
+    "rewrapped": (
+        "The tensor read here was made anew from another's values, without their history.",
+        "Use the tensor itself, and do not wrap it in Parameter or Variable.",
+        None,
+    ),
+    "left": (
+        "The values left torch here, and a tensor that is built from them has no history.",
+        "Keep them as tensors: join them with torch.stack, and compute with torch's own operators.",
+        None,
+    ),
+    "integer": (
+        "The result here is of integers or booleans, which have no gradient.",
+        "Train on the scores themselves, or on a soft form such as softmax or sigmoid.",
+        None,
+    ),
+    "operator": ("This operator gave a result without history.", "Use an operator that has a derivative.", None),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoGradient(Finding):
+    kind = "no-gradient"
+    headline = "parameters that should train get no gradient"
+
+    parameters: Sequence[str]
+
+    def identity(self) -> tuple[object, ...]:
+        """It may show first in silence, and then in DDP's error."""
+        first = next((place for _, place in self.at if place), {})
+        return self.kind, first.get("file"), first.get("line")
+
+
+def _starved(parameters: Sequence[str]) -> str:
+    return f"No gradient reaches {names.listed(parameters)}." if parameters else ""
+
+
+def _place(cut: Cut) -> Place | None:
+    return names.place(cut.site, cut.made.op if cut.how in ("integer", "operator") else None)
+
+
+def of_cuts(
+    cuts: Sequence[Cut], parameters: Sequence[str], backward: Site | None, raised: str = "", is_warning: bool = False
+) -> NoGradient:
+    """`raised` says who did: "autograd" or "DDP"."""
+    cause, fix, case = _WORDS[cuts[0].how]
+    others = "Each other cut that is listed loses the history too." if len(cuts) > 1 else ""
+    caution = {"": _FREEZE, "autograd": _NOT_THE_LOSS, "DDP": f"{_FREEZE} {_NOT_THE_FLAG}"}[raised]
+    return NoGradient(
+        silent=not raised,
+        is_warning=is_warning,
+        at=[*(("cut", _place(cut)) for cut in cuts[:4]), ("backward", names.place(backward))],
+        parameters=parameters,
+        cause=" ".join(filter(None, [cause, others, _starved(parameters)])),
+        advice=f"{fix} {caution}",
+        case=case,
+    )
+
+
+def of_bare_loss(backward: Site | None, unseen: str | None) -> NoGradient:
+    """`unseen` is the advice if the step was not watched closely."""
+    seen = "Nothing that it was seen to be made from requires a gradient."
+    return NoGradient(
+        silent=False,
+        at=[("backward", names.place(backward))],
+        parameters=[],
+        cause=f"The loss has no history. {'Where it was cut was not seen.' if unseen else seen}",
+        advice=f"{unseen or 'Check that the parameters to train have requires_grad set.'} {_NOT_THE_LOSS}",
+    )
+
+
+def of_unused(unused: Sequence[names.Named], use: Made | None, forward: Site | None) -> NoGradient:
+    parameters = [each.name for each in unused]
+    why = "What was made from them did not reach the loss." if use else "No use of them that reaches the loss was seen."
+    if unused and not any(each.parameter.requires_grad for each in unused):
+        why = "They were frozen after DDP was built."
+    at = [("used", names.place(use.site) if use else None), ("made", names.place(unused[0].added) if unused else None)]
+    return NoGradient(
+        silent=False,
+        at=[*at, ("forward", names.place(forward))],
+        parameters=parameters,
+        cause=f"DDP waits for a gradient of every parameter. {_starved(parameters)} {why}",
+        advice="Remove or freeze them before DDP is built, or add their output to the loss. "
+        "find_unused_parameters=True is right only if they are used in some steps. Otherwise it hides that they "
+        "never train, and slows every step.",
+    )

@@ -1,0 +1,207 @@
+"""Check the loss, the weights and GradScaler at each step, and tell a run of bad steps once."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from repros.explainer.detectors.non_finite import wording
+from repros.explainer.detectors.non_finite.origins import Origin, Origins
+from repros.explainer.runtime import events, names, values
+from repros.explainer.runtime.blocks import Audience
+from repros.explainer.runtime.core import Runtime
+from repros.explainer.runtime.flow import Made
+from repros.explainer.runtime.memory import parts_in, parts_of, unobserved
+from repros.explainer.runtime.sites import Site
+from repros.explainer.runtime.wrappers import parameters_of
+
+_LONG, _SHORT = 8, 3  # bad steps in a row that make a finding: while the job runs, and if it ends on them
+_HOPELESS_SCALE = 2.0**-8
+
+
+@dataclass
+class _Step:
+    audience: Audience
+    backward: Site | None
+    has_bad_loss: bool = False
+    has_bad_gradient: bool = False
+    has_update: bool = False
+    skipped_at: float | None = None  # GradScaler's scale
+    sources: list[Made] = field(default_factory=list)  # of what is bad, if it was watched closely
+
+
+@dataclass
+class _Run:
+    """Bad steps in a row."""
+
+    first: _Step
+    origin: Origin | None = None
+    length: int = 0
+    bad_losses: int = 0
+    scale: float | None = None
+    is_told: bool = False
+
+
+class Detector:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._flow, self._ask = runtime, runtime.follow(), runtime.readings.ask
+        self._origins = Origins(runtime)
+        self._step: _Step | None = None
+        self._run: _Run | None = None
+        self._is_open = self._is_scaled = self._has_trained = False
+        # By optimizer, the ids of weights that were not finite before its step: a mask, or ones that have been told.
+        self._excused: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+        on = runtime.events.on
+        on(events.Scaled, self._scaled)
+        on(events.BackwardStart, self._backward_start)
+        on(events.OptimizerStep, self._stepping)
+        on(events.OptimizerStepped, self._stepped)
+        on(events.ScalerStepped, self._scaler_stepped)
+        on(events.StepEnd, self._step_end)
+        on(events.Closing, self._closing)
+
+    def _scaled(self, _: events.Scaled) -> None:
+        self._is_scaled = True
+
+    def _backward_start(self, start: events.BackwardStart) -> None:
+        if start.inside is not None or not start.accumulates or self._runtime.is_capturing():
+            return
+        if self._step is None or not self._is_open:
+            self._step, self._is_open = _Step(self._runtime.audience(), start.site), True
+        for root in start.roots:
+            if isinstance(root, Tensor) and root.numel() == 1:
+                made = self._flow.of(root) if self._runtime.closely.is_on else None
+                with unobserved():  # the loss may yet be changed in place
+                    zeros = [part * 0 for part in parts_of(root) if values.has_numbers(part)]
+                self._ask(zeros, partial(self._loss_read, self._step, made))
+
+    def _loss_read(self, step: _Step, made: Made | None, zeros: list[float]) -> None:
+        if any(map(math.isnan, zeros)):
+            step.has_bad_loss = True
+            step.sources += [made] if made else []
+
+    def _weigh(self, parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Each part that holds numbers, and its total."""
+        with unobserved():
+            parts = [each for each in parts_in(parameters) if values.has_numbers(each)]
+            return parts, values.totals(parts)
+
+    def _stepping(self, event: events.OptimizerStep) -> None:
+        if event.optimizer not in self._excused and not self._runtime.is_capturing():
+            excused = self._excused[event.optimizer] = set()
+            parts, totals = self._weigh(parameters_of(event.optimizer))
+            ids = list(map(id, parts))
+            self._ask(totals, lambda sums: excused.update(k for k, n in zip(ids, sums, strict=True) if math.isinf(n)))
+
+    def _stepped(self, event: events.OptimizerStepped) -> None:
+        if self._step is None or self._runtime.is_capturing():
+            return
+        self._step.has_update = True
+        parts, totals = self._weigh([each for each in parameters_of(event.optimizer) if each.requires_grad])
+        excused = self._excused.setdefault(event.optimizer, set())
+        self._ask(totals, partial(self._weights_read, self._step, parts, excused, self._runtime.closely.is_on))
+
+    def _weights_read(
+        self, step: _Step, parts: list[Tensor], excused: set[int], is_close: bool, totals: list[float]
+    ) -> None:
+        if math.isfinite(sum(totals)) or (self._run and self._run.is_told):
+            step.has_bad_gradient |= not math.isfinite(sum(totals))
+            return
+        pairs = [(part, total) for part, total in zip(parts, totals, strict=True) if not math.isfinite(total)]
+        suspects = [part for part, total in pairs if math.isnan(total) or id(part) not in excused]
+        with unobserved():  # a total may overflow where no element has
+            flags = values.read([each.isfinite().all() for each in suspects])
+        excused.update(id(each) for each, (is_finite,) in zip(suspects, flags, strict=True) if is_finite)
+        if bad := [each for each, (is_finite,) in zip(suspects, flags, strict=True) if not is_finite]:
+            step.has_bad_gradient = True
+            if is_close and not step.sources:
+                step.sources = [made for each in bad if (made := self._flow.of(each))]
+            named = [each.name for each in names.parameters().values() if any(each.parameter is b for b in bad)]
+            run = self._run = _Run(step, self._origins.trace(step.sources))
+            self._tell(run, f"It reached the weights{': ' + names.listed(named) if named else ''}.")
+
+    def _scaler_stepped(self, event: events.ScalerStepped) -> None:
+        if self._step is not None and not self._runtime.is_capturing():
+            with unobserved():
+                scale = event.scale.clone()
+            self._ask([scale, *event.overflows], partial(self._scaler_read, self._step, self._origins.gradients))
+
+    def _scaler_read(self, step: _Step, gradients: list[Made], numbers: list[float]) -> None:
+        scale, *overflows = numbers
+        if any(overflows):
+            step.skipped_at, step.sources = scale, step.sources or gradients
+            if self._step is not None:  # a second optimizer's is read after its own step was judged
+                self._step.skipped_at = scale
+
+    def _step_end(self, _: object) -> None:
+        if self._step is None or not self._is_open:
+            return
+        step, self._is_open = self._step, False
+        # With no step to show the harm, a gradient is all that there is to check.
+        gradients = [] if step.has_update or self._is_scaled else self._origins.gradients
+        self._ask(self._origins.extremes(gradients), partial(self._judge, step, gradients))
+
+    def _judge(self, step: _Step, gradients: list[Made], extremes: list[float]) -> None:
+        if not all(map(math.isfinite, extremes)):
+            step.has_bad_gradient, step.sources = True, step.sources or gradients
+        if not (step.has_bad_loss or step.has_bad_gradient or step.skipped_at is not None):
+            self._end_run()
+            self._has_trained = True
+            return
+        run = self._run = self._run or _Run(step)
+        if run.is_told:
+            return
+        run.length, run.bad_losses, run.scale = run.length + 1, run.bad_losses + step.has_bad_loss, step.skipped_at
+        # What overflows at a high scale says little, so the latest is kept.
+        if step.sources and (step.has_bad_loss or not run.bad_losses) and not (run.origin and run.bad_losses > 1):
+            run.origin = self._origins.trace(step.sources) or run.origin
+        if (step.has_bad_loss and not run.origin) or (run.length > 1 and not run.bad_losses):
+            self._runtime.closely.again()
+        if run.bad_losses >= _LONG or (run.length >= _LONG and run.scale is not None and run.scale < _HOPELESS_SCALE):
+            self._tell(run, _harm(run))
+
+    def _end_run(self) -> None:
+        run, self._run = self._run, None
+        if run and not run.is_told and (run.bad_losses or run.scale is None):
+            self._tell(run, _harm(run), is_warning=True)
+
+    def _closing(self, event: events.Closing) -> None:
+        if not event.is_settled:
+            self._step_end(event)
+        elif (run := self._run) and not run.is_told:
+            if self._has_ended_badly(run):
+                self._tell(run, _harm(run))
+            self._end_run()
+
+    def _has_ended_badly(self, run: _Run) -> bool:
+        if run.bad_losses:  # an optimizer that has stepped before may have been about to leave this batch out
+            return run.bad_losses >= _SHORT or not self._has_trained or not run.first.audience.has_optimizer
+        if run.scale is None:
+            return False
+        return (run.length >= _LONG and run.scale <= 1) or (run.length >= _SHORT and _is_beyond_scaling(run.origin))
+
+    def _tell(self, run: _Run, harm: str, is_warning: bool = False) -> None:
+        run.is_told, step = True, run.first
+        site = run.origin.made.site if run.origin else None
+        if step.audience.is_new(wording.NonFinite, site or step.backward, is_warning):
+            step.audience.report(wording.finding(step.audience, harm, run.origin, step.backward, is_warning))
+
+
+def _is_beyond_scaling(origin: Origin | None) -> bool:
+    """Only float16 overflows for the scale's sake. A custom Function, whose name has no digit, may use it inside."""
+    return origin is not None and origin.dtype is not torch.float16 and (origin.made.op or " ")[-1].isdigit()
+
+
+def _harm(run: _Run) -> str:
+    steps = f"{run.length} steps in a row" if run.length > 1 else "one step"
+    reached = "It reached the loss" if run.bad_losses else "It reached the gradients"
+    if run.scale is None:
+        return f"{reached} in {steps}."
+    return f"{reached}, and GradScaler skipped {steps}, the last at a scale of {run.scale:g}."

@@ -1,0 +1,76 @@
+"""What is said of a NaN or inf."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from repros.explainer.detectors.non_finite.origins import Origin
+from repros.explainer.findings import Finding
+from repros.explainer.runtime import names
+from repros.explainer.runtime.blocks import Audience
+from repros.explainer.runtime.sites import Site
+
+_NOT_HIDDEN = "nan_to_num, or skipping such steps, would only hide it."
+
+
+@dataclass(frozen=True, kw_only=True)
+class NonFinite(Finding):
+    kind = "non-finite"
+    headline = "a NaN or inf got into training"
+
+    step: int
+
+    def identity(self) -> tuple[object, ...]:
+        """It reaches every rank in one step, though only one may see where it came from."""
+        return self.kind, self.step
+
+
+def _account(origin: Origin) -> tuple[str, str]:
+    made, what = origin.made, "a NaN" if origin.is_nan else "an inf"
+    if made.op is None and made.parameter is not None:
+        name = next((each.name for key, each in names.parameters().items() if key == made.parameter), "A leaf")
+        return f"{name} already held {what} when this line read it.", "Check how it is initialised or loaded."
+    if made.op is None:
+        cause = f"This line read a tensor that already held {what}: data, or memory that no operator was seen to fill."
+        return cause, "Check the data, and fill any tensor that comes from torch.empty."
+    if origin.mask:
+        cause = f"{made.op} made a NaN from the inf of a mask, as when a whole row is masked or inf is multiplied by 0."
+        return cause, "Leave at least one entry of each row unmasked, or mask with torch.finfo(dtype).min."
+    cause = f"{made.op} made {what} from finite values, in {str(origin.dtype).removeprefix('torch.')}."
+    if origin.is_gradient:
+        advice = (
+            "Keep this operation's input away from where its derivative is undefined, such as 0 for sqrt, log or a "
+            "divisor. Guard the input: a mask on the result does not reach the gradient."
+        )
+        return f"In backward, {cause}", advice
+    if origin.dtype is torch.float16 and not origin.is_nan:
+        return f"{cause} That ends at 65504.", "Scale its inputs down first, or run it in float32 or bfloat16."
+    return (cause, "Keep its input in range, by a clamp or an epsilon. If it grows each step, lower the learning rate.")
+
+
+def is_known(origin: Origin | None) -> bool:
+    """A gradient that no node made came from another rank, or from a hook."""
+    return origin is not None and origin.made.site is not None
+
+
+def finding(audience: Audience, harm: str, origin: Origin | None, backward: Site | None, is_warning: bool) -> NonFinite:
+    at = []
+    if origin and is_known(origin):
+        cause, advice = _account(origin)
+        others = {"made": origin.made, "became NaN": origin.turned, "mask": origin.mask}
+        at = [(role, names.place(made.site, made.op)) for role, made in others.items() if made]
+    elif origin:
+        cause = "It came with a gradient, from no line that can be named: from another rank, a hook or compiled code."
+        advice = "Look at the other ranks, or run it without torch.compile."
+    else:
+        cause, advice = "The operator that made it was not seen.", audience.closely
+    return NonFinite(
+        silent=True,
+        is_warning=is_warning,
+        step=audience.step,
+        at=[*at, ("backward", names.place(backward))],
+        cause=f"{cause} {harm}",
+        advice=f"{advice} {_NOT_HIDDEN}" if at else advice,
+    )

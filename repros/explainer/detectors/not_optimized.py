@@ -1,0 +1,117 @@
+"""An optimizer steps parameters that the model has replaced."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from repros.explainer.findings import Finding
+from repros.explainer.runtime import events, names
+from repros.explainer.runtime.core import Runtime
+from repros.explainer.runtime.sites import Site
+from repros.explainer.runtime.wrappers import parameters_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class NotOptimized(Finding):
+    kind = "not-optimized"
+    headline = "the optimizer steps parameters that the model has replaced"
+
+    parameters: list[str]
+
+
+class _Replacement(NamedTuple):
+    module: weakref.ref[nn.Module]
+    name: str
+    site: Site | None
+
+
+@dataclass
+class _Known:
+    """Of one optimizer. It keeps its parameters alive, so their ids stay theirs."""
+
+    built: Site | None = None
+    names: dict[int, str] = field(default_factory=dict)  # as they were then
+    replaced: dict[int, _Replacement] = field(default_factory=dict)
+    checked: object = None  # how things stood at the last check
+
+
+def _parameters_in(value: object) -> list[Tensor]:
+    if isinstance(value, nn.Module):
+        return list(value.parameters())
+    return [value] if isinstance(value, nn.Parameter) else []
+
+
+class Detector:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._optimizers: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
+        self._names: dict[int, str] = {}  # there may be an optimizer for each parameter
+        runtime.events.on(events.OptimizerBuilt, self._built)
+        runtime.events.on(events.Registration, self._registration)
+        runtime.events.on(events.OptimizerStepped, lambda event: self._check(event.optimizer))
+        runtime.events.on(events.Unscaling, lambda event: self._check(event.optimizer))
+
+    def _built(self, event: events.OptimizerBuilt) -> None:
+        ids = set(map(id, parameters_of(event.optimizer)))
+        if not ids <= self._names.keys():
+            self._names = {key: each.name for key, each in names.parameters().items()}
+        own = {key: self._names[key] for key in ids & self._names.keys()}
+        self._optimizers[event.optimizer] = _Known(self._runtime.here(), own)
+
+    def _registration(self, event: events.Registration) -> None:
+        self._names = {}
+        if not self._optimizers or not (old := _parameters_in(names.held_by(event.module, event.name))):
+            return
+        gone = set(map(id, old)) - set(map(id, _parameters_in(event.value)))
+        replacement = _Replacement(weakref.ref(event.module), event.name, self._runtime.here())
+        for optimizer, known in self._optimizers.items():
+            for key in gone.intersection(map(id, parameters_of(optimizer))):
+                known.replaced[key] = replacement
+
+    def _check(self, optimizer: Any) -> None:
+        known, parameters = self._optimizers.setdefault(optimizer, _Known()), parameters_of(optimizer)
+        idle = {id(each) for each in parameters if each.grad is None and each.requires_grad}
+        state = len(idle), len(known.replaced)
+        if state == known.checked or not (idle or known.replaced):
+            return
+        known.checked = state
+        now = names.parameters()
+        stepped = {id(each) for other in self._optimizers for each in parameters_of(other)}
+        left_out = {key: each for key, each in now.items() if key not in stepped and each.parameter.grad is not None}
+        stale = [id(each) for each in parameters if id(each) in idle or id(each) not in now]
+        new: dict[int, Site | None] = {}  # with the line that put it in an old one's place
+        for replacement in {known.replaced[key] for key in stale if key in known.replaced}:
+            if (module := replacement.module()) is not None:
+                successors = map(id, _parameters_in(names.held_by(module, replacement.name)))
+                new |= {key: replacement.site for key in successors if key in left_out}
+        lost = {known.names[key] for key in stale if key in known.names and key not in now}
+        new = {key: each.added for key, each in left_out.items() if each.name in lost} | new
+        is_sure = bool(new)
+        if not new and all(each.grad is None for each in parameters):  # it may hold a copy of the model that trains
+            twins = {known.names.get(key) for key in stale}
+            is_orphaned = any(key not in now for key in stale)
+            new = {key: None for key, each in left_out.items() if is_orphaned or each.name in twins}
+        if new:
+            self._report(known, [each.name for key, each in now.items() if key in new], [*new.values()], is_sure)
+
+    def _report(self, known: _Known, parameters: list[str], sites: list[Site | None], is_sure: bool) -> None:
+        replaced = {site[:2]: site for site in sites if site}
+        finding = NotOptimized(
+            silent=True,
+            is_warning=not is_sure,
+            at=[
+                *(("replaced", names.place(site)) for site in list(replaced.values())[:3]),
+                ("step", names.place(self._runtime.here())),
+                ("built", names.place(known.built)),
+            ],
+            parameters=parameters,
+            cause=f"The gradients go to {names.listed(parameters)}, which no optimizer holds. This one still holds "
+            "the parameters that it was built with, and those are no longer used.",
+            advice="Build the optimizer once the model has its final parameters, or give it the new ones with "
+            "add_param_group.",
+        )
+        self._runtime.audience().report(finding)

@@ -1,0 +1,5 @@
+"""DDP's replicas no longer hold the same parameters."""
+
+from repros.explainer.detectors.ranks_differ.detector import Detector
+
+__all__ = ["Detector"]

@@ -1,0 +1,180 @@
+"""Take each replica's checksums round each step, and compare them with its neighbours'."""
+
+from __future__ import annotations
+
+import json
+import threading
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from repros.explainer.detectors.ranks_differ import checksums
+from repros.explainer.detectors.ranks_differ.replica import Replica, Step
+from repros.explainer.detectors.ranks_differ.wording import CAUSES, RanksDiffer
+from repros.explainer.runtime import events, names, sites
+from repros.explainer.runtime.board import Board
+from repros.explainer.runtime.collectives import group_of
+from repros.explainer.runtime.core import Runtime, in_backward
+from repros.explainer.runtime.flow import Made
+from repros.explainer.runtime.wrappers import has_own_hook, is_joined
+
+_UNWATCHED = "Rank {} was not watched in the same steps, so its parameters were not compared."
+
+
+class Detector:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._lock = runtime, threading.RLock()
+        self._board: Board | None = None
+        self._replicas: list[Replica] = []
+        self._seen = 0
+        self._warnings: dict[Replica, tuple[Step, RanksDiffer]] = {}
+        runtime.follow().on_made.append(self._made)
+        on = runtime.events.on
+        on(events.WorldStart, self._world_start)
+        on(events.WorldEnd, self._leave)
+        on(events.Wrapped, self._wrapped)
+        on(events.DdpForward, self._ddp_forward)
+        on(events.BackwardStart, self._backward_start)
+        on(events.StepEnd, self._step_end)
+        on(events.Closing, lambda event: self._leave(event) if event.is_last and event.is_settled else None)
+
+    def _world_start(self, world: events.WorldStart) -> None:
+        if world.size > 1 and self._board is None:
+            self._board = Board("parameters", world, self._each_turn)
+
+    def _adopt(self, ddp: Any, built: sites.Site | None) -> Replica | None:
+        group = group_of(ddp)
+        if self._board is None or group is None or len(group.ranks) < 2:
+            return None
+        self._seen += 1
+        replica = Replica(ddp, f"{group.name}/{type(ddp.module).__name__}/{self._seen}", group.ranks, built)
+        self._replicas = [*(each for each in self._replicas if each.ddp() is not None), replica]
+        return replica
+
+    def _wrapped(self, event: events.Wrapped) -> None:
+        self._adopt(event.ddp, self._runtime.here())
+
+    def _ddp_forward(self, event: events.DdpForward) -> None:
+        known = next((each for each in self._replicas if each.ddp() is event.ddp), None)
+        replica = known or self._adopt(event.ddp, None)
+        if replica and torch.is_grad_enabled():
+            replica.is_settled |= is_joined(event.ddp)
+            if event.ddp.require_backward_grad_sync:
+                replica.has_synced = True
+            else:
+                replica.unsynced = "unsynced", self._runtime.here()
+
+    def _made(self, made: Made, _: Tensor) -> None:
+        context = made.context
+        if not self._replicas or not context or context.in_ddp or not (context.has_grad or context.reentrant):
+            return
+        read = {each.parameter for each in made.parents}
+        for replica in self._replicas:
+            ddp = replica.ddp()
+            if ddp is not None and not replica.unsynced and read & replica.reduced and not in_backward():
+                replica.unsynced = "bypassed", sites.entry_into(ddp.module)
+
+    def _backward_start(self, start: events.BackwardStart) -> None:
+        if start.inside is not None or not start.accumulates or not self._replicas or self._runtime.is_capturing():
+            return
+        for replica in self._replicas:
+            ddp = replica.ddp()
+            group = group_of(ddp) if ddp is not None and not replica.current and not replica.is_settled else None
+            if group and group.issued is not None and (parameters := replica.parameters()):
+                with self._lock:
+                    step = replica.begin(group.issued, self._runtime.audience(), start.site, parameters)
+                self._runtime.readings.ask(checksums.of(parameters), partial(self._read, step, "before"))
+
+    def _step_end(self, _: events.StepEnd) -> None:
+        for replica in self._replicas:
+            step, parameters = replica.current, replica.parameters() if replica.current else []
+            if step and list(map(id, parameters)) == step.parameters and not self._runtime.is_capturing():
+                if not replica.has_synced and any(each.grad is not None for each in parameters):
+                    step.cause = replica.unsynced
+                    if step.cause is None:
+                        self._runtime.closely.again()
+                if not replica.reduced.issuperset(step.parameters):
+                    step.cause = step.cause or ("added", None)
+                self._runtime.readings.ask(checksums.of(parameters), partial(self._read, step, "after"))
+            replica.current, replica.has_synced, replica.unsynced = None, False, None
+        if self._replicas:
+            self._runtime.readings.ask([], lambda _: self._compare(post=True))
+
+    def _read(self, step: Step, when: str, numbers: list[float]) -> None:
+        with self._lock:
+            step.sums[when] = json.dumps(numbers)
+
+    def _each_turn(self) -> None:
+        """A rank on another machine is heard from late."""
+        board = self._board
+        if board and any(not board.is_near(rank) for each in self._replicas for rank in board.neighbours(each.ranks)):
+            self._compare()
+
+    def _compare(self, post: bool = False) -> None:
+        with self._lock:
+            if (board := self._board) is None or not board.is_open:
+                return
+            if post:
+                board.post({each.name: each.page() for each in self._replicas})
+            for replica in self._replicas:
+                if replica.steps and not replica.is_settled:
+                    for rank in board.neighbours(replica.ranks):
+                        replica.compare(rank, (board.read(rank) or {}).get(replica.name, {}))
+                    self._judge(replica, board.world.rank)
+
+    def _judge(self, replica: Replica, rank: int) -> None:
+        ddp, apart = replica.ddp(), replica.first_apart()
+        if replica in self._warnings:
+            if replica.has_agreed_since(self._warnings[replica][0]):  # they are averaged now and then
+                replica.is_settled = True
+                del self._warnings[replica]
+            return
+        if ddp is None or apart is None:
+            return
+        step, differing = apart
+        why, site = step.cause or ("unknown", None)
+        known = names.parameters()
+        if why == "added" and replica.reduced.intersection(differing):
+            why = "unknown"
+        elif why == "added":
+            site = next((known[key].added for key in differing if key in known), None)
+        if why != "added" and has_own_hook(ddp):
+            replica.is_settled = True
+            return
+        role, cause, advice = CAUSES[why]
+        parameters = [known[key].name for key in differing if key in known]
+        when = "already before" if step.differing["before"] else "after"
+        finding = RanksDiffer(
+            silent=True,
+            is_warning=why == "unsynced",
+            at=[
+                (role, names.place(site)),
+                ("backward", names.place(step.backward)),
+                ("wrapped", names.place(replica.built)),
+            ],
+            parameters=parameters,
+            ranks=sorted([rank, step.peer]),
+            model=replica.name,
+            cause=f"They differ {when} this step, in {names.listed(parameters) or 'some parameters'}. {cause}",
+            advice=advice,
+        )
+        if finding.is_warning:
+            self._warnings[replica] = step, finding
+        else:
+            replica.is_settled = True
+            step.audience.report(finding)
+
+    def _leave(self, _: object) -> None:
+        if (board := self._board) is None or not board.is_open:
+            return
+        board.exchange()
+        self._compare()
+        for step, warning in self._warnings.values():
+            step.audience.report(warning)
+        for rank in {rank for each in self._replicas if each.steps for rank in board.neighbours(each.ranks)}:
+            if not board.has_found(rank):
+                self._runtime.note(_UNWATCHED.format(rank))
+        board.close()
+        self._board, self._replicas, self._warnings, self._seen = None, [], {}, 0

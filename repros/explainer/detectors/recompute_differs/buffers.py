@@ -1,0 +1,111 @@
+"""A buffer that a checkpoint's forward changes, and its recomputation changes again."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from repros.explainer.detectors.recompute_differs import wording
+from repros.explainer.detectors.recompute_differs.transcript import Samples, apart, samples_of
+from repros.explainer.runtime import events, names
+from repros.explainer.runtime.blocks import Audience
+from repros.explainer.runtime.core import Runtime
+from repros.explainer.runtime.memory import key_of
+from repros.explainer.runtime.sites import Site
+
+_TOLERANCE = 1e-5
+Buffer = tuple[nn.Module, str]
+
+
+@dataclass
+class _Run:
+    is_recomputing: bool = False
+    changes: dict[Buffer, list[Samples]] = field(default_factory=dict)  # in the forward: before, and after
+
+
+def _now(buffer: Buffer) -> Samples:
+    tensor = names.held_by(*buffer)
+    return [] if tensor is None else samples_of([tensor])
+
+
+def _is_allowed_for(module: Any, name: str) -> bool:
+    """A plain average is the same if each batch counts twice. A momentum such as 1 - sqrt(0.9) is meant for that."""
+    if name == "num_batches_tracked":
+        return True
+    momentum = getattr(module, "momentum", "")
+    if not isinstance(momentum, float):
+        return momentum is None
+    doubled = 1 - (1 - momentum) ** 2
+    return not _is_round(momentum, 6) and _is_round(doubled, 4)
+
+
+def _is_round(number: float, digits: int) -> bool:
+    return math.isclose(number, round(number, digits), rel_tol=0, abs_tol=1e-9)
+
+
+class Buffers:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._thread = runtime, runtime.thread
+        self._by_key: dict[int, Buffer] | None = None  # for this step
+        self._again: dict[Buffer, tuple[list[Samples], Site | None, Site | None]] = {}
+        on = runtime.events.on
+        on(events.CheckpointStart, self._checkpoint_start)
+        on(events.CheckpointEnd, self._checkpoint_end)
+        on(events.Write, self._write)
+        on(events.Registration, self._registration)
+        on(events.BackwardEnd, self._backward_end)
+
+    def _checkpoint_start(self, start: events.CheckpointStart) -> None:
+        if run := start.checkpoint.attached.get(self):
+            run.is_recomputing = True
+        elif not start.recomputing and self._runtime.closely.is_on and not self._runtime.is_capturing():
+            start.checkpoint.attached[self] = _Run()
+
+    def _checkpoint_end(self, end: events.CheckpointEnd) -> None:
+        if not end.recomputing and (run := end.checkpoint.attached.get(self)):
+            for buffer, samples in run.changes.items():
+                samples.append(_now(buffer))
+
+    def _write(self, write: events.Write) -> None:
+        if self._thread.checkpoints and self in self._thread.checkpoints[-1].attached:
+            if self._by_key is None:
+                self._by_key = names.buffers()
+            for target in write.targets:
+                buffer = self._by_key.get(key_of(target))
+                if buffer and (held := names.held_by(*buffer)) is not None and key_of(held) == key_of(target):
+                    self._changing(buffer)
+
+    def _registration(self, event: events.Registration) -> None:
+        is_tensor = not isinstance(event.value, nn.Module | nn.Parameter)
+        if is_tensor and self._thread.checkpoints and self in self._thread.checkpoints[-1].attached:
+            self._changing((event.module, event.name))
+
+    def _changing(self, buffer: Buffer) -> None:
+        checkpoint = self._thread.checkpoints[-1]
+        run = checkpoint.attached[self]
+        if _is_allowed_for(*buffer):
+            return
+        if not run.is_recomputing:
+            if buffer not in run.changes:
+                run.changes[buffer] = [_now(buffer)]
+        elif len(run.changes.get(buffer, ())) == 2 and buffer not in self._again:
+            self._again[buffer] = [*run.changes[buffer], _now(buffer)], self._runtime.here(), checkpoint.site
+
+    def _backward_end(self, end: events.BackwardEnd) -> None:
+        """Only now, because the job may put the values back after the recomputation."""
+        if end.start.inside is not None:
+            return
+        again, self._again, self._by_key = self._again, {}, None
+        for buffer, ((before, after, before_again), site, checkpoint) in again.items():
+            flags = apart(before, after, _TOLERANCE) + apart(before_again, _now(buffer), _TOLERANCE)
+            self._runtime.readings.ask(flags, partial(_judge, self._runtime.audience(), buffer, site, checkpoint))
+
+
+def _judge(audience: Audience, buffer: Buffer, site: Site | None, checkpoint: Site | None, flags: list[float]) -> None:
+    is_twice = len(flags) == 2 and all(flags)
+    if is_twice and audience.is_new(Buffers, checkpoint) and not audience.has_blamed(site):
+        audience.report(wording.of_buffer(f"{names.path_of(buffer[0])}.{buffer[1]}", site, checkpoint))

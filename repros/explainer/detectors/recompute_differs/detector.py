@@ -1,0 +1,96 @@
+"""Compare what backward gets from a recomputation with what the forward made."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+from repros.explainer.detectors.recompute_differs import wording
+from repros.explainer.detectors.recompute_differs.buffers import Buffers
+from repros.explainer.detectors.recompute_differs.transcript import Transcript, apart, first_difference, samples_of
+from repros.explainer.runtime import events
+from repros.explainer.runtime.blocks import Audience
+from repros.explainer.runtime.core import Runtime
+from repros.explainer.runtime.operators import tensors_in
+from repros.explainer.runtime.sites import Site
+from repros.messages import RECOMPUTED_OTHERS
+
+
+@dataclass
+class _Runs:
+    forward: Transcript
+    is_whole: bool = False  # the forward has ended
+    again: Transcript | None = None
+
+
+class Detector:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        runtime.follow()
+        self._last: tuple[Site | None, _Runs | None, bool] | None = None  # recomputation, and whether it raised
+        Buffers(runtime)
+        runtime.events.on(events.CheckpointStart, self._checkpoint_start)
+        runtime.events.on(events.Save, self._save)
+        runtime.events.on(events.CheckpointEnd, self._checkpoint_end)
+        runtime.events.on(events.BackwardEnd, self._backward_end)
+
+    def _checkpoint_start(self, start: events.CheckpointStart) -> None:
+        runtime, attached = self._runtime, start.checkpoint.attached
+        if not start.recomputing:
+            # The user's hooks may store the inputs with less precision, on purpose.
+            if runtime.closely.is_on and None not in runtime.thread.hooks and not runtime.is_capturing():
+                runs = attached[self] = _Runs(Transcript(runtime, start.arguments))
+                start.watchers.append(runs.forward.add)
+        elif self in attached and attached[self].is_whole:
+            again = attached[self].again = Transcript(runtime, start.arguments)
+            start.watchers.append(again.add)
+        else:  # a backward inside the function recomputes a part of it
+            attached.pop(self, None)
+
+    def _save(self, save: events.Save) -> None:
+        if save.checkpoints and save.saved.hooks == "checkpoint" and (runs := save.checkpoints[-1].attached.get(self)):
+            is_unfilled = save.during is not None and save.during.operator.fills_own_saves
+            (runs.again or runs.forward).results.append([] if is_unfilled else samples_of([save.tensor]))
+
+    def _checkpoint_end(self, end: events.CheckpointEnd) -> None:
+        checkpoint, runs = end.checkpoint, end.checkpoint.attached.get(self)
+        if end.recomputing:
+            self._last = checkpoint.site, runs, end.has_raised
+        if runs is None:
+            return
+        if checkpoint.reentrant:
+            (runs.again or runs.forward).results.append(samples_of(tensors_in([end.outputs])))
+        runs.is_whole = True
+        if runs.again is None:
+            return
+        forward, again = runs.forward, runs.again
+        pairs = zip(forward.results, again.results, strict=False)
+        flags = [flag for ours, theirs in pairs for flag in apart(ours, theirs, forward.tolerance)]
+        # A reentrant checkpoint trains what its recomputation reads, even if the outputs happen to agree.
+        trains_others = checkpoint.reentrant and forward.trained - again.trained and again.trained - forward.trained
+        judge = partial(_judge, self._runtime.audience(), checkpoint.site, forward, again, bool(trains_others))
+        self._runtime.readings.ask(flags, judge)
+
+    def _backward_end(self, end: events.BackwardEnd) -> None:
+        if end.start.inside is not None:
+            return
+        last, self._last = self._last, None
+        if last is None or not isinstance(end.error, Exception):
+            return
+        (site, runs, has_raised), audience = last, self._runtime.audience()
+        is_refused = bool(RECOMPUTED_OTHERS.search(str(end.error)))
+        if not (is_refused or has_raised) or (not is_refused and audience.has_blamed(site)):
+            return
+        if runs and runs.again and (difference := first_difference(runs.forward, runs.again, has_raised)):
+            audience.report(wording.of_difference(difference, site, raised=True))
+        elif is_refused:
+            audience.report(wording.of_error(site, None if runs else audience.closely))
+
+
+def _judge(
+    audience: Audience, site: Site | None, forward: Transcript, again: Transcript, is_sure: bool, flags: list[float]
+) -> None:
+    if (is_sure or any(flags)) and not audience.has_blamed(site):
+        difference = first_difference(forward, again)
+        if difference and not audience.has_blamed(difference.site):
+            audience.report(wording.of_difference(difference, site, raised=False))

@@ -1,0 +1,155 @@
+"""What one run of a checkpoint did, and where two runs part."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from repros.explainer.runtime import names, values
+from repros.explainer.runtime.core import Runtime
+from repros.explainer.runtime.events import Operation
+from repros.explainer.runtime.memory import base_of, key_of, parts_in, unobserved
+from repros.explainer.runtime.operators import tensors_in
+from repros.explainer.runtime.sites import Site
+
+Samples = list[Tensor]
+_CAST = "aten._to_copy.default"  # autocast's cache spares a run some of them
+_LEAST_TOLERANCE = 1e-3  # for TF32
+
+
+class Line(NamedTuple):
+    """One operator."""
+
+    op: str
+    site: Site | None
+    shapes: list[tuple[int, ...]]  # of what it read
+    options: list[object]
+    parameters: list[int]
+    outside: list[int]  # the storages of the other tensors that the run did not make
+    is_random: bool
+    outputs: Samples
+
+
+class Difference(NamedTuple):
+    site: Site | None
+    op: str
+    account: str
+    is_random: bool = False
+
+
+def samples_of(tensors: Sequence[Tensor]) -> Samples:
+    with unobserved():
+        return [values.sample(each) for each in parts_in(tensors) if values.can_sample(each)]
+
+
+def apart(ours: Samples, theirs: Samples, tolerance: float) -> list[Tensor]:
+    with unobserved():
+        return [values.apart(one, other, tolerance) for one, other in zip(ours, theirs, strict=False)]
+
+
+def _options(call: tuple[Sequence[Any], dict[str, Any]]) -> list[object]:
+    return [each for each in (*call[0], *call[1].values()) if isinstance(each, bool | int | float | str | torch.dtype)]
+
+
+class Transcript:
+    def __init__(self, runtime: Runtime, inputs: Sequence[object]) -> None:
+        self._runtime = runtime
+        self.lines: list[Line] = []
+        self.results: list[Samples] = []  # what backward will use: each save, or a reentrant checkpoint's outputs
+        self.trained: set[int] = set()
+        self.tolerance = _LEAST_TOLERANCE
+        self._own = set(map(key_of, parts_in(tensors_in(inputs))))
+
+    def add(self, operation: Operation) -> None:
+        operator = operation.operator
+        if operator.is_collective:
+            return
+        wholes = [each if (base := base_of(each)) is None else base for each in operation.read]
+        parameters = [each for each in wholes if isinstance(each, nn.Parameter)]
+        self.trained.update(id(each) for each in parameters if each.requires_grad)
+        keys = [key_of(each) for each in wholes if not isinstance(each, nn.Parameter)]
+        results = operation.outputs[len(operation.targets) :] if operator.is_batch_norm else operation.outputs
+        line = Line(
+            operator.name,
+            self._runtime.here(),
+            [tuple(each.shape) for each in operation.read if not each.is_nested],
+            _options(operation.call),
+            list(map(id, parameters)),
+            [key for key in keys if key not in self._own],
+            operator.is_random,
+            [] if "empty" in operator.name else samples_of(results[:1]),
+        )
+        self.lines.append(line)
+        self._own.update(map(key_of, operation.outputs[len(operation.targets) :]))
+        for each in operation.outputs:
+            if each.is_floating_point():
+                self.tolerance = max(self.tolerance, torch.finfo(each.dtype).eps ** 0.5)
+
+
+def _named(ids: Sequence[int]) -> str:
+    known = names.parameters()
+    return names.listed([known[key].name if key in known else "an unnamed parameter" for key in ids])
+
+
+def _told_by_arguments(was: Line, now: Line) -> str | None:
+    if was.parameters and now.parameters and was.parameters != now.parameters:
+        return f"read {_named(was.parameters)} in the forward, and {_named(now.parameters)} in the recomputation"
+    if was.shapes != now.shapes:
+        return f"read tensors of shapes {was.shapes} in the forward, and {now.shapes} in the recomputation"
+    if repr(was.options) != repr(now.options):
+        return f"was given {was.options} in the forward, and {now.options} in the recomputation"
+    return None
+
+
+def _told_by_values(was: Line, now: Line) -> str | None:
+    if now.is_random:
+        return "drew other random numbers in the recomputation"
+    if was.outside != now.outside:
+        return "read another tensor from outside in the recomputation, with other values"
+    return None
+
+
+def _unmatched(was: Sequence[Line], now: Sequence[Line]) -> Difference | None:
+    was, now = ([line for line in lines if line.op != _CAST] for lines in (was, now))
+    if was and now:
+        return Difference(was[0].site, was[0].op, f"ran in the forward, where the recomputation ran {now[0].op}")
+    if was or now:
+        line = (was or now)[0]
+        return Difference(line.site, line.op, f"ran only in the {'forward' if was else 'recomputation'}")
+    return None
+
+
+def first_difference(forward: Transcript, again: Transcript, has_raised: bool = False) -> Difference | None:
+    """None if the same operators on the same tensors gave other values: that is rounding, or a write from outside.
+
+    Two runs may differ harmlessly, as when the first fills a cache. So this is the last change ahead of the first
+    result that differs. It reads the device, and is for after a symptom.
+    """
+    ours, theirs = ([(line.op, line.site and line.site[:2]) for line in each.lines] for each in (forward, again))
+    blocks = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes()
+    suspect = None
+    for tag, start, stop, start_again, stop_again in blocks:
+        was, now = forward.lines[start:stop], again.lines[start_again:stop_again]
+        if tag != "equal":
+            is_early_stop = not now and stop == len(forward.lines) and (has_raised or suspect is not None)
+            suspect = suspect if is_early_stop else _unmatched(was, now) or suspect
+            continue
+        pairs = list(zip(was, now, strict=True))
+        flags = [apart(one.outputs, other.outputs, forward.tolerance) for one, other in pairs]
+        with unobserved():
+            numbers = iter(values.read([flag for each in flags for flag in each]))
+        for (one, other), own in zip(pairs, flags, strict=True):
+            has_parted = sum(next(numbers)[0] for _ in own) > 0
+            account = _told_by_arguments(one, other)
+            if has_parted and not account and (other.is_random or not suspect):
+                account = _told_by_values(one, other)
+            is_after_a_branch = suspect is not None and one.shapes != other.shapes
+            if account and not is_after_a_branch:
+                suspect = Difference(other.site, other.op, account, other.is_random)
+            if has_parted or (account and not other.outputs):
+                return suspect
+    return suspect

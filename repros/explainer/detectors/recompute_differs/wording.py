@@ -1,0 +1,55 @@
+"""What is said of a recomputation that is not its forward."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from repros.explainer.detectors.recompute_differs.transcript import Difference
+from repros.explainer.findings import Finding
+from repros.explainer.runtime import names
+from repros.explainer.runtime.sites import Site
+
+_STATE = (
+    "The function runs again in backward, and sees every attribute, list and global as it is by then. Pass what it "
+    "depends on as arguments, and let it change nothing outside itself, such as a cache."
+)
+_RANDOM = "Leave preserve_rng_state on, and draw from the default generator, or draw outside the checkpoint."
+_NOT_THE_FLAG = 'determinism_check="none" or use_reentrant=True would only hide the error.'
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecomputeDiffers(Finding):
+    kind = "recompute-differs"
+    headline = "a checkpoint's recomputation was not its forward"
+
+
+def of_difference(difference: Difference, checkpoint: Site | None, raised: bool) -> RecomputeDiffers:
+    advice = _RANDOM if difference.is_random else _STATE
+    return RecomputeDiffers(
+        silent=not raised,
+        at=[("differs", names.place(difference.site, difference.op)), ("checkpoint", names.place(checkpoint))],
+        cause=f"{difference.op} {difference.account}. So backward does not go by the values that made the loss.",
+        advice=f"{advice} {_NOT_THE_FLAG}" if raised else advice,
+    )
+
+
+def of_error(checkpoint: Site | None, unseen: str | None) -> RecomputeDiffers:
+    """`unseen` is the advice if the step was not watched closely."""
+    return RecomputeDiffers(
+        silent=False,
+        at=[("checkpoint", names.place(checkpoint))],
+        cause="It saved other tensors the second time. The first line that differs was not seen.",
+        advice=f"{unseen or _STATE} {_NOT_THE_FLAG}",
+    )
+
+
+def of_buffer(name: str, site: Site | None, checkpoint: Site | None) -> RecomputeDiffers:
+    return RecomputeDiffers(
+        silent=True,
+        at=[("differs", names.place(site)), ("checkpoint", names.place(checkpoint))],
+        cause=f"The forward updated the buffer {name}, and the recomputation updated it again. So it, and any like it "
+        "in this checkpoint, ends other than it would without checkpointing.",
+        advice="Keep the layer out of the checkpoint, or skip the update when recomputing. For running statistics, "
+        "a momentum of 1 - sqrt(1 - momentum) makes two updates into one.",
+        case="batchnorm-stats-twice",
+    )
