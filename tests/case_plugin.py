@@ -14,6 +14,7 @@ from repros.suite import by_group
 from repros.text import printable
 from repros.versions import OLDEST_TORCH_TO_EXPLAIN, within
 
+STATISTICS = "batchnorm-stats-twice"
 RECORD = pytest.StashKey[dict]()
 
 
@@ -75,12 +76,15 @@ def check_cause(trial, suite, result, run_or_skip, request):
             return
         explained, explanation = run_or_skip(trial, explain=True), Explanation()
         for finding in explained.findings:
-            explanation.add(finding)
+            explanation.add(finding, warning=finding.get("is_warning", False))
         request.node.stash[RECORD]["findings"] = explanation.findings
         assert explained.outcome == result.outcome, f"explain changed the outcome:\n{explained.account()}"
         wanted = {kind} if kind and result.outcome == "reproduced" else set()
-        assert {finding["kind"] for finding in explanation.findings} == wanted, str(explanation)
-        for finding in explanation.findings:
+        # Any BatchNorm in a checkpoint gets that warning, and rightly.
+        warnings = [each for each in explanation.warnings if each["kind"] == kind or each["case"] != STATISTICS]
+        told = explanation.findings + warnings
+        assert {finding["kind"] for finding in told} == wanted, str(explanation)
+        for finding in told:
             assert ["# FAULT" in place["source"] for place in finding["places"][:1]] == [True], describe(finding)
 
     return check

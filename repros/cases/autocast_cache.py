@@ -28,8 +28,8 @@ def train(run: Run, clear: bool = False, cache: bool = True, target_first: bool 
     for batch in run.batches(6, 4):
         with run.autocast(cache_enabled=cache):
             early = None if target_first else model(batch + 0.3)
-            with torch.no_grad():
-                target = teacher(batch)  # FAULT: caches weights that have no history
+            with torch.no_grad():  # FAULT: caches weights that have no history
+                target = teacher(batch)
             if clear:
                 torch.clear_autocast_cache()
             prediction = model(batch + 0.3) if early is None else early
@@ -46,6 +46,8 @@ def reference(run: Run, affine: bool = True) -> None:
     run.step()
 
 
+NO_HISTORY = Raises("RuntimeError", "does not require grad and does not have a grad_fn")
+
 CASE = Case(
     "autocast-cache",
     "Autocast's cache, filled under no_grad, loses weight gradients",
@@ -59,14 +61,14 @@ CASE = Case(
             "Targets are made under no_grad in the same autocast block.",
             train,
             [BF16, FULL],
-            [Fails(NoGradient(("linear.weight", "linear.bias")), before="2.11")],
+            [Fails(NoGradient(("linear.weight", "linear.bias")), before="2.11", finding="no-gradient")],
         ),
         failure(
             "only-cast-weights",
             "With no float32 layer left to train, it raises.",
             partial(train, affine=False),
             [BF16],
-            [Fails(Raises("RuntimeError", "does not require grad and does not have a grad_fn"), before="2.11")],
+            [Fails(NO_HISTORY, before="2.11", finding="no-gradient")],
             reference=partial(reference, affine=False),
         ),
         fix(

@@ -22,13 +22,13 @@ class Normed(nn.Module):
         self.norm = nn.BatchNorm1d(6, momentum=momentum)
 
     def normalise(self, hidden: Tensor) -> Tensor:
-        normed = self.norm(hidden.float())
+        normed = self.norm(hidden.float())  # FAULT: runs twice inside a checkpoint
         return normed.tanh()
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.norm_inside:
             return self.normalise(self.checkpoint(self.linear, self.stem(x)))
-        return self.checkpoint(lambda x: self.normalise(self.linear(x)), self.stem(x))  # FAULT: runs twice
+        return self.checkpoint(lambda x: self.normalise(self.linear(x)), self.stem(x))
 
 
 def train(run: Run, momentum: float = MOMENTUM, norm_inside: bool = True) -> None:
@@ -67,7 +67,7 @@ CASE = Case(
             "BatchNorm sits inside a checkpoint of either kind.",
             train,
             [NON_REENTRANT, FULL, FULL_REENTRANT],
-            [Fails(WrongValues(partial(reference, updates=2, counted=2)))],
+            [Fails(WrongValues(partial(reference, updates=2, counted=2)), finding="recompute-differs")],
         ),
         fix(
             "smaller-momentum",

@@ -50,7 +50,7 @@ CASE = Case(
             "One block is checkpointed twice inside a DDP model.",
             train,
             [DDP_REENTRANT, FULL_REENTRANT],
-            [Fails(Raises("RuntimeError", "Expected to mark a variable ready only once"))],
+            [Fails(Raises("RuntimeError", "Expected to mark a variable ready only once"), finding="ready-twice")],
         ),
         fix(
             "non-reentrant",

@@ -50,6 +50,7 @@ def train(run: Run, frozen: tuple[str, ...] = ("embed",), mark_input: bool = Fal
 
 
 ADAPTER_ONLY, ALL_LAYERS = partial(train, frozen=("embed", "head")), partial(train, frozen=())
+STARVED = NoGradient(("adapter.weight", "adapter.bias"), warning="None of the inputs have requires_grad=True")
 
 CASE = Case(
     "frozen-checkpoint-input",
@@ -65,18 +66,14 @@ CASE = Case(
             "A checkpointed adapter sits on frozen embeddings.",
             train,
             [REENTRANT, FULL_REENTRANT],
-            [
-                Fails(
-                    NoGradient(("adapter.weight", "adapter.bias"), warning="None of the inputs have requires_grad=True")
-                )
-            ],
+            [Fails(STARVED, finding="no-gradient")],
         ),
         failure(
             "frozen-head",
             "With nothing else to train, as in LoRA, it raises.",
             ADAPTER_ONLY,
             [REENTRANT],
-            [Fails(Raises("RuntimeError", "does not require grad and does not have a grad_fn"))],
+            [Fails(Raises("RuntimeError", "does not require grad and does not have a grad_fn"), finding="no-gradient")],
             reference=ADAPTER_ONLY,
         ),
         fix(

@@ -54,7 +54,7 @@ class PoseGuider(nn.Module):
 
     def forward(self, poses: Tensor) -> Tensor:
         features = self.stages(poses)  # SAVED: each BatchNorm keeps running_mean and running_var
-        guidance = self.checkpoint(self.projection, features)
+        guidance = self.checkpoint(self.projection, features)  # FAULT, if reentrant: it accumulates for each view
         return guidance * self.scale
 
 
@@ -154,7 +154,7 @@ class RunningScale(nn.Module):
         self.register_buffer("scale", torch.ones(4))
 
     def rescale(self, hidden: Tensor) -> Tensor:
-        self.scale = blend(self.scale, hidden)
+        self.scale = blend(self.scale, hidden)  # FAULT, if checkpointed: it runs twice
         return hidden * (self.scale.clone() if self.clone else self.scale)  # SAVED: the buffer itself
 
     def forward(self, x: Tensor) -> Tensor:
@@ -299,14 +299,18 @@ CASE = Case(
             "A reentrant checkpoint that runs twice fails in another way, even with the broadcast off.",
             partial(train, sync=False),
             [FULL_REENTRANT],
-            [Fails(Raises("RuntimeError", "Expected to mark a variable ready only once"))],
+            [Fails(Raises("RuntimeError", "Expected to mark a variable ready only once"), finding="ready-twice")],
         ),
         control(
             "silent-buffer-in-checkpoint",
             "Inside a checkpoint even the clone is wrong, because recomputing updates the scale again.",
             partial(train_scale, clone=True, checkpoint_scale=True),
             [FULL],
-            [Fails(WrongValues(partial(scale_by_hand, backward_reads="a recomputed one")))],
+            [
+                Fails(
+                    WrongValues(partial(scale_by_hand, backward_reads="a recomputed one")), finding="recompute-differs"
+                )
+            ],
             reference=scale_by_hand,
         ),
     ],

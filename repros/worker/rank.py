@@ -39,8 +39,10 @@ def _observed(explaining: bool) -> Iterator[list[dict[str, Any]]]:
     if not explaining:
         yield []
         return
+    told: list[dict[str, Any]] = []
     with explain(quiet=True) as explanation:
-        yield explanation.findings
+        yield told
+    told += [*explanation.findings, *({**each, "is_warning": True} for each in explanation.warnings)]
 
 
 def play(part: Part, seat: Seat) -> Reply:

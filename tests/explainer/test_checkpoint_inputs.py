@@ -105,7 +105,7 @@ def test_an_ordinary_second_backward_is_not_blamed_on_a_checkpoint(explained):
         loss.backward()
 
     findings, error = explained(program)
-    assert findings == []
+    assert [each["kind"] for each in findings] == ["graph-reused"]
     assert "a second time" in str(error)
 
 

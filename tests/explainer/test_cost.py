@@ -65,18 +65,20 @@ def sound_step(reentrant, launch):
 
 
 @pytest.mark.parametrize("reentrant", [None, True, False], ids=["plain", "reentrant", "non-reentrant"])
-@pytest.mark.parametrize(("launch", "most"), [(torch.exp, 0), (Launched.apply, 1)], ids=["operators", "pointers"])
-def test_a_sound_step_is_not_read_until_its_end(reentrant, launch, most, monkeypatch):
+@pytest.mark.parametrize("launch", [torch.exp, Launched.apply], ids=["operators", "pointers"])
+@pytest.mark.parametrize("earlier", [1, 4], ids=["watched closely", "later"])
+def test_a_sound_step_is_read_once_at_its_end(reentrant, launch, earlier, monkeypatch):
     step = sound_step(reentrant, launch)
     step()
     plain = [name for name in operators_of(step, monkeypatch) if name in READS]
     with repros.explain(quiet=True) as explanation:
         step = sound_step(reentrant, launch)
-        step()
+        for _ in range(earlier):
+            step()
         ran = operators_of(step, monkeypatch)
     end = next(at for at, name in enumerate(ran) if name.startswith("Optimizer.step"))
     assert [name for name in ran[:end] if name in READS] == plain
-    assert len([name for name in ran[end:] if name in READS]) == most
+    assert len([name for name in ran[end:] if name in READS]) == 1
     assert explanation.findings == []
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ class _Past(NamedTuple):
     roots: list[Made]
 
 
-def _joint(roots: list[Made], shared: set[int]) -> tuple[Made, Made | None] | None:
+def _joint(roots: list[Made], shared: Container[int | None]) -> tuple[Made, Made | None] | None:
     """The newest tensor of the shared part that `roots` were made from, and what was first made from it."""
     lineage = ancestry(roots, stop_at=lambda made: made.node in shared or not made.is_attached)
     if not (tops := [made for made in lineage if made.node in shared]):
@@ -86,8 +87,8 @@ class Detector:
         if (earlier := self._earlier(nodes)) is None:
             return
         (past, number), audience = earlier, self._runtime.audience()
-        first = _joint(past.roots, set(nodes)) if past else None
-        again = _joint(roots, {first[0].node or -1}) if first else None
+        first = _joint(past.roots, {*nodes}) if past else None
+        again = _joint(roots, {first[0].node}) if first else None
         made = first[0].site if first else past and past.freed.get(number)
         if made is None and (maker := self._flow.maker_of(number)):
             made = maker.site

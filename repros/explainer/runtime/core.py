@@ -57,6 +57,10 @@ class Runtime:
         self.readings = Readings(self.note, self.is_capturing)
         self.closely, self.flow = Closely(self.blocks), Flow()
 
+    def is_close(self) -> bool:
+        """Whether operators are being followed now."""
+        return self.closely.is_on and not self.is_capturing()
+
     def follow(self) -> Flow:
         """No step is watched closely unless a detector has called this."""
         self.closely.is_needed = True

@@ -163,6 +163,7 @@ class Flow:
         if made.size == tensor.numel():
             return made
         part = Made(None, site, (made,), tensor.numel(), made.is_attached, made.is_float, context=made.context)
+        part.parameter, part.is_update = made.parameter, made.is_update
         return self.add(part, tensor)
 
     def _found(self, tensor: Tensor, whole: Tensor, key: int, state: int, site: Site | None) -> Made:

@@ -79,7 +79,7 @@ class Detector:
     def _backward_start(self, start: events.BackwardStart) -> None:
         if start.inside is not None:
             return
-        is_close = self._runtime.closely.is_on
+        is_close = self._runtime.is_close()
         if self._step is None or self._is_over:
             self._step, self._is_over = _Step(self._runtime.audience(), start.site, is_close), False
         found: list[Cut] = []

@@ -67,7 +67,7 @@ class Origins:
         """Built-in nodes run no operator that we see, so each gets a hook."""
         if start.inside is None:
             self.gradients = []
-        if not self._runtime.closely.is_on or self._runtime.is_capturing():
+        if not self._runtime.is_close():
             return
         own = start.attached[self] = _Pass(defaultdict(list), [], [])
         if start.inside is not None and self._passes:

@@ -62,7 +62,7 @@ class Buffers:
     def _checkpoint_start(self, start: events.CheckpointStart) -> None:
         if run := start.checkpoint.attached.get(self):
             run.is_recomputing = True
-        elif not start.recomputing and self._runtime.closely.is_on and not self._runtime.is_capturing():
+        elif not start.recomputing and self._runtime.is_close():
             start.checkpoint.attached[self] = _Run()
 
     def _checkpoint_end(self, end: events.CheckpointEnd) -> None:

@@ -12,7 +12,9 @@ from repros.explainer.runtime import events
 from repros.explainer.runtime.blocks import Audience
 from repros.explainer.runtime.core import Runtime
 from repros.explainer.runtime.operators import tensors_in
+from repros.explainer.runtime.readings import Then
 from repros.explainer.runtime.sites import Site
+from repros.explainer.runtime.values import Flag
 from repros.messages import RECOMPUTED_OTHERS
 
 
@@ -28,6 +30,7 @@ class Detector:
         self._runtime = runtime
         runtime.follow()
         self._last: tuple[Site | None, _Runs | None, bool] | None = None  # recomputation, and whether it raised
+        self._pending: list[tuple[list[Flag], Then]] = []
         Buffers(runtime)
         runtime.events.on(events.CheckpointStart, self._checkpoint_start)
         runtime.events.on(events.Save, self._save)
@@ -38,7 +41,7 @@ class Detector:
         runtime, attached = self._runtime, start.checkpoint.attached
         if not start.recomputing:
             # The user's hooks may store the inputs with less precision, on purpose.
-            if runtime.closely.is_on and None not in runtime.thread.hooks and not runtime.is_capturing():
+            if runtime.is_close() and None not in runtime.thread.hooks:
                 runs = attached[self] = _Runs(Transcript(runtime, start.arguments))
                 start.watchers.append(runs.forward.add)
         elif self in attached and attached[self].is_whole:
@@ -69,11 +72,18 @@ class Detector:
         # A reentrant checkpoint trains what its recomputation reads, even if the outputs happen to agree.
         trains_others = checkpoint.reentrant and forward.trained - again.trained and again.trained - forward.trained
         judge = partial(_judge, self._runtime.audience(), checkpoint.site, forward, again, bool(trains_others))
-        self._runtime.readings.ask(flags, judge)
+        self._pending.append((flags, judge))
+
+    def _ask(self) -> None:
+        """Not before the backward's end, since a write that `overwritten` names then is the better account."""
+        pending, self._pending = self._pending, []
+        for flags, judge in pending:
+            self._runtime.readings.ask(flags, judge)
 
     def _backward_end(self, end: events.BackwardEnd) -> None:
         if end.start.inside is not None:
             return
+        self._ask()
         last, self._last = self._last, None
         if last is None or not isinstance(end.error, Exception):
             return
@@ -92,5 +102,5 @@ def _judge(
 ) -> None:
     if (is_sure or any(flags)) and not audience.has_blamed(site):
         difference = first_difference(forward, again)
-        if difference and not audience.has_blamed(difference.site):
+        if difference and not audience.has_blamed(difference.site, difference.shows_at):
             audience.report(wording.of_difference(difference, site, raised=False))

@@ -39,6 +39,7 @@ class Difference(NamedTuple):
     op: str
     account: str
     is_random: bool = False
+    shows_at: Site | None = None  # the first result that differs
 
 
 def samples_of(tensors: Sequence[Tensor]) -> Samples:
@@ -151,5 +152,5 @@ def first_difference(forward: Transcript, again: Transcript, has_raised: bool = 
             if account and not is_after_a_branch:
                 suspect = Difference(other.site, other.op, account, other.is_random)
             if has_parted or (account and not other.outputs):
-                return suspect
+                return suspect and suspect._replace(shows_at=other.site)
     return suspect

@@ -46,6 +46,8 @@ def of_error(checkpoint: Site | None, unseen: str | None) -> RecomputeDiffers:
 def of_buffer(name: str, site: Site | None, checkpoint: Site | None) -> RecomputeDiffers:
     return RecomputeDiffers(
         silent=True,
+        # Running statistics are still right at a higher momentum, and the job may have allowed for it.
+        is_warning=name.endswith((".running_mean", ".running_var")),
         at=[("differs", names.place(site)), ("checkpoint", names.place(checkpoint))],
         cause=f"The forward updated the buffer {name}, and the recomputation updated it again. So it, and any like it "
         "in this checkpoint, ends other than it would without checkpointing.",

@@ -1,0 +1,62 @@
+"""Run a program on several real ranks, each under a block of its own. They fork from a server, to start quickly."""
+
+import contextlib
+import datetime
+import multiprocessing
+import os
+import tempfile
+
+import torch
+import torch.distributed as dist
+
+import repros
+from repros.explainer import Explanation, detectors
+from repros.explainer.runtime import board
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload([__name__, "torch._dynamo", *map(detectors.module_of, detectors.KINDS)])
+
+
+def _rank(program, args, rank, size, folder, pipe, far, late, timeout, options):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    torch.manual_seed(rank)
+    if far:
+        board._machine = lambda: f"machine-{rank}"
+    with contextlib.suppress(RuntimeError), contextlib.ExitStack() as stack:
+        explanation = None if late else stack.enter_context(repros.explain(quiet=True, **options))
+        patience = datetime.timedelta(seconds=timeout)
+        dist.init_process_group("gloo", f"file://{folder}/store", patience, world_size=size, rank=rank)
+        explanation = explanation or stack.enter_context(repros.explain(quiet=True, **options))
+        program(rank, *args)
+        if not late:
+            dist.destroy_process_group()
+    pipe.send((explanation.as_json(), explanation.failure))
+
+
+def on_ranks(program, *args, size=2, far=False, late=False, timeout=60, **options):
+    """All ranks' explanations as one. `far` ranks are as on other machines, and a `late` block opens after the group."""
+    whole = Explanation()
+    with tempfile.TemporaryDirectory() as folder:
+        pipes = [_CONTEXT.Pipe(duplex=False) for _ in range(size)]
+        processes = [
+            _CONTEXT.Process(target=_rank, args=(program, args, rank, size, folder, pipe, far, late, timeout, options))
+            for rank, (_, pipe) in enumerate(pipes)
+        ]
+        try:
+            for process in processes:
+                process.start()
+            for reader, writer in pipes:
+                writer.close()
+                assert reader.poll(120), "a rank did not answer"
+                told, failure = reader.recv()
+                for name in ("findings", "warnings"):
+                    for record in told[name]:
+                        whole.add(record, warning=name == "warnings")
+                whole.notes += told["notes"]
+                whole.steps, whole.failure = max(whole.steps, told["steps"]), whole.failure or failure
+        finally:
+            for process in processes:
+                process.kill()
+    whole.finish(whole.failure)
+    return whole

@@ -1,0 +1,152 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.explainer.marks import assert_quiet, assert_told, fit
+from tests.explainer.ranks import on_ranks
+
+
+def train(steps):
+    model = DistributedDataParallel(nn.Linear(4, 1))
+    for _ in range(steps):
+        model(torch.ones(4)).sum().backward()  # RANK 0, RANKS 0, 2
+
+
+def one_batch_fewer(rank):
+    train(5 if rank == 1 else 6)
+    dist.barrier()  # RANK 1
+
+
+@pytest.mark.parametrize(
+    ("options", "roles"),
+    [
+        ({}, ["rank 0", "rank 1"]),
+        ({"far": True, "timeout": 6}, ["rank 0", "rank 1"]),
+        ({"late": True, "timeout": 6}, ["rank 0", "rank 1"]),
+    ],
+    ids=["one machine", "two machines", "a late block"],
+)
+def test_ddps_own_collective_counts_by_the_users_line(options, roles):
+    finding = assert_told(on_ranks(one_batch_fewer, **{"timeout": 3, **options}), "collective-mismatch", *roles)
+    assert [each["op"] for each in finding["places"]] == ["all_reduce", "barrier"]
+
+
+def the_last_of_three_strays(rank):
+    train(1)
+    if rank == 1:
+        time.sleep(0.5)
+        dist.barrier()  # RANK 1
+    else:
+        dist.all_reduce(torch.ones(2))  # RANKS 0, 2
+
+
+def test_ranks_that_agree_are_told_together():
+    assert_told(on_ranks(the_last_of_three_strays, size=3, timeout=3), "collective-mismatch", "ranks 0, 2", "rank 1")
+
+
+def leaves_early(rank):
+    train(3 - rank)
+
+
+def test_a_rank_that_never_comes():
+    finding = assert_told(on_ranks(leaves_early, timeout=3), "collective-mismatch", "rank 0")
+    assert "rank 1 ended without it" in finding["cause"]
+
+
+def crossed(rank):
+    train(1)
+    groups = dist.new_group(timeout=dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout), None
+    dist.all_reduce(torch.ones(1), group=groups[rank])  # RANK 0, RANK 1
+
+
+def test_ranks_that_wait_in_different_groups():
+    assert_told(on_ranks(crossed, timeout=5), "collective-mismatch", "rank 0", "rank 1")
+
+
+def slow(rank):
+    train(1)
+    time.sleep(2 * rank)  # RANK 1
+    dist.barrier()  # RANK 0
+
+
+def test_a_slow_rank_gets_only_a_warning_and_only_after_the_stall():
+    assert_quiet(on_ranks(slow))
+    explanation = on_ranks(slow, stall=0.5)
+    assert_told(explanation, "collective-mismatch", "rank 0", "rank 1", warning=True)
+    assert explanation.failure is None
+
+
+def fails(rank):
+    train(1)
+    try:
+        torch.ones(1).view(rank + 1)
+        dist.barrier()
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_rank_that_fails_for_its_own_reasons_is_not_blamed():
+    explanation = on_ranks(fails, timeout=3)
+    assert (explanation.findings, explanation.failure) == ([], "raised RuntimeError")
+
+
+def uneven_but_matched(rank):
+    weight = torch.ones(1, requires_grad=True)
+    fit([weight], lambda _: weight.sum(), 1)
+    dist.all_gather_object([None, None], "x" * 100 * rank)
+    dist.broadcast_object_list([rank * 1000 * "x"])
+    dist.all_to_all_single(torch.empty(2 + 2 * rank), torch.ones(3), [1 + rank] * 2, [1, 2])
+    dist.gather(torch.ones(1), [torch.ones(1), torch.ones(1)] if rank == 0 else None)
+    dist.scatter(torch.ones(1), [torch.ones(1), torch.ones(1)] if rank == 0 else None)
+    dist.all_reduce(torch.eye(3)[rank:].sum(0).to_sparse())
+    (dist.send if rank else dist.recv)(torch.ones(1), 1 - rank)
+    groups = [dist.new_group(), dist.new_group()]
+    for work in [dist.all_reduce(torch.ones(1), group=groups[at], async_op=True) for at in (rank, 1 - rank)]:
+        work.wait()
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_collectives_that_differ_as_they_may_are_sound(late):
+    assert_quiet(on_ranks(uneven_but_matched, late=late))
+
+
+SCRIPT = """
+import os, sys, torch, torch.distributed as dist
+
+def main(rank):
+    dist.init_process_group("gloo", f"file://{os.getcwd()}/store", world_size=2, rank=rank)
+    {}
+
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+"""
+
+
+def test_a_hang_is_told_while_it_hangs_and_the_job_is_left_alone(cli):
+    cli.write("train.py", SCRIPT.replace("{}", "dist.barrier() if rank else dist.all_reduce(torch.ones(1))"))
+    command = [sys.executable, "-m", "repros", "explain", "--json", "out.json", "train.py"]
+    variables = cli.variables | {"GLOO_SOCKET_IFNAME": "lo"}
+    with subprocess.Popen(command, cwd=cli.folder, env=variables, stderr=subprocess.PIPE, text=True) as job:
+        try:
+            assert any("collective-mismatch" in line for line in job.stderr)
+            with pytest.raises(subprocess.TimeoutExpired):
+                job.wait(2)
+            told = json.loads((cli.folder / "out.json").read_text())
+        finally:
+            job.send_signal(signal.SIGKILL)
+    assert ([each["kind"] for each in told["findings"]], told["complete"]) == (["collective-mismatch"], False)
+
+
+def test_sizes_that_differ_are_told_before_gloo_aborts(explain_script):
+    done = explain_script(SCRIPT.replace("{}", "dist.all_reduce(torch.ones(4 + 4000 * rank))"))
+    (finding,) = done.json["findings"]
+    assert "16 bytes of float32" in finding["cause"]
+    assert "16016 bytes of float32" in finding["cause"]

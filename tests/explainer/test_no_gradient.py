@@ -1,0 +1,238 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from tests.explainer.marks import Descent, assert_quiet, assert_told, fit, watch
+
+X = torch.linspace(-1, 1, 8).view(2, 4)
+
+
+def under_no_grad(body, x):
+    with torch.no_grad():  # CUT
+        return body(x)
+
+
+def under_inference_mode(body, x):
+    with torch.inference_mode():  # CUT
+        y = body(x)
+    return y.clone()
+
+
+@torch.no_grad()  # CUT
+def decorated(body, x):
+    return body(x)
+
+
+def detached(body, x):
+    y = body(x)
+    z = y.detach()  # CUT
+    return z.t().t()
+
+
+def through_data(body, x):
+    z = body(x).data  # CUT
+    return z * 2
+
+
+def rounded(body, x):
+    z = body(x) > 0  # CUT
+    return z.float()
+
+
+def copied(body, x):
+    z = torch.tensor(body(x))  # CUT
+    return z * 2
+
+
+def made_a_leaf(body, x):
+    z = body(x).detach().requires_grad_()  # CUT
+    return z * 2
+
+
+def made_a_parameter(body, x):
+    return nn.Parameter(body(x)) * 2  # CUT
+
+
+def checkpointed(body, x):
+    z = checkpoint(body, x, use_reentrant=True)  # CUT
+    return z * 2
+
+
+def by_item(body, x):
+    value = body(x).sum().item()  # CUT
+    return torch.full((2, 4), value)
+
+
+def by_list(body, x):
+    values = body(x).tolist()  # CUT
+    return torch.tensor(values)
+
+
+def by_numpy(body, x):
+    values = body(x).detach().numpy()  # CUT
+    return torch.from_numpy(values * 2)
+
+
+WITHIN_TORCH = [under_no_grad, under_inference_mode, decorated, detached, through_data, rounded, copied]
+pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs", "ignore:To copy construct", "ignore:Converting")
+
+
+def two_parts():
+    body = nn.Sequential(*(nn.Linear(4, 4) for _ in range(20)))
+    return nn.ModuleDict({"body": body, "head": nn.Linear(4, 1)})
+
+
+def train(cut, with_head=True, steps=3, since=0):
+    model = two_parts()
+
+    def loss(step):
+        features = cut(model.body, X) if step >= since else model.body(X)
+        return (model.head(features) if with_head else features).sum()
+
+    fit(model.parameters(), loss, steps)
+
+
+@pytest.mark.parametrize("cut", [*WITHIN_TORCH, checkpointed, by_item, by_list, by_numpy])
+def test_a_loss_with_no_history(cut):
+    finding = assert_told(watch(train, cut, False), "no-gradient", "cut")
+    assert (finding["silent"], len(finding["parameters"])) == (False, 40)
+    assert "only silence" in finding["advice"]
+
+
+@pytest.mark.parametrize("cut", [*WITHIN_TORCH, made_a_leaf, made_a_parameter])
+def test_a_cut_that_may_be_meant_is_one_warning(cut):
+    warning = assert_told(watch(train, cut), "no-gradient", "cut", warning=True)
+    assert warning["parameters"][:2] == ["ModuleDict.body.0.weight", "ModuleDict.body.0.bias"]
+    assert len(warning["parameters"]) == 40
+
+
+def made_to_require_grad(body, x):
+    return by_item(body, x).requires_grad_()
+
+
+@pytest.mark.parametrize("cut", [made_a_leaf, made_a_parameter, made_to_require_grad])
+def test_a_job_that_trains_nothing_is_a_finding(cut):
+    assert assert_told(watch(train, cut, False), "no-gradient", "cut")["silent"]
+
+
+def test_a_reentrant_checkpoint_of_frozen_inputs_is_a_finding():
+    assert len(assert_told(watch(train, checkpointed), "no-gradient", "cut")["parameters"]) == 40
+
+
+def test_a_cut_that_begins_later_is_looked_into():
+    assert_told(watch(train, detached, True, 40, 20), "no-gradient", "cut", warning=True)
+
+
+def test_an_error_in_a_later_step_gives_the_flag_that_finds_its_cause():
+    (finding,) = watch(train, detached, False, 9, 7).findings
+    assert ([each["role"] for each in finding["places"]], finding["step"]) == (["backward"], 7)
+    assert "`--closely 7`" in finding["advice"]
+    assert_told(watch(train, detached, False, 9, 7, closely=7), "no-gradient", "cut")
+
+
+def test_a_model_that_is_all_frozen():
+    finding = assert_told(watch(lambda: nn.Linear(4, 1).requires_grad_(False)(X).sum().backward()), "no-gradient")
+    assert "requires_grad set" in finding["advice"]
+
+
+class Pooled(nn.Module):
+    def __init__(self, cut=None):
+        super().__init__()
+        self.cut, self.head = cut, nn.Linear(4, 1)
+        self.pooler = nn.Linear(4, 4)  # MADE
+
+    def forward(self, x):
+        if self.cut:
+            return self.head(self.cut(self.pooler, x))
+        self.pooled = self.pooler(x)  # USED
+        return self.head(x)
+
+
+@pytest.mark.parametrize(("cut", "roles"), [(None, ("used", "made")), (detached, ["cut"]), (checkpointed, ["cut"])])
+def test_a_parameter_that_ddp_waits_for(cut, roles, group):
+    def program():
+        model = DistributedDataParallel(Pooled(cut))
+        fit(model.parameters(), lambda _: model(X).sum())
+
+    finding = assert_told(watch(program), "no-gradient", *roles)
+    assert (finding["silent"], finding["parameters"]) == (False, ["Pooled.pooler.weight", "Pooled.pooler.bias"])
+    assert "find_unused_parameters=True" in finding["advice"]
+
+
+def unused_head():
+    model = Pooled()
+    fit(model.parameters(), lambda _: model(X).sum(), 15)
+
+
+def frozen_backbone():
+    model = two_parts()
+    model.body.requires_grad_(False)
+    fit(model.parameters(), lambda _: model.head(under_no_grad(model.body, X)).sum())
+
+
+def backbone_left_out_of_the_optimizer():
+    model = two_parts()
+    fit(model.head.parameters(), lambda _: model.head(checkpointed(model.body, X)).sum())
+
+
+def ema_teacher():
+    student = nn.Linear(4, 4)
+    pair = nn.ModuleList([student, copy.deepcopy(student)])
+
+    def loss(_):
+        for theirs, ours in zip(pair[1].parameters(), student.parameters(), strict=True):
+            theirs.data.lerp_(ours.data, 0.1)
+        return (student(X + 1) - under_no_grad(pair[1], X)).square().mean()
+
+    fit(pair.parameters(), loss, 15)
+
+
+def stop_gradient():
+    model = nn.Linear(4, 4)
+    fit(model.parameters(), lambda _: (model(X + 1) - model(X).detach()).square().mean(), 15)
+
+
+def idle_experts():
+    experts = nn.ModuleList(nn.Linear(4, 1) for _ in range(4))
+    fit(experts.parameters(), lambda step: experts[step // 12](X).sum(), 36)
+
+
+def two_optimizers():
+    maker, critic = nn.Linear(4, 4), nn.Linear(4, 1)
+    optimizers = Descent(critic.parameters()), Descent(maker.parameters())
+    for _ in range(12):
+        fake = maker(X)
+        for optimizer, shown in zip(optimizers, (fake.detach(), fake), strict=True):
+            optimizer.zero_grad()
+            critic(shown).sum().backward()
+            optimizer.step()
+
+
+def a_backbone_that_joins_in_later():
+    model = two_parts()
+    fit(model.parameters(), lambda step: model.head(model.body(X) if step > 4 else detached(model.body, X)).sum(), 8)
+
+
+def backward_in_two_stages():
+    model = two_parts()
+    optimizer = Descent(model.parameters())
+    features = model.body(X)
+    handed_over = features.detach().requires_grad_()
+    model.head(handed_over).sum().backward()
+    features.backward(handed_over.grad)
+    optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        *(unused_head, frozen_backbone, backbone_left_out_of_the_optimizer, ema_teacher, stop_gradient),
+        *(idle_experts, two_optimizers, a_backbone_that_joins_in_later, backward_in_two_stages),
+    ],
+)
+def test_sound(program):
+    assert_quiet(watch(program))

@@ -1,0 +1,189 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.explainer.marks import Descent, assert_quiet, assert_told, fit, needs_scaler, watch
+
+X = torch.linspace(-1, 1, 12).view(3, 4)
+CAUSAL = torch.full((3, 4), -math.inf).triu(1)
+
+
+def log_of_a_negative(y):
+    z = (y - 100).log()  # MADE
+    return z.tanh()
+
+
+def overflow(y):
+    z = (y.abs() + 200).exp()  # MADE
+    return (z + CAUSAL).softmax(-1)
+
+
+def sqrt_of_zero(y):
+    z = (y * 0).square()
+    z = z.sqrt()  # MADE
+    return z + y
+
+
+def masked_too_late(y):
+    z = (y - 100).sqrt()  # MADE
+    return torch.where(y > 100, z, y)
+
+
+def a_whole_row_masked(y):
+    z = y.masked_fill(torch.ones(3, 4, dtype=torch.bool), -math.inf)
+    return z.softmax(-1)  # MADE
+
+
+def after_a_harmless_nan(y):
+    harmless = (y.detach() - 100).log().nan_to_num()
+    beside = torch.cat([y, X * math.nan], 1)[:, :4]
+    return (beside + harmless - 100).log()  # MADE
+
+
+def in_the_data(y):
+    data = torch.tensor([0, 1, math.nan, 2])
+    return y + data  # MADE
+
+
+def in_place(y):
+    z = y.clone()
+    z[0].sub_(100).log_()  # MADE
+    return z * 2
+
+
+class Root(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.abs()  # MADE
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / 0
+
+
+def train(fault, steps=4, since=0, reentrant=None):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+
+    def loss(step):
+        y = model[0](X)
+        if step >= since:
+            y = fault(y) if reentrant is None else checkpoint(fault, y, use_reentrant=reentrant)
+        return model[1](y).square().mean()
+
+    fit(model.parameters(), loss, steps)
+
+
+FAULTS = log_of_a_negative, overflow, sqrt_of_zero, masked_too_late, a_whole_row_masked, after_a_harmless_nan
+
+
+@pytest.mark.parametrize("reentrant", [None, True, False], ids=["plain", "reentrant", "non-reentrant"])
+@pytest.mark.parametrize("fault", [*FAULTS, in_the_data, in_place, Root.apply], ids=lambda each: each.__name__)
+def test_a_nan_that_spreads_is_told_once_where_it_was_made(fault, reentrant):
+    finding = assert_told(watch(train, fault, 6, 1, reentrant), "non-finite", "made")
+    assert finding["step"] == 1
+    assert ("In backward" in finding["cause"]) == (fault in (sqrt_of_zero, masked_too_late, Root.apply))
+
+
+def test_a_later_step_is_named_with_the_flag_that_finds_its_cause():
+    (finding,) = watch(train, sqrt_of_zero, 20, 12).findings
+    assert ([each["role"] for each in finding["places"]], finding["step"]) == (["backward"], 12)
+    assert "`--closely 12`" in finding["advice"]
+    assert_told(watch(train, sqrt_of_zero, 20, 12, closely="11-13"), "non-finite", "made")
+
+
+def test_an_optimizer_that_makes_it():
+    def program():
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.Adam(model.parameters(), eps=0)
+        model(X * 0).sum().backward()
+        optimizer.step()  # MADE
+
+    if not hasattr(torch.optim.Adam.step, "__wrapped__"):
+        pytest.skip("torch 2.1 has taken the optimizer's hooks off")
+    assert "Linear.weight" in assert_told(watch(program), "non-finite", "made")["cause"]
+
+
+def test_with_no_optimizer():
+    def program(fault):
+        fault(nn.Linear(4, 4)(X)).sum().backward()
+
+    assert_told(watch(program, log_of_a_negative), "non-finite", "made")
+    assert_told(watch(program, sqrt_of_zero), "non-finite", "made", warning=True)
+
+
+def test_a_batch_that_the_job_leaves_out_is_a_warning():
+    def program():
+        model = nn.Linear(4, 4)
+        optimizer = Descent(model.parameters())
+        for step in range(5):
+            optimizer.zero_grad()
+            loss = (log_of_a_negative if step == 1 else torch.sin)(model(X)).sum()
+            loss.backward()
+            if loss.isfinite():
+                optimizer.step()
+
+    assert_told(watch(program), "non-finite", "made", warning=True)
+
+
+def scaled(fault, steps, since=0, scale=2.0**16, **options):
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6, **options)
+    scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+    for step in range(steps):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            y = model(X).float()
+        scaler.scale((fault(y) if step >= since else y).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+@needs_scaler
+@pytest.mark.parametrize(
+    ("fault", "steps", "since"),
+    [(log_of_a_negative, 2, 0), (log_of_a_negative, 30, 20), (sqrt_of_zero, 4, 0), (sqrt_of_zero, 50, 20)],
+)
+def test_a_scaler_that_never_gets_to_step(fault, steps, since):
+    explanation = watch(scaled, fault, steps, since)
+    assert "GradScaler skipped" in assert_told(explanation, "non-finite", "made")["cause"]
+    assert explanation.steps == steps
+
+
+@needs_scaler
+@pytest.mark.parametrize(("steps", "scale"), [(3, 2.0**30), (12, 2.0**40), (60, 2.0**50)])
+def test_a_scalers_first_overflows_are_sound(steps, scale):
+    assert_quiet(watch(scaled, lambda y: y * 1000, steps, 0, scale))
+
+
+@pytest.mark.parametrize(
+    "harmless",
+    [
+        lambda y: (y + CAUSAL).softmax(-1),
+        lambda y: y.masked_fill(X > 0.9, -math.inf).logsumexp(-1, keepdim=True) + y,
+        lambda y: y + torch.where(X > 0, X.log(), 0),
+        lambda y: y + (X / 0 * 0).nan_to_num(),
+        lambda y: y + torch.empty(3, 4).zero_(),
+    ],
+)
+def test_a_mask_or_a_nan_that_is_masked_is_sound(harmless):
+    assert_quiet(watch(train, harmless))
+
+
+def test_gradients_that_are_mended_before_the_step_are_sound():
+    def mended(y):
+        y.register_hook(torch.nan_to_num)
+        return sqrt_of_zero(y)
+
+    assert_quiet(watch(train, mended))
+
+
+@pytest.mark.parametrize("value", [-math.inf, torch.finfo().min])
+def test_a_parameter_that_is_a_mask_is_sound(value):
+    def program():
+        scores = nn.Parameter(torch.tensor([0, 1, value, value]))
+        fit([scores], lambda _: scores.softmax(0)[0], 5)
+
+    assert_quiet(watch(program))

@@ -1,0 +1,174 @@
+import itertools
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.explainer.marks import assert_quiet, assert_told, fit, leaf, watch
+
+either_kind = pytest.mark.parametrize("reentrant", [True, False], ids=["reentrant", "non-reentrant"])
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.one, self.other = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.register_buffer("average", torch.ones(4))
+        self.is_again, self.table, self.past = False, None, []
+        self.mask, self.generator = torch.ones(4), torch.Generator()
+
+    def forward(self, x, way):
+        return way(self, x.sin()).tanh()
+
+
+def run(way, reentrant, steps=1, since=0, **options):
+    block = Block()
+
+    def loss(step):
+        block.is_again, block.mask = False, torch.ones(4)
+        out = checkpoint(block, leaf(3, 4), way, use_reentrant=reentrant, **options)  # CHECKPOINT
+        if step >= since:
+            block.is_again, block.mask = True, -torch.ones(4)
+        return out.square().sum()
+
+    fit(block.parameters(), loss, steps)
+
+
+def other_weights(block, x):
+    return (block.other if block.is_again else block.one)(x)  # DIFFERS
+
+
+def other_number(block, x):
+    return block.one(x) * (0.5 if block.is_again else 1.0)  # DIFFERS
+
+
+def other_branch(block, x):
+    return block.one(x.cos() if block.is_again else x.exp())  # DIFFERS
+
+
+def an_extra_operator(block, x):
+    if block.is_again:
+        x = x.exp()  # DIFFERS
+    return block.one(x)
+
+
+def other_mask(block, x):
+    return block.one(x * block.mask)  # DIFFERS
+
+
+def own_generator(block, x):
+    noise = torch.rand(3, 4, generator=block.generator)  # DIFFERS
+    return block.one(x + noise)
+
+
+def growing_cache(block, x):
+    block.past.append(x)
+    keys = torch.cat(block.past)  # DIFFERS
+    return block.one((x @ keys.t()).softmax(-1) @ keys)
+
+
+def updated_in_place(block, x):
+    block.average.lerp_(x.detach().mean(0), 0.1)  # DIFFERS
+    return block.one(x)
+
+
+def updated_by_assignment(block, x):
+    block.average = block.average + 1  # DIFFERS
+    return block.one(x)
+
+
+@either_kind
+@pytest.mark.parametrize(
+    "way",
+    [
+        *(other_weights, other_number, other_branch, an_extra_operator, other_mask, own_generator, growing_cache),
+        *(updated_in_place, updated_by_assignment),
+    ],
+)
+def test_the_first_line_that_differs_is_named(way, reentrant):
+    assert_told(watch(run, way, reentrant), "recompute-differs", "differs", "checkpoint")
+
+
+@either_kind
+def test_dropout_without_its_random_state(reentrant):
+    def way(block, x):
+        return block.one(nn.functional.dropout(x))  # DIFFERS
+
+    explanation = watch(lambda: run(way, reentrant, preserve_rng_state=False))
+    assert "preserve_rng_state" in assert_told(explanation, "recompute-differs", "differs")["advice"]
+
+
+def test_an_error_in_a_later_step_gives_the_flag_that_finds_its_cause():
+    finding = assert_told(watch(run, an_extra_operator, False, 9, 6), "recompute-differs", "checkpoint")
+    assert "`--closely 6`" in finding["advice"]
+    assert_told(watch(run, an_extra_operator, False, 9, 6, closely="all"), "recompute-differs", "differs")
+
+
+@either_kind
+@pytest.mark.parametrize("momentum", [0.1, 0.01, None, 1 - 0.9**0.5])
+def test_running_statistics_get_a_warning_unless_two_updates_are_allowed_for(momentum, reentrant):
+    def program():
+        layers = nn.Sequential(nn.BatchNorm1d(4, momentum=momentum), nn.BatchNorm1d(4, momentum=momentum))
+        checkpoint(layers, leaf(3, 4), use_reentrant=reentrant).sum().backward()  # DIFFERS
+
+    if momentum in (0.1, 0.01):
+        warning = assert_told(watch(program), "recompute-differs", "differs", warning=True)
+        assert "Sequential.0.running_mean" in warning["cause"]
+    else:
+        assert_quiet(watch(program))
+
+
+def rounding(block, x):
+    y = block.one(x)
+    return y * (1 + 2e-7 * block.is_again)
+
+
+def dropout(block, x):
+    return block.one(nn.functional.dropout(x))
+
+
+def a_table_made_once(block, x):
+    if block.table is None:
+        block.table = torch.arange(4.0).cos()
+    return block.one(x + block.table)
+
+
+def logging_only_once(block, x):
+    if not block.is_again:
+        block.past.append(x.detach().norm())
+    return block.one(x)
+
+
+def updated_only_once(block, x):
+    if not block.is_again:
+        block.average.add_(1)
+    return block.one(x)
+
+
+def the_same_value_twice(block, x):
+    block.average.copy_(x.detach().mean(0))
+    return block.one(x)
+
+
+def under_autocast(block, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return block.one(block.one(x)).float()
+
+
+SOUND = rounding, dropout, a_table_made_once, logging_only_once, updated_only_once, the_same_value_twice, under_autocast
+
+
+@either_kind
+@pytest.mark.parametrize("way", SOUND)
+def test_sound(way, reentrant):
+    assert_quiet(watch(run, way, reentrant, 3))
+
+
+@pytest.mark.parametrize(("outer", "inner"), list(itertools.product([True, False], repeat=2)))
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_nested_checkpoints_are_sound(outer, inner):
+    def way(block, x):
+        return block.other(checkpoint(dropout, block, x, use_reentrant=inner))
+
+    assert_quiet(watch(run, way, outer, 3))
