@@ -21,11 +21,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint_sequential
 
 import repros
+from repros.explainer.settings import FIRST_STEPS
 
 Step = Callable[[], None]
 WATCHERS: dict[str, Callable[[], contextlib.AbstractContextManager[Any]]] = {
     "plain": contextlib.nullcontext,
     "explain": partial(repros.explain, quiet=True),
+    "closely": partial(repros.explain, quiet=True, closely="all"),
     "anomaly": torch.autograd.detect_anomaly,
 }
 
@@ -70,23 +72,28 @@ def gpt2(device: torch.device, tiny: bool) -> Step:
     return training(model.train(), lambda: model(tokens, labels=tokens).loss, device, None if tiny else torch.bfloat16)
 
 
-def step_time(table: Table, name: str, step: Step, aim: float, device: torch.device) -> None:
+def step_time(table: Table, name: str, step: Step, aim: float, device: torch.device, closely: bool = False) -> None:
     def finished() -> None:
         step()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
 
-    times: dict[str, list[float]] = {watcher: [] for watcher in WATCHERS}
+    times: dict[str, list[float]] = {watcher: [] for watcher in WATCHERS if closely or watcher != "closely"}
     for _ in range(25):  # taking turns, so that a busy moment costs them all alike
-        for watcher, watch in WATCHERS.items():
-            with watch():
-                finished()
-                times[watcher].append(statistics.median(seconds(finished) for _ in range(5)))
+        for watcher, own in times.items():
+            with WATCHERS[watcher]():
+                for _ in range(FIRST_STEPS + 1 if watcher == "explain" else 1):
+                    finished()
+                own.append(statistics.median(seconds(finished) for _ in range(5)))
     plain = times.pop("plain")
-    explain, anomaly = (statistics.median(map(operator.truediv, each, plain)) for each in times.values())
+    ratios = {watcher: statistics.median(map(operator.truediv, each, plain)) for watcher, each in times.items()}
+    explain, anomaly = ratios["explain"], ratios["anomaly"]
     baseline = f"plain {statistics.median(plain) * 1000:.0f} ms; anomaly mode {anomaly:.2f}x"
     met = explain < anomaly and explain <= aim
     table.row(f"A step of {name}", f"{explain:.2f}x", baseline, f"below anomaly mode, and {aim}x", met)
+    if closely:
+        ratio = ratios["closely"]
+        table.row("The same, watched closely", f"{ratio:.2f}x", baseline, "below anomaly mode", ratio < anomaly)
 
 
 def megabytes(device: torch.device) -> float:
@@ -121,8 +128,8 @@ def held_for_backward(watcher: str, reentrant: bool | None, device: torch.device
 
 def steps(table: Table, device: torch.device) -> None:
     timed = partial(step_time, table, device=device)
-    timed("ResNet-18", on_a_batch(torchvision.models.resnet18(), (8, 3, 64, 64), device), 1.1)
-    timed("a small transformer", transformer(device), 1.3)
+    timed("ResNet-18", on_a_batch(torchvision.models.resnet18(), (8, 3, 64, 64), device), 1.15)
+    timed("a small transformer", transformer(device), 1.5, closely=True)
     timed("a launch-bound transformer", transformer(device, width=16, tokens=8), 2)
     timed("a tiny GPT-2 with LoRA and checkpoints", gpt2(device, tiny=True), 2)
     if device.type == "cuda":

@@ -35,7 +35,7 @@ def _rank(program, args, rank, size, folder, pipe, far, late, timeout, options):
 
 
 def on_ranks(program, *args, size=2, far=False, late=False, timeout=60, **options):
-    """All ranks' explanations as one. `far` ranks are as on other machines, and a `late` block opens after the group."""
+    """Their explanations as one. `far` ranks are as on other machines, and a `late` block opens after the group."""
     whole = Explanation()
     with tempfile.TemporaryDirectory() as folder:
         pipes = [_CONTEXT.Pipe(duplex=False) for _ in range(size)]

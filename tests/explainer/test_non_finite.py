@@ -44,8 +44,8 @@ def after_a_harmless_nan(y):
 
 
 def in_the_data(y):
-    data = torch.tensor([0, 1, math.nan, 2])
-    return y + data  # MADE
+    data = torch.tensor([0, 1, math.nan, 2])  # MADE
+    return y + data
 
 
 def in_place(y):

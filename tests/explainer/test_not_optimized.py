@@ -67,8 +67,7 @@ def replaced_by_a_frozen_one(model, _):
 
 
 @pytest.mark.parametrize(
-    "change",
-    [given_to_the_optimizer, wrapped, replaced_by_a_frozen_one, lambda model, _: model.float()],
+    "change", [given_to_the_optimizer, wrapped, replaced_by_a_frozen_one, lambda model, _: model.float()]
 )
 def test_sound(change):
     assert_quiet(watch(train, change))

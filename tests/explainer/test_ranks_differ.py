@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.algorithms import Join
 from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from tests.explainer.marks import Descent, assert_quiet, assert_told, fit
 from tests.explainer.ranks import on_ranks
@@ -51,6 +52,17 @@ def unfrozen(rank):
     fit(model.parameters(), lambda _: model())
 
 
+class Shared(Net):
+    def forward(self):
+        first, x = self.layers[0], torch.randn(3, 4)
+        return self.layers[1](checkpoint(first, first(x), use_reentrant=True)).sum()  # CHECKPOINT
+
+
+def accumulated_after_the_averaging(rank):
+    model = DistributedDataParallel(Shared())
+    fit(model.parameters(), lambda _: model())
+
+
 def one_rank_skips_a_step(rank):
     model = DistributedDataParallel(Net())
     optimizer = Descent(model.parameters())
@@ -69,13 +81,14 @@ def one_rank_skips_a_step(rank):
         (by_another_method, "called", 0),
         (added, "added", 0),
         (unfrozen, "added", 0),
+        (accumulated_after_the_averaging, "checkpoint", 0),
         (one_rank_skips_a_step, "backward", 12),
     ],
 )
 def test_the_first_step_and_the_cause(program, role, step):
     finding = assert_told(on_ranks(program), "ranks-differ", role)
     assert (finding["step"], finding["ranks"]) == (step, [0, 1])
-    assert "Net.layers." in finding["parameters"][0]
+    assert ".layers." in finding["parameters"][0]
 
 
 def test_a_cause_that_begins_later():

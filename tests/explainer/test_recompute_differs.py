@@ -65,7 +65,7 @@ def own_generator(block, x):
 def growing_cache(block, x):
     block.past.append(x)
     keys = torch.cat(block.past)  # DIFFERS
-    return block.one((x @ keys.t()).softmax(-1) @ keys)
+    return block.one(x @ keys.t() @ keys / 9)
 
 
 def updated_in_place(block, x):

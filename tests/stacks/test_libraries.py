@@ -7,9 +7,10 @@ from pathlib import Path
 from subprocess import PIPE
 
 import pytest
+import torch
 
 from tests.conftest import Process
-from tests.explainer.marks import assert_marked
+from tests.explainer.marks import assert_marked, assert_told, fit, watch
 
 RANKS = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0", "--monitor-interval=0.1"]
 TORCHRUN = ["-m", "torch.distributed.run", *RANKS]
@@ -59,6 +60,27 @@ def test_a_planted_fault_is_named(stack, cli):
     assert loss_in(done.stdout) > 0, "the job must run to its end"
     assert_marked(told["findings"], silent=True)
     assert told["findings"][0]["ranks"] == STACKS[stack][1]
+
+
+@pytest.mark.parametrize("with_head", [False, True], ids=["raises", "silent"])
+def test_lora_that_never_trains_under_reentrant_checkpoints(with_head):
+    import peft
+    import transformers
+
+    def program():
+        config = transformers.GPT2Config(n_layer=2, n_embd=16, n_head=2, vocab_size=32, use_cache=False)
+        lora = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+        base = transformers.GPT2LMHeadModel(config)
+        model = peft.get_peft_model(base, lora).train()
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+        base.disable_input_require_grads()  # as releases without this guard leave it
+        base.transformer.ln_f.requires_grad_(with_head)
+        tokens = torch.randint(32, (2, 8))
+        fit(model.parameters(), lambda _: model(tokens, labels=tokens).loss)  # CUT
+
+    finding = assert_told(watch(program), "no-gradient", "cut")
+    assert (finding["silent"], len(finding["parameters"])) == (with_head, 4)
+    assert all("lora_" in name for name in finding["parameters"])
 
 
 def test_accelerates_own_launcher_is_followed(cli):

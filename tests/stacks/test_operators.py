@@ -28,8 +28,10 @@ def gradients(operator, number, reentrant):
         return sum((each.to_dense().abs().sum() for each in differentiable(outputs)), scale) * scale
 
     scale = torch.ones((), dtype=torch.float64, requires_grad=True)
-    (loss(scale) if reentrant is None else checkpoint(loss, scale, use_reentrant=reentrant)).backward()
-    return [each.grad for each in differentiable([sample.input, sample.args, sample.kwargs]) if each.is_leaf]
+    value = loss(scale) if reentrant is None else checkpoint(loss, scale, use_reentrant=reentrant)
+    value.backward()
+    leaves = [each for each in differentiable([sample.input, sample.args, sample.kwargs]) if each.is_leaf]
+    return [value.detach(), *(each.grad for each in leaves)]
 
 
 def differentiable(tree):
@@ -48,9 +50,13 @@ def outcome(*arguments):
 def test_an_operator(operator):
     runs = [(operator, *each) for each in itertools.product(range(SAMPLES), [None, True, False])]
     plain = [outcome(*each) for each in runs]
-    with repros.explain(quiet=True) as explanation:
+    with repros.explain(quiet=True, closely="all") as explanation:
         watched = [outcome(*each) for each in runs]
-    assert explanation.findings == []
+    has_bad_loss = any(isinstance(each, list) and not each[0].isfinite() for each in plain)
+    told = {each["kind"] for each in explanation.findings + explanation.warnings}
+    assert {each["kind"] for each in explanation.findings} <= ({"non-finite"} if has_bad_loss else set())
+    assert told <= {"non-finite"}
+    assert told or not has_bad_loss
     assert explanation.steps > 0
     for ours, theirs in zip(watched, plain, strict=True):
         if isinstance(theirs, list):

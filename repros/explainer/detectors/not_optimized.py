@@ -47,7 +47,7 @@ def _parameters_in(value: object) -> list[Tensor]:
 
 class Detector:
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+        self._runtime, self._flow = runtime, runtime.follow()
         self._optimizers: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
         self._names: dict[int, str] = {}  # there may be an optimizer for each parameter
         runtime.events.on(events.OptimizerBuilt, self._built)
@@ -60,7 +60,7 @@ class Detector:
         if not ids <= self._names.keys():
             self._names = {key: each.name for key, each in names.parameters().items()}
         own = {key: self._names[key] for key in ids & self._names.keys()}
-        self._optimizers[event.optimizer] = _Known(self._runtime.here(), own)
+        self._optimizers[event.optimizer] = _Known(event.site, own)
 
     def _registration(self, event: events.Registration) -> None:
         self._names = {}
@@ -88,10 +88,19 @@ class Detector:
             if (module := replacement.module()) is not None:
                 successors = map(id, _parameters_in(names.held_by(module, replacement.name)))
                 new |= {key: replacement.site for key in successors if key in left_out}
-        lost = {known.names[key] for key in stale if key in known.names and key not in now}
-        new = {key: each.added for key, each in left_out.items() if each.name in lost} | new
+        is_unused = all(each.grad is None for each in parameters)
+        if not new and left_out and (is_unused or any(key not in now for key in stale if key in known.names)):
+            # Go by the names. Another model of this class may have gradients left over, so see which has run.
+            if not self._runtime.is_close():
+                known.checked = None
+                self._runtime.closely.again()
+                return
+            used = {made.parameter for made in self._flow.since()}
+            left_out = {key: each for key, each in left_out.items() if key in used}
+            lost = {known.names[key] for key in stale if key in known.names and key not in now}
+            new = {key: None for key, each in left_out.items() if each.name in lost}
         is_sure = bool(new)
-        if not new and all(each.grad is None for each in parameters):  # it may hold a copy of the model that trains
+        if not new and is_unused:  # it may hold a copy of the model that trains
             twins = {known.names.get(key) for key in stale}
             is_orphaned = any(key not in now for key in stale)
             new = {key: None for key, each in left_out.items() if is_orphaned or each.name in twins}

@@ -68,6 +68,6 @@ class Closely:
 
     def compiling(self) -> None:
         """Compiled code is guarded by the dispatch keys, so it would be compiled again when ours goes off."""
-        self._has_compiled = True
+        self._has_compiled, self._owed = True, 0
         if not self._is_asked:
             self.is_on = self.is_due = False

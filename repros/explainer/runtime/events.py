@@ -237,6 +237,7 @@ class Registration:
 @dataclass(slots=True)
 class OptimizerBuilt:
     optimizer: Optimizer
+    site: Site | None
 
 
 @dataclass(slots=True)

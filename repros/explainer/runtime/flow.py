@@ -19,7 +19,7 @@ from repros.explainer.runtime.graph import history_of
 from repros.explainer.runtime.sites import Site
 
 _C: Any = torch._C
-_PLAIN, _LEAF, _HISTORY = range(3)  # aliases of one storage differ in what autograd knows of them
+_STATES = _PLAIN, _FROZEN, _LEAF, _HISTORY = range(4)  # aliases of one storage differ in what autograd knows of them
 _ORDER = itertools.count()
 
 
@@ -75,7 +75,7 @@ def _whole(tensor: Tensor) -> Tensor:
 
 def _state(whole: Tensor) -> int:
     if not whole.requires_grad:
-        return _PLAIN
+        return _FROZEN if isinstance(whole, nn.Parameter) else _PLAIN
     return _LEAF if history_of(whole) is None else _HISTORY
 
 
@@ -157,7 +157,7 @@ class Flow:
         whole = _whole(tensor)
         key, state = _key(tensor), _state(whole)
         # An optimizer writes unwatched, so a leaf is looked at anew in each step.
-        made = self._now.by_storage.get((key, state)) if state == _LEAF else self.of(tensor)
+        made = self._now.by_storage.get((key, state)) if state in (_LEAF, _FROZEN) else self.of(tensor)
         if made is None:
             made = self._found(tensor, whole, key, state, site)
         if made.size == tensor.numel():
@@ -167,7 +167,7 @@ class Flow:
         return self.add(part, tensor)
 
     def _found(self, tensor: Tensor, whole: Tensor, key: int, state: int, site: Site | None) -> Made:
-        made = Made(None, site, (), whole.numel(), state != _PLAIN, tensor.is_floating_point())
+        made = Made(None, site, (), whole.numel(), whole.requires_grad, tensor.is_floating_point())
         is_parameter = isinstance(whole, nn.Parameter)
         if state == _LEAF:
             made.parameter = id(whole)
@@ -186,7 +186,7 @@ class Flow:
             made.parameter, made.is_update = id(whole), True
         self.add(made, tensor)
         if key in self._now.storages:  # as through `.data`, which changes the tensor that it came from too
-            for other in {_PLAIN, _LEAF, _HISTORY} - {state}:
+            for other in set(_STATES) - {state}:
                 if rest := self._now.by_storage.get((key, other)):
                     self._now.by_storage[key, other] = self._joined(made, rest)
         if whole.numel() > made.size and (rest := self.of(whole)):

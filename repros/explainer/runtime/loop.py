@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +27,7 @@ from repros.explainer.runtime.events import (
 )
 from repros.explainer.runtime.graph import next_node_number, nodes_from
 from repros.explainer.runtime.hooks import Hooks
+from repros.explainer.runtime.sites import Site
 from repros.explainer.runtime.threads import Threads
 
 _OUT_OF_VIEW = (
@@ -44,6 +46,15 @@ def _calls_hooks(kind: type[Optimizer]) -> bool:
     while step is not None and getattr(step, "__code__", None) is not _CALLS_HOOKS:
         step = getattr(step, "__wrapped__", None)
     return step is not None
+
+
+def _builder(runtime: Runtime, kind: type[Optimizer]) -> Site | None:
+    """The line that asked for it, even if the class is the user's own."""
+    own = {getattr(vars(each).get("__init__"), "__code__", None) for each in kind.__mro__}
+    frame: Any = sys._getframe(1)
+    while frame.f_code in own and frame.f_back:
+        frame = frame.f_back
+    return runtime.here(frame)
 
 
 class _Engine:
@@ -84,7 +95,7 @@ class Loop:
                 self._optimizer = type(args[0])
                 for block in self._runtime.concerned():
                     block.steps.has_optimizer = True
-                self._runtime.events.emit(OptimizerBuilt(args[0]))
+                self._runtime.events.emit(OptimizerBuilt(args[0], _builder(self._runtime, type(args[0]))))
                 if not in_backward():
                     self._runtime.closely.start_anew()
 

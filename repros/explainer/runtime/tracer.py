@@ -22,7 +22,6 @@ from repros.explainer.runtime.patches import Patch
 from repros.explainer.runtime.sites import Site
 
 _C: Any = torch._C
-_DECORATOR_DEPTH = 4
 Begun = tuple["Site | None", list[Made], int]  # the operator's line, its sources, and its first node's number
 
 
@@ -99,11 +98,10 @@ class Tracer:
         if self._runtime.closely.is_on and torch.is_grad_enabled() and not compat.is_compiling():
             frame: Any = sys._getframe(2)
             site = self._runtime.here(frame)
-            for _ in range(_DECORATOR_DEPTH):
-                if frame is not None and frame.f_code.co_name == "decorate_context":
-                    site = sites.definition(frame.f_locals["func"], site)
-                    break
-                frame = frame and frame.f_back
+            while frame is not None and frame.f_globals.get("__name__") == "torch.autograd.grad_mode":
+                frame = frame.f_back
+            if frame and frame.f_globals.get("__name__") == "torch.utils._contextlib" and "func" in frame.f_locals:
+                site = sites.definition(frame.f_locals["func"], site)
             self._thread.grad_off = site
 
     def patches(self) -> Iterator[Patch]:

@@ -93,7 +93,8 @@ class Detector:
             if step and list(map(id, parameters)) == step.parameters and not self._runtime.is_capturing():
                 if not replica.has_synced and any(each.grad is not None for each in parameters):
                     step.cause = replica.unsynced
-                    if step.cause is None:
+                    if step.cause is None and replica.looks_left:
+                        replica.looks_left -= 1
                         self._runtime.closely.again()
                 if not replica.reduced.issuperset(step.parameters):
                     step.cause = step.cause or ("added", None)
@@ -143,6 +144,8 @@ class Detector:
         if why != "added" and has_own_hook(ddp):
             replica.is_settled = True
             return
+        if why == "unknown" and (checkpoint := self._shared_checkpoint(differing)):
+            why, site = "checkpoint", checkpoint
         role, cause, advice = CAUSES[why]
         parameters = [known[key].name for key in differing if key in known]
         when = "already before" if step.differing["before"] else "after"
@@ -165,6 +168,13 @@ class Detector:
         else:
             replica.is_settled = True
             step.audience.report(finding)
+
+    def _shared_checkpoint(self, parameters: list[int]) -> sites.Site | None:
+        """A reentrant one whose parameters are used outside it too."""
+        contexts = [each.context for each in self._runtime.flow.uses({*parameters}) if each.context]
+        checkpoints = [each.reentrant.site for each in contexts if each.reentrant and each.in_ddp]
+        is_shared = any(each.in_ddp and each.has_grad and not each.reentrant for each in contexts)
+        return checkpoints[0] if checkpoints and is_shared else None
 
     def _leave(self, _: object) -> None:
         if (board := self._board) is None or not board.is_open:

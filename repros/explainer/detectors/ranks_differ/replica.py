@@ -40,6 +40,7 @@ class Replica:
         self.current: Step | None = None
         self.has_synced = False
         self.unsynced: tuple[str, Site | None] | None = None  # how this step's forward went round the averaging
+        self.looks_left = 3  # for the line that went round it. A GAN's generator also has steps with no forward
         self.is_settled = False
         self._count, self._issued, self._since = 0, -1, 0
 
@@ -79,6 +80,7 @@ class Replica:
         for number, step in compared.items():
             following = compared.get(number + 1)
             if step.differing["after"] and (step.cause or (following and following.differing["before"])):
+                step.cause = step.cause or (following.cause if following else None)
                 earlier = compared.get(number - 1) if step.differing["before"] else None
                 first = earlier if earlier and not step.cause else step
                 return first, [step.parameters[at] for at in step.differing["after"]]

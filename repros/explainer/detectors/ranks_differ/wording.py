@@ -19,6 +19,11 @@ CAUSES = {
         "The model was called without going through DDP's forward, so the gradients were not averaged.",
         "Call the DDP wrapper, and not its `module`. Move other methods' work into `forward`.",
     ),
+    "checkpoint": (
+        "checkpoint",
+        "This reentrant checkpoint gave them a gradient, and DDP averaged it. Another use then added this rank's own.",
+        "Pass use_reentrant=False, or give DDP static_graph=True if every step has the same graph.",
+    ),
     "unsynced": (
         "forward",
         "The optimizer stepped after only no_sync passes, and the ranks were not seen to agree again.",

@@ -1,0 +1,104 @@
+"""Which steps are watched closely."""
+
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+import repros
+from repros.errors import WrongCall
+from repros.explainer import settings
+from repros.explainer.runtime import closely, keys
+from repros.explainer.runtime.flow import Made
+from tests.explainer.marks import fit, leaf, watch
+
+
+def close_steps(steps, **options):
+    weight, seen = leaf(1), []
+
+    def loss(step):
+        if keys.is_on(keys.OPERATIONS):
+            seen.append(step)
+        return weight.exp().sum()
+
+    watch(fit, [weight], loss, steps, **options)
+    assert not keys.is_on(keys.OPERATIONS)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0, 1, 2]),
+        ({"closely": 6}, [0, 1, 2, 6]),
+        ({"closely": "5-7"}, [0, 1, 2, 5, 6, 7]),
+        ({"closely": range(7, 9)}, [0, 1, 2, 7, 8]),
+        ({"closely": "all"}, list(range(10))),
+        ({"only": ["overwritten"]}, []),
+    ],
+)
+def test_the_first_steps_and_those_asked_for(options, expected):
+    assert close_steps(10, **options) == expected
+
+
+@pytest.mark.parametrize("text", ["", "-1", "7-5", "1,2", "some", "1.5"])
+def test_steps_that_cannot_be_read(text):
+    with pytest.raises(WrongCall, match="a range"):
+        settings.steps(text)
+
+
+@pytest.mark.parametrize("option", [["--closely", "x"], ["--stall", "0"], ["--stall", "nan"], ["--stall", "x"]])
+def test_a_wrong_option_runs_nothing(option, cli):
+    cli.write("train.py", "print('ran')")
+    done = cli("explain", *option, "train.py")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert option[0][2:] in done.stderr
+
+
+def test_the_command_hands_the_steps_on(explain_script):
+    text = "import torch\nfor at in range(9):\n    (torch.ones(1, requires_grad=True) * (7 - at)).log().backward()"
+    (finding,) = explain_script(text, "--closely", "7", "train.py").json["findings"]
+    assert (finding["step"], finding["places"][0]["role"]) == (7, "made")
+
+
+def test_work_that_saves_nothing_is_soon_left_alone(monkeypatch):
+    monkeypatch.setattr(closely, "_MOST_UNSAVED", 20)
+    with repros.explain(quiet=True):
+        for _ in range(30):
+            torch.ones(1)
+        assert not keys.is_on(keys.OPERATIONS)
+        leaf(1).exp()
+        assert keys.is_on(keys.OPERATIONS)
+
+
+@pytest.mark.parametrize("steps", [None, "all"])
+def test_what_is_kept_of_a_step_does_not_pile_up(steps):
+    model, counts = nn.Linear(2, 2), {}
+
+    def loss(step):
+        if step in (40, 80):
+            gc.collect()
+            counts[step] = sum(type(each) is Made for each in gc.get_objects())
+        model.running = getattr(model, "running", 0) + model(torch.ones(2)).detach()
+        return model(model.running).sum()
+
+    watch(fit, model.parameters(), loss, 81, closely=steps)
+    assert counts[80] == counts[40]
+    assert bool(counts[80]) == bool(steps)
+
+
+def test_compiled_code_is_compiled_once():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    def program():
+        model = nn.Linear(2, 2)
+        compiled = torch.compile(lambda x: model(x).sin().sum(), backend=backend)
+        fit(model.parameters(), lambda _: compiled(torch.ones(2)), 6)
+
+    assert watch(program).failure is None
+    assert len(graphs) == 1
