@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import repros
+from repros import compat
 from repros.errors import WrongCall
 from repros.explainer import settings
 from repros.explainer.runtime import closely, keys
@@ -88,6 +89,7 @@ def test_what_is_kept_of_a_step_does_not_pile_up(steps):
     assert bool(counts[80]) == bool(steps)
 
 
+@pytest.mark.skipif(not compat.torch_since("2.3"), reason="before 2.3 it is compiled again after the first step")
 def test_compiled_code_is_compiled_once():
     graphs = []
 

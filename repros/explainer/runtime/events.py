@@ -49,8 +49,8 @@ class Saved:
         self.backwards: Sequence[BackwardStart] = ()  # those that are running, innermost last
 
     def __del__(self) -> None:
-        for backward in self.backwards[-1:]:
-            backward.freed[self.node_number] = self.site
+        if self.backwards:
+            self.backwards[-1].freed[self.node_number] = self.site
 
 
 @dataclass(slots=True)

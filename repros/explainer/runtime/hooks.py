@@ -84,7 +84,7 @@ class Hooks:
             self._token = weakref.ref(token)
         if self.resting:
             self.wake()
-        if not in_backward():  # a device's thread has node numbers of its own
+        if not runtime.running:  # a device's thread has node numbers of its own
             saved.backwards = runtime.running
             if runtime.closely.is_due and not thread.checkpoints:
                 runtime.closely.wake()

@@ -50,6 +50,7 @@ class Session:
         self._loop.install(stack)
         stand_ins.install(stack, runtime, self._dispatch, self._checkpoints, self._hooks, self._tracer)
         patches.apply(stack, [*self._tracer.patches(), *self._collectives.patches()])
+        patches.apply_on_import(stack, "torch._dynamo.convert_frame", self._tracer.ahead_of_the_compiler)
         patches.apply(stack, [*wrappers.of_ddp(runtime), *wrappers.of_scaler(runtime, self._loop)])
 
     def open(self, block: Block) -> None:

@@ -104,15 +104,29 @@ class Tracer:
                 site = sites.definition(frame.f_locals["func"], site)
             self._thread.grad_off = site
 
+    def ahead_of_the_compiler(self, module: Any) -> Iterator[Patch]:
+        """Its own operators come too late: it puts the dispatch keys back before it makes its guards."""
+        if (callback := getattr(module, "CatchErrorsWrapper", None)) is None:
+            return
+        compile_frame, closely = callback.__call__, self._runtime.closely
+
+        def compiling(*args: Any, **kwargs: Any) -> Any:
+            closely.compiling()
+            if not closely.is_on and not self._thread.watchers:
+                keys.switch(keys.OPERATIONS, False)
+            return compile_frame(*args, **kwargs)
+
+        yield callback, "__call__", compiling
+
     def patches(self) -> Iterator[Patch]:
         closely, thread = self._runtime.closely, self._thread
         set_grad, infer, tolist = torch.set_grad_enabled.__init__, torch.inference_mode.__enter__, Tensor.tolist
 
         @functools.wraps(set_grad)
         def setting_grad(self_: Any, mode: bool) -> None:
-            if mode:
+            if closely.is_on and mode:
                 thread.grad_off = None
-            else:
+            elif closely.is_on:
                 self._grad_goes_off()
             set_grad(self_, mode)
 
