@@ -23,7 +23,7 @@ from repros.explainer.settings import STALL_SECONDS, Settings, steps
 from repros.text import printable
 from repros.versions import installed
 
-SUMMARY = "Run a training script, and name the line that spoiled its backward."
+SUMMARY = "Run a training script, and name the line that breaks its training."
 _WITH_A_VALUE = ("--json", "--only", "--ignore", "--closely", "--stall")
 
 
