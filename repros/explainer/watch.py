@@ -17,9 +17,13 @@ _lock = threading.RLock()
 _subscribed: set[str] = set()
 
 
+def exiting(status: int) -> None:
+    _session.runtime.exit.status = status
+
+
 def has_doubts() -> bool:
-    """Whether a detector has yet to read from the device what would settle a finding."""
-    return _session.runtime.unsettled or bool(_session.runtime.readings)
+    """Whether a detector holds what may yet be a finding."""
+    return bool(_session.runtime.unsettled or _session.runtime.readings)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import repros
 from repros import compat
@@ -12,7 +13,7 @@ from repros.errors import WrongCall
 from repros.explainer import settings
 from repros.explainer.runtime import closely, keys
 from repros.explainer.runtime.flow import Made
-from tests.explainer.marks import fit, leaf, watch
+from tests.explainer.marks import assert_marked, fit, leaf, watch
 
 
 def close_steps(steps, **options):
@@ -104,3 +105,36 @@ def test_compiled_code_is_compiled_once():
 
     assert watch(program).failure is None
     assert len(graphs) == 1
+
+
+def test_a_step_that_ends_inside_a_checkpoint_leaves_that_watched():
+    weight, other = leaf(3), leaf(3)
+
+    def block(x):
+        with torch.enable_grad():
+            torch.autograd.grad(other.sum(), other)
+        return (x + weight).sin()  # SAVED
+
+    def program():
+        for _ in range(4):
+            leaf(1).sum().backward()
+        loss = checkpoint(block, leaf(3), use_reentrant=True).sum()
+        weight.data.add_(1)  # WRITE
+        loss.backward()
+
+    assert_marked(watch(program).findings, silent=True)
+
+
+ENDS = {
+    "a fork of multiprocessing": "torch.multiprocessing.start_processes(train, start_method='fork')",
+    "os._exit": "train(0); os._exit(0)",
+}
+
+
+@pytest.mark.parametrize("end", ENDS)
+def test_a_process_that_ends_with_no_exit_handlers_on_a_bad_loss_gets_no_all_clear(end, explain_script):
+    text = f"import os, torch\ndef train(_):\n    torch.zeros(1, requires_grad=True).log().backward()\n{ENDS[end]}"
+    told = explain_script(text).json
+    assert ([each["kind"] for each in told["findings"]], told["complete"]) == (
+        ([], False) if end == "os._exit" else (["non-finite"], True)
+    )

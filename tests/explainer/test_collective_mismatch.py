@@ -52,6 +52,15 @@ def test_ranks_that_agree_are_told_together():
     assert_told(on_ranks(the_last_of_three_strays, size=3, timeout=3), "collective-mismatch", "ranks 0, 2", "rank 1")
 
 
+def each_its_own_root(rank):
+    dist.broadcast(torch.ones(1), rank)  # RANK 0, RANK 1
+
+
+def test_roots_that_differ():
+    finding = assert_told(on_ranks(each_its_own_root, timeout=3), "collective-mismatch", "rank 0", "rank 1")
+    assert "with root 1" in finding["cause"]
+
+
 def leaves_early(rank):
     train(3 - rank)
 

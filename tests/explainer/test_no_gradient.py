@@ -77,7 +77,25 @@ def by_numpy(body, x):
     return torch.from_numpy(values * 2)
 
 
-WITHIN_TORCH = [under_no_grad, under_inference_mode, decorated, detached, through_data, rounded, copied]
+def differentiated(body, x):
+    x = x.clone().requires_grad_()
+    (slope,) = torch.autograd.grad(body(x).sum(), x)  # CUT
+    return slope
+
+
+def loaded_into_a_layer(body, x):
+    layer = nn.Linear(4, 2)
+    layer.weight = nn.Parameter(body(x))  # CUT
+    return layer(x).repeat(1, 2)
+
+
+def assigned_to_a_layer(body, x):
+    layer = nn.Linear(4, 2)
+    layer.weight.data = body(x)  # CUT
+    return layer(x).repeat(1, 2)
+
+
+WITHIN_TORCH = [differentiated, under_no_grad, under_inference_mode, decorated, detached, through_data, rounded, copied]
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs", "ignore:To copy construct", "ignore:Converting")
 
 
@@ -103,7 +121,9 @@ def test_a_loss_with_no_history(cut):
     assert "only silence" in finding["advice"]
 
 
-@pytest.mark.parametrize("cut", [*WITHIN_TORCH, made_a_leaf, made_a_parameter])
+@pytest.mark.parametrize(
+    "cut", [*WITHIN_TORCH, made_a_leaf, made_a_parameter, loaded_into_a_layer, assigned_to_a_layer, by_numpy, by_list]
+)
 def test_a_cut_that_may_be_meant_is_one_warning(cut):
     warning = assert_told(watch(train, cut), "no-gradient", "cut", warning=True)
     assert warning["parameters"][:2] == ["ModuleDict.body.0.weight", "ModuleDict.body.0.bias"]
@@ -137,6 +157,32 @@ def test_an_error_in_a_later_step_gives_the_flag_that_finds_its_cause():
 def test_a_model_that_is_all_frozen():
     finding = assert_told(watch(lambda: nn.Linear(4, 1).requires_grad_(False)(X).sum().backward()), "no-gradient")
     assert "requires_grad set" in finding["advice"]
+
+
+def test_a_generator_that_steps_only_now_and_then():
+    def program():
+        maker, critic = nn.Linear(4, 4), nn.Linear(4, 1)
+        optimizers = Descent(critic.parameters()), Descent(maker.parameters())
+        for step in range(90):
+            optimizer = optimizers[step % 6 == 5]
+            optimizer.zero_grad()
+            critic(detached(maker, X)).sum().backward()
+            optimizer.step()
+
+    assert_told(watch(program), "no-gradient", "cut", warning=True)
+
+
+@pytest.mark.parametrize("words", ["cleared before the step", "all frozen", "not seen to use them"])
+def test_an_optimizer_that_never_has_a_gradient(words):
+    def program():
+        model = nn.Linear(4, 1).requires_grad_(words != "all frozen")
+        optimizer = Descent((two_parts() if "not seen" in words else model).parameters())
+        for _ in range(3):
+            model(X).sum().requires_grad_().backward()
+            model.zero_grad()
+            optimizer.step()  # STEP
+
+    assert words in assert_told(watch(program), "no-gradient", "step", warning=True)["cause"]
 
 
 class Pooled(nn.Module):
@@ -217,6 +263,23 @@ def a_backbone_that_joins_in_later():
     fit(model.parameters(), lambda step: model.head(model.body(X) if step > 4 else detached(model.body, X)).sum(), 8)
 
 
+def a_placeholder_for_an_empty_batch():
+    model = nn.Linear(4, 1)
+
+    def loss(step):
+        scores = model(X)
+        scores.mean().item()
+        chosen = scores > (100 if step < 2 else -100)
+        return scores[chosen].mean() if chosen.any() else torch.zeros((), requires_grad=True)
+
+    fit(model.parameters(), loss, 5)
+
+
+def a_checkpointed_teacher():
+    student, teacher = nn.Linear(4, 4), nn.Linear(4, 4)
+    (student(X) - checkpointed(teacher, X).detach()).sum().backward()
+
+
 def backward_in_two_stages():
     model = two_parts()
     optimizer = Descent(model.parameters())
@@ -231,6 +294,7 @@ def backward_in_two_stages():
     "program",
     [
         *(unused_head, frozen_backbone, backbone_left_out_of_the_optimizer, ema_teacher, stop_gradient),
+        *(a_placeholder_for_an_empty_batch, a_checkpointed_teacher),
         *(idle_experts, two_optimizers, a_backbone_that_joins_in_later, backward_in_two_stages),
     ],
 )

@@ -128,6 +128,49 @@ def test_a_batch_that_the_job_leaves_out_is_a_warning():
     assert_told(watch(program), "non-finite", "made", warning=True)
 
 
+def stop(y):
+    if not y.sum().isfinite():
+        raise RuntimeError("the loss is not finite")
+    return y
+
+
+def clipped(y):
+    y.sum().backward()
+    nn.utils.clip_grad_norm_(y.model.parameters(), 1, error_if_nonfinite=True)
+
+
+@pytest.mark.parametrize(
+    ("fault", "check"),
+    [
+        (log_of_a_negative, stop),
+        (log_of_a_negative, lambda y: nn.functional.binary_cross_entropy(y.sigmoid(), X.abs())),
+        (sqrt_of_zero, clipped),
+    ],
+)
+def test_a_check_that_stops_the_job_first(fault, check):
+    def program():
+        model = nn.Linear(4, 4)
+        Descent(model.parameters())
+        y = fault(model(X))
+        y.model = model
+        check(y)
+
+    assert_told(watch(program), "non-finite", "made")
+
+
+def test_a_job_that_leaves_out_every_batch_after_the_first():
+    def program():
+        model = nn.Linear(4, 4)
+        optimizer = Descent(model.parameters())
+        for step in range(10):
+            loss = (log_of_a_negative if step else torch.sin)(model(X)).sum()
+            if loss.isfinite():
+                loss.backward()
+                optimizer.step()
+
+    assert_told(watch(program), "non-finite", "made", warning=True)
+
+
 def scaled(fault, steps, since=0, scale=2.0**16, **options):
     model = nn.Linear(4, 4)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-6, **options)

@@ -63,6 +63,17 @@ def accumulated_after_the_averaging(rank):
     fit(model.parameters(), lambda _: model())
 
 
+def two_passes_after_one_forward(rank):
+    model = DistributedDataParallel(Net())
+    optimizer = Descent(model.parameters())
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss = model()
+        loss.backward(retain_graph=True)
+        loss.backward()  # AGAIN
+        optimizer.step()
+
+
 def one_rank_skips_a_step(rank):
     model = DistributedDataParallel(Net())
     optimizer = Descent(model.parameters())
@@ -81,6 +92,7 @@ def one_rank_skips_a_step(rank):
         (by_another_method, "called", 0),
         (added, "added", 0),
         (unfrozen, "added", 0),
+        (two_passes_after_one_forward, "again", 0),
         (accumulated_after_the_averaging, "checkpoint", 0),
         (one_rank_skips_a_step, "backward", 12),
     ],
@@ -100,13 +112,13 @@ def test_across_machines_and_in_a_block_that_is_younger_than_the_group():
     assert_told(on_ranks(bypassed, late=True), "ranks-differ", "called")
 
 
-def local_sgd(rank, period=3):
+def local_sgd(rank, period=3, goes_round=False):
     model = DistributedDataParallel(Net())
     optimizer = Descent(model.parameters())
     for step in range(1, 9):
         optimizer.zero_grad()
         with model.no_sync():
-            model().backward()  # FORWARD
+            (model.module if goes_round else model)().backward()  # FORWARD
         optimizer.step()
         if step % period == 0:
             for each in model.parameters():
@@ -116,6 +128,10 @@ def local_sgd(rank, period=3):
 
 def test_steps_under_no_sync_that_are_never_averaged_get_a_warning():
     assert_told(on_ranks(local_sgd, 100), "ranks-differ", "forward", warning=True)
+
+
+def local_sgd_round_ddp(rank):
+    local_sgd(rank, goes_round=True)
 
 
 def local_sgd_by_hook(rank):
@@ -186,7 +202,7 @@ def uneven_inputs(rank):
 SOUND = local_sgd, local_sgd_by_hook, accumulation, averaged_by_hand, ignored, tensor_parallel, sharded_optimizer
 
 
-@pytest.mark.parametrize("program", [*SOUND, uneven_inputs])
+@pytest.mark.parametrize("program", [*SOUND, uneven_inputs, local_sgd_round_ddp])
 def test_sound(program):
     assert_quiet(on_ranks(program))
 

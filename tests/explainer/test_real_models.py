@@ -12,5 +12,6 @@ TRIALS = [
 @pytest.mark.parametrize("trial", TRIALS, ids=lambda trial: trial.id)
 def test_three_steps_under_ddp_autocast_and_checkpointing_raise_no_alarm(trial, run_or_skip):
     result = run_or_skip(trial, explain=True, processes="kept")
-    assert result.findings == []
+    assert [each for each in result.findings if not each.get("is_warning")] == []
+    assert {each["case"] for each in result.findings} <= {"batchnorm-stats-twice"}
     assert result.outcome == "clean", result.account()  # the gradients of an unwatched reference

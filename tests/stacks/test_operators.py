@@ -14,6 +14,7 @@ OPERATORS = [
     each for each in op_db if each.supports_autograd and torch.float64 in each.supported_backward_dtypes("cpu")
 ]
 SAMPLES = 3
+NUMBERS = torch.float64, torch.complex128, torch.float32, torch.complex64, torch.float16, torch.bfloat16
 
 
 def gradients(operator, number, reentrant):
@@ -25,7 +26,9 @@ def gradients(operator, number, reentrant):
 
     def loss(scale):
         outputs = sample.output_process_fn_grad(operator(sample.input, *sample.args, **sample.kwargs))
-        return sum((each.to_dense().abs().sum() for each in differentiable(outputs)), scale) * scale
+        # Not by requires_grad, which differs between a reentrant checkpoint's two runs.
+        tensors = [each for each in tree_leaves(outputs) if isinstance(each, torch.Tensor)]
+        return sum((each.to_dense().abs().sum() for each in tensors if each.dtype in NUMBERS), scale) * scale
 
     scale = torch.ones((), dtype=torch.float64, requires_grad=True)
     value = loss(scale) if reentrant is None else checkpoint(loss, scale, use_reentrant=reentrant)

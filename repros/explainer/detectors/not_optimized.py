@@ -36,6 +36,7 @@ class _Known:
     built: Site | None = None
     names: dict[int, str] = field(default_factory=dict)  # as they were then
     replaced: dict[int, _Replacement] = field(default_factory=dict)
+    looks_left: int = 3  # steps that it may ask to have watched closely
     checked: object = None  # how things stood at the last check
 
 
@@ -92,8 +93,9 @@ class Detector:
         if not new and left_out and (is_unused or any(key not in now for key in stale if key in known.names)):
             # Go by the names. Another model of this class may have gradients left over, so see which has run.
             if not self._runtime.is_close():
-                known.checked = None
-                self._runtime.closely.again()
+                if known.looks_left:
+                    known.checked, known.looks_left = None, known.looks_left - 1
+                    self._runtime.closely.again()
                 return
             used = {made.parameter for made in self._flow.since()}
             left_out = {key: each for key, each in left_out.items() if key in used}
@@ -102,7 +104,7 @@ class Detector:
         is_sure = bool(new)
         if not new and is_unused:  # it may hold a copy of the model that trains
             twins = {known.names.get(key) for key in stale}
-            is_orphaned = any(key not in now for key in stale)
+            is_orphaned = any(id(each) not in now and isinstance(each, nn.Parameter) for each in parameters)
             new = {key: None for key, each in left_out.items() if is_orphaned or each.name in twins}
         if new:
             self._report(known, [each.name for key, each in now.items() if key in new], [*new.values()], is_sure)

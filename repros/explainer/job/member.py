@@ -49,17 +49,22 @@ def join(setting: str) -> Callable[[], None]:
         explanation.note(_OTHER_THREAD)
     exit_at_once = os._exit
 
-    def leave_and_exit(status: int) -> None:
-        """As every fork of multiprocessing ends. It reads nothing from a device: this may be a way out of a hang."""
-        if not watch.has_doubts():
-            take_leave()
-        exit_at_once(status)
-
-    leave_and_exit.__module__, leave_and_exit.__qualname__ = "os", "_exit"  # so that it still pickles
-    os._exit = leave_and_exit  # type: ignore[assignment]
-
     def end() -> None:
         stack.close()
         take_leave()
+
+    def leave_and_exit(status: int) -> None:
+        """Every fork of multiprocessing ends so. Any other caller may be leaving a hang, so no device is read."""
+        try:
+            if link.is_open and sys._getframe(1).f_globals.get("__name__", "").startswith("multiprocessing."):
+                watch.exiting(status)
+                end()
+            elif not watch.has_doubts():
+                take_leave()
+        finally:
+            exit_at_once(status)
+
+    leave_and_exit.__module__, leave_and_exit.__qualname__ = "os", "_exit"  # so that it still pickles
+    os._exit = leave_and_exit  # type: ignore[assignment]
 
     return end

@@ -82,11 +82,13 @@ class Audience:
         """The advice for a cause that was not seen."""
         return f"Run it again with `--closely {self.step}`, which watches every operator of that step."
 
-    def has_blamed(self, *sites: Site | None) -> bool:
+    def has_blamed(self, *sites: Site | None, warnings: bool = False) -> bool:
         """Whether a finding has one of these lines already. One cause can show in several ways."""
         lines = {site[:2] for site in sites if site}
-        findings = [finding for block in self._steps for finding in block.explanation.findings]
-        return any((place["file"], place["line"]) in lines for each in findings for place in each["places"])
+        told = [each for block in self._steps for each in block.explanation.findings]
+        if warnings:
+            told += [each for block in self._steps for each in block.explanation.warnings]
+        return any((place["file"], place["line"]) in lines for each in told for place in each["places"])
 
     def is_new(self, *facts: object) -> bool:
         """Describing a finding is slow, so one that repeats every step is described once."""

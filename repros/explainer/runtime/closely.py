@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from repros.explainer.runtime import keys
 from repros.explainer.runtime.blocks import Block
@@ -15,8 +15,9 @@ _ALLOWANCE, _ONE_IN = 60, 100  # steps that symptoms may ask for: these, and a s
 
 
 class Closely:
-    def __init__(self, blocks: Sequence[Block]) -> None:
-        self._blocks = blocks
+    def __init__(self, blocks: Sequence[Block], is_otherwise_needed: Callable[[], bool]) -> None:
+        """`is_otherwise_needed` says whether this thread has its own reason to keep the key on."""
+        self._blocks, self._is_otherwise_needed = blocks, is_otherwise_needed
         self.reset()
 
     def reset(self) -> None:
@@ -49,7 +50,10 @@ class Closely:
         is_early = not self._has_compiled and any(block.steps.ended < FIRST_STEPS for block in self._blocks)
         self.is_due = self.is_needed and (self._is_asked or is_early or is_owed)
         self.is_on, self._unsaved = self.is_due, 0
-        keys.switch(keys.OPERATIONS, self.is_on)
+        self.set_key()
+
+    def set_key(self) -> None:
+        keys.switch(keys.OPERATIONS, self.is_on or self._is_otherwise_needed())
 
     def count(self) -> None:
         self._operators += 1

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -77,7 +76,6 @@ class Collectives:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._handlers = runtime, runtime.events.handlers(Collective)
         self._library: Any = None
-        self._has_failed = False
 
     def _register(self) -> None:
         self._library = _C._dispatch_library("IMPL", "c10d", "")
@@ -85,22 +83,24 @@ class Collectives:
             family = next((family for part, family in _FAMILIES.items() if part in name), None)
             if name.startswith("c10d::") and family:
                 overload = _C._get_operation_overload(name, "")
-                kernel = functools.partial(self._issue, name, family, overload)
+                arguments = [each.name for each in _C._get_schema(name, "").arguments]
+                root = arguments.index("root_rank") if "root_rank" in arguments else None
+                kernel = functools.partial(self._issue, name, family, root, overload)
                 self._library.impl(name, _C.DispatchKey.BackendSelect, kernel)
 
     @compat.never_compile
-    def _issue(self, name: str, family: str, overload: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _issue(self, name: str, family: str, root: int | None, overload: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _C.DisableTorchFunction():
             tensors = tensors_in(args)
             key = _device_key(tensors)
             if self._handlers and key != "Meta":
-                self._tell(family, args)
+                self._tell(family, args, None if root is None else args[root])
             if _C._dispatch_has_kernel_for_dispatch_key(name, key):
                 return overload[1](_C._dispatch_key_parse(key), *args, **kwargs)
             with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.BackendSelect)):
                 return overload[0](*args, **kwargs)
 
-    def _tell(self, family: str, args: Sequence[Any]) -> None:
+    def _tell(self, family: str, args: Sequence[Any], root: int | None) -> None:
         if not dist.is_initialized():
             return
         process_group: Any
@@ -112,7 +112,7 @@ class Collectives:
             self._runtime.note(_UNKNOWN_GROUP)
             return
         if group := _group(process_group):
-            self._runtime.events.emit(Collective(family, group, tensors_in(args[:1])))
+            self._runtime.events.emit(Collective(family, group, tensors_in(args[:1]), root))
 
     def _start(self, is_new: bool) -> None:
         if self._runtime.events.handlers(WorldStart):
@@ -131,15 +131,12 @@ class Collectives:
 
     def leave(self) -> None:
         """The process is ending, or destroying its default group."""
-        errors = sys.exc_info()[1], getattr(sys, "last_value", None)
-        self._runtime.events.emit(WorldEnd(self._has_failed or any(each is not None for each in errors)))
+        self._runtime.events.emit(WorldEnd(self._runtime.exit.has_failed()))
 
     def patches(self) -> Iterator[Patch]:
         if not dist.is_available():
             return
         update: Any = dist.distributed_c10d._update_default_pg
-        exit_with = sys.exit
-        self._has_failed = False
 
         def updated(process_group: Any) -> None:
             if process_group is None:
@@ -148,10 +145,4 @@ class Collectives:
             if process_group is not None:
                 self._start(is_new=True)
 
-        @functools.wraps(exit_with)
-        def exiting(status: Any = None, /) -> None:  # how a spawned rank ends once its exception has been caught
-            self._has_failed = bool(status)
-            exit_with(status)
-
         yield dist.distributed_c10d, "_update_default_pg", updated
-        yield sys, "exit", exiting

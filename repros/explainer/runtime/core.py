@@ -15,6 +15,7 @@ from repros.explainer.runtime import keys
 from repros.explainer.runtime.blocks import Audience, Block
 from repros.explainer.runtime.closely import Closely
 from repros.explainer.runtime.events import BackwardStart, Checkpoint, Events, Operation, Saved, Write
+from repros.explainer.runtime.exit import Exit
 from repros.explainer.runtime.flow import Flow
 from repros.explainer.runtime.readings import Readings
 from repros.explainer.runtime.sites import Site, locate
@@ -53,9 +54,10 @@ class Runtime:
         self.backwards: list[tuple[BackwardStart, Sequence[Block]]] = []  # the outermost ones that are running
         self.saving_threads: set[int] = set()
         self.running: list[BackwardStart] = []  # inner ones too
-        self.unsettled = False  # a detector has yet to ask for the reading that would settle a finding
+        self.unsettled: set[object] = set()  # detectors that hold what may yet be a finding
+        self.exit = Exit()
         self.readings = Readings(self.note, self.is_capturing)
-        self.closely, self.flow = Closely(self.blocks), Flow()
+        self.closely, self.flow = Closely(self.blocks, lambda: bool(self.thread.watchers)), Flow()
 
     def is_close(self) -> bool:
         """Whether operators are being followed now."""

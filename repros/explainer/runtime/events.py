@@ -49,8 +49,8 @@ class Saved:
         self.backwards: Sequence[BackwardStart] = ()  # those that are running, innermost last
 
     def __del__(self) -> None:
-        if self.backwards:
-            self.backwards[-1].freed[self.node_number] = self.site
+        for backward in self.backwards[-1:]:  # another thread may end it meanwhile
+            backward.freed[self.node_number] = self.site
 
 
 @dataclass(slots=True)
@@ -175,6 +175,7 @@ class BackwardStart:
 class BackwardEnd:
     start: BackwardStart
     error: BaseException | None
+    gradients: Sequence[Tensor | None] = ()  # what grad() returns
 
 
 @dataclass(slots=True)
@@ -208,6 +209,7 @@ class Collective:
     name: str  # as in torch.distributed: all_reduce
     group: Group
     tensors: list[Tensor]  # of its first argument
+    root: int | None  # within the group
 
 
 @dataclass(slots=True)
@@ -285,6 +287,7 @@ class Closing:
     """A block is ending: the last chance to report to it."""
 
     is_last: bool
+    has_failed: bool
     is_settled: bool = False  # it comes twice: before the last readings, and after
 
 

@@ -128,7 +128,7 @@ class Loop:
         for block in blocks:
             block.steps.backward_began()
             block.publish_steps()
-        running = start, blocks
+        running, gradients = (start, blocks), None
         if outermost:
             runtime.thread.backward = start
             runtime.backwards.append(running)
@@ -137,7 +137,8 @@ class Loop:
             with torch._C.DisableTorchFunction():
                 runtime.events.emit(start)
             with self._threads.watched(), self._dispatch.in_backward():
-                return run(roots, *args, **kwargs)
+                gradients = run(roots, *args, **kwargs)
+            return gradients
         except BaseException as raised:
             error = raised
             raise
@@ -147,7 +148,7 @@ class Loop:
                 runtime.backwards.remove(running)
             runtime.running.remove(start)
             with torch._C.DisableTorchFunction():
-                runtime.events.emit(BackwardEnd(start, error))
+                runtime.events.emit(BackwardEnd(start, error, gradients or ()))
             if error is not None and outermost:
                 runtime.readings.settle()
             del error  # its traceback holds this frame

@@ -43,13 +43,14 @@ class Session:
         runtime = self.runtime
         for forget in (runtime.events.clear, runtime.flow.clear, runtime.closely.reset, runtime.readings.clear):
             stack.callback(forget)
+        stack.callback(runtime.unsettled.clear)
         self._dispatch.learn_all()
         self.threads.hook_patches.hold()
         stack.callback(self.threads.hook_patches.release)
         patches.apply(stack, self.threads.new_threads())
         self._loop.install(stack)
         stand_ins.install(stack, runtime, self._dispatch, self._checkpoints, self._hooks, self._tracer)
-        patches.apply(stack, [*self._tracer.patches(), *self._collectives.patches()])
+        patches.apply(stack, [*self._tracer.patches(), *self._collectives.patches(), *runtime.exit.patches()])
         patches.apply_on_import(stack, "torch._dynamo.convert_frame", self._tracer.ahead_of_the_compiler)
         patches.apply(stack, [*wrappers.of_ddp(runtime), *wrappers.of_scaler(runtime, self._loop)])
 
@@ -68,13 +69,13 @@ class Session:
         runtime = self.runtime
         if block in runtime.blocks:
             try:
-                is_last = len(runtime.blocks) == 1
+                is_last, has_failed = len(runtime.blocks) == 1, runtime.exit.has_failed()
                 with torch._C.DisableTorchFunction():
-                    runtime.events.emit(Closing(is_last))
+                    runtime.events.emit(Closing(is_last, has_failed))
                     runtime.readings.settle()
                     if block.whole_process:
                         self._collectives.leave()
-                    runtime.events.emit(Closing(is_last, is_settled=True))
+                    runtime.events.emit(Closing(is_last, has_failed, is_settled=True))
             finally:
                 runtime.blocks.remove(block)
                 self._patches.release()

@@ -79,6 +79,7 @@ def _memory(runtime: Runtime, dispatch: Dispatch, tracer: Tracer) -> Iterator[Pa
     def set_data(tensor: Tensor, values: Tensor) -> None:
         with dispatch.writing(_ASSIGNMENT, [tensor]):
             data.__set__(tensor, values)
+        tracer.rewrapped(values, tensor)
 
     def exposing(method: Callable[..., Any]) -> Any:
         @functools.wraps(method)
@@ -159,14 +160,16 @@ def _new_operators(dispatch: Dispatch) -> Iterator[Patch]:
     yield packet, "__init__", compat.never_compile(made)
 
 
-def _subclass_constructor() -> Iterator[Patch]:
+def _subclass_constructor(tracer: Tracer) -> Iterator[Patch]:
     """A tensor that a kernel of ours has seen has a plain Python object, which can no longer become a subclass's."""
 
     def unwatched(make: Any) -> Any:
         @functools.wraps(make)
         def make_unwatched(*args: Any, **kwargs: Any) -> Any:
             with torch._C._ExcludeDispatchKeyGuard(keys.BOTH):
-                return make(*args, **kwargs)
+                made = make(*args, **kwargs)
+            tracer.rewrapped(args[1] if len(args) > 1 else None, made)
+            return made
 
         return staticmethod(compat.never_compile(make_unwatched))
 
@@ -202,7 +205,7 @@ def install(
     patches.apply(stack, _reentrant_checkpoints(checkpoints))
     patches.apply(stack, _memory(runtime, dispatch, tracer))
     patches.apply(stack, _new_operators(dispatch))
-    patches.apply(stack, _subclass_constructor())
+    patches.apply(stack, _subclass_constructor(tracer))
     patches.apply_on_import(stack, "triton.runtime.jit", lambda module: _triton(dispatch, module.JITFunction))
     patches.apply_on_import(stack, "triton.runtime.interpreter", lambda it: _triton(dispatch, it.InterpretedFunction))
     for name in _FSDP_PARAMETERS:

@@ -15,7 +15,7 @@ from repros import compat
 from repros.explainer.runtime import keys, sites
 from repros.explainer.runtime.core import Runtime, in_backward
 from repros.explainer.runtime.flow import Context, Made
-from repros.explainer.runtime.graph import next_node_number
+from repros.explainer.runtime.graph import history_of, next_node_number
 from repros.explainer.runtime.memory import is_traced
 from repros.explainer.runtime.operators import Operator, tensors_in
 from repros.explainer.runtime.patches import Patch
@@ -92,7 +92,15 @@ class Tracer:
             if alias is None:
                 self._flow.exits.append(made)
             else:
+                made.parameter = id(alias) if made.is_attached else None
                 self._flow.place(self._flow.add(made), alias)
+
+    def rewrapped(self, source: object, leaf: Tensor) -> None:
+        """`leaf` has been given the values of `source`."""
+        with _C.DisableTorchFunction():
+            is_cut = self._runtime.closely.is_on and isinstance(source, Tensor) and history_of(source) is not None
+        if is_cut and isinstance(source, Tensor):
+            self.aliased("rewrapped", source, leaf)
 
     def _grad_goes_off(self) -> None:
         if self._runtime.closely.is_on and torch.is_grad_enabled() and not compat.is_compiling():
@@ -112,8 +120,7 @@ class Tracer:
 
         def compiling(*args: Any, **kwargs: Any) -> Any:
             closely.compiling()
-            if not closely.is_on and not self._thread.watchers:
-                keys.switch(keys.OPERATIONS, False)
+            closely.set_key()
             return compile_frame(*args, **kwargs)
 
         yield callback, "__call__", compiling

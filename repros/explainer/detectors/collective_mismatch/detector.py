@@ -34,6 +34,13 @@ def _size(collective: events.Collective) -> str:
     return f"{size} of {str(collective.tensors[0].dtype).removeprefix('torch.')}" if is_arithmetic else size
 
 
+def _terms(collective: events.Collective) -> str:
+    """What the ranks must agree in, besides the name."""
+    size, root = _size(collective), collective.root
+    terms = [f"of {size}" if size else "", "" if root is None else f"with root {root}"]
+    return " ".join(filter(None, terms))
+
+
 def _line(site: Site | None) -> pages.Line | None:
     return [site.file, site.line, *(site.inside or ())] if site and site.file else None
 
@@ -85,7 +92,7 @@ class Detector:
             own_count = calls[-1].number + 1 if calls else 0
             number = own_count if board.world.is_new else group.issued or 0
             calls.append(
-                Call(number, collective.name, _size(collective), _line(runtime.here()), runtime.audience().step)
+                Call(number, collective.name, _terms(collective), _line(runtime.here()), runtime.audience().step)
             )
             self._ranks[group.name] = group.ranks
             self._last = group.name, threading.get_ident(), id(runtime.backward) if runtime.backward else None
@@ -148,9 +155,9 @@ class Detector:
                     self._tell(board, page, Clash("stalled", name, number), waited)
 
     def _leave(self, state: str) -> None:
+        if (board := self._board) is None or not board.is_open:  # a fork may have inherited the lock, held
+            return
         with self._lock:
-            if (board := self._board) is None or not board.is_open:
-                return
             self._learn_groups()
             page = self._post(board, _QUIET, state, self._runtime.here())
             self._board = None

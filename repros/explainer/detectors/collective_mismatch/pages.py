@@ -10,7 +10,7 @@ Line = list[Any]  # a file and a line, then those of the library that it led to
 class Call(NamedTuple):
     number: int  # among its group's collectives
     name: str
-    size: str  # what the ranks must agree in, besides the name
+    terms: str  # its size and its root
     line: Line | None
     step: int
 
@@ -49,7 +49,7 @@ def clash(ours: Page, theirs: Page, group: str) -> Clash | None:
         theirs_by_number = {each.number: each for each in calls(theirs, group)}
         for own in calls(ours, group) if is_whole else calls(ours, group)[-1:]:
             other = theirs_by_number.get(own.number)
-            if other and (own.name, own.size) != (other.name, other.size):
+            if other and (own.name, own.terms) != (other.name, other.terms):
                 return Clash("differ", group, own.number)
     if not is_whole:
         return None

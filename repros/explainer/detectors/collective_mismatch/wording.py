@@ -39,8 +39,7 @@ def _doing(page: Page, clash: Clash) -> tuple[pages.Line | None, str | None, str
         call = pages.calls(page, elsewhere)[-1]
         return call.line, call.name, f"waited in {call.name} in another process group"
     if call is not None:
-        size = f" of {call.size}" if call.size else ""
-        return call.line, call.name, f"issued {call.name}{size} in its step {call.step}"
+        return call.line, call.name, f"issued {call.name} {call.terms}".rstrip() + f" in its step {call.step}"
     return page["line"], None, "ended without it" if page["state"] == "left" else "had not come to it"
 
 

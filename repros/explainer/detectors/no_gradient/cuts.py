@@ -10,12 +10,14 @@ from repros import compat
 from repros.explainer.runtime.flow import Made, ancestry
 from repros.explainer.runtime.sites import Site
 
-# The surest first. Nobody means the first two.
-HOWS = "checkpoint", "autocast", "no_grad", "detach", "rewrapped", "left", "integer", "operator"
+# The surest first.
+HOWS = "checkpoint", "autocast", "no_grad", "detach", "rewrapped", "grad", "left", "integer", "operator"
+_NEVER_MEANT = "checkpoint", "autocast"  # unless a cut that is meant follows, as after a teacher
 _BY_OP = {
     "detach": "detach",
     "data": "detach",
     "rewrapped": "rewrapped",
+    "autograd.grad": "grad",
     "item": "left",
     "tolist": "left",
     "numpy": "left",
@@ -27,10 +29,7 @@ class Cut(NamedTuple):
     site: Site | None
     made: Made  # the first tensor without history
     parameters: frozenset[int]
-
-    @property
-    def is_never_meant(self) -> bool:
-        return self.how in HOWS[:2]
+    is_never_meant: bool
 
 
 def _how(made: Made) -> tuple[str, Site | None] | None:
@@ -76,8 +75,25 @@ def behind(roots: Sequence[Made]) -> tuple[list[Cut], set[int]]:
         reached = ancestry(starts, stop_at=lambda made: made.is_update or made in all_cut)
         return {each.parameter for each in reached if each.parameter is not None}
 
+    meant = {made for (how, _), group in cut_at.items() if how not in _NEVER_MEANT for made, _ in group}
+    exposed = set(ancestry(roots, stop_at=meant.__contains__))
     cuts = []
     for (how, _), group in cut_at.items():
         if parameters := leaves([parent for made, _ in group for parent in made.parents]):
-            cuts.append(Cut(how, group[0][1], group[0][0], frozenset(parameters)))
+            is_never_meant = how in _NEVER_MEANT and any(made in exposed for made, _ in group)
+            cuts.append(Cut(how, group[0][1], group[0][0], frozenset(parameters), is_never_meant))
     return sorted(cuts, key=lambda cut: (HOWS.index(cut.how), -cut.made.order)), leaves(roots)
+
+
+def of_exits(exits: Sequence[Made]) -> list[Cut]:
+    """For a loss with no way back at all. A flag or a count that left torch cannot have become it."""
+    return behind([each for each in exits if each.parents[0].is_float])[0]
+
+
+def of_round_trips(exits: Sequence[Made], roots: Sequence[Made]) -> list[Cut]:
+    """Arrays that left torch, if the loss was then made from a tensor that came from outside."""
+    arrays = [each for each in exits if each.op != "item" and each.parents[0].size > 1]
+    if not arrays:
+        return []
+    entries = [each for each in ancestry(roots) if each.is_float and not (each.op or each.parents or each.is_attached)]
+    return of_exits([each for each in arrays if entries and each.order < entries[-1].order])

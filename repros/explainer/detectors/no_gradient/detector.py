@@ -12,16 +12,16 @@ from torch import Tensor
 
 from repros.explainer.detectors.no_gradient import cuts, wording
 from repros.explainer.detectors.no_gradient.cuts import Cut
+from repros.explainer.detectors.no_gradient.history import Doubt, History
 from repros.explainer.runtime import events, flow, names
 from repros.explainer.runtime.blocks import Audience
 from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.memory import parts_of, unobserved
+from repros.explainer.runtime.memory import is_readable
 from repros.explainer.runtime.sites import Site
-from repros.explainer.runtime.values import fingerprint
 from repros.explainer.runtime.wrappers import parameters_of, reduced_by
 from repros.messages import NO_HISTORY, UNREDUCED
 
-_PATIENCE = 10  # an optimizer's steps without a gradient, before a cut that may be meant gets a warning
+_LONGEST_TURN = 16  # steps from one of an optimizer's to its next, as with a critic that takes several
 _INDICES = re.compile(r"did not receive grad for rank \d+:([ \d]+)")
 
 
@@ -36,40 +36,20 @@ class _Step:
     reached: set[int] = field(default_factory=set)
 
 
-@dataclass
-class _Doubt:
-    """A cut that may be meant."""
-
-    parameters: frozenset[int]
-    audience: Audience
-    warning: wording.NoGradient
-    is_from_the_start: bool
-    checksums: list[Tensor] = field(default_factory=list)  # of one parameter: the first, and the latest
-    is_settled: bool = False
-
-
-@dataclass(eq=False)
-class _History:
-    """Of one optimizer's parameters, by their ids."""
-
-    steps: int = 0
-    idle_since: dict[int, int] = field(default_factory=dict)
-    looked_into: set[int] = field(default_factory=set)
-    doubts: dict[object, _Doubt] = field(default_factory=dict)  # by line
-
-
 class Detector:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._flow = runtime, runtime.follow()
         self._step: _Step | None = None
         self._is_over, self._since = True, flow.mark()
-        self._histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
+        self._histories: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary()
         self._reduced: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
-        self._doubting: set[_History] = set()  # these outlive their optimizers
+        self._doubting: set[History] = set()  # these outlive their optimizers
+        self._steps = 0
         on = runtime.events.on
         on(events.BackwardStart, self._backward_start)
         on(events.BackwardEnd, self._backward_end)
         on(events.Unscaling, self._unscaling)
+        on(events.OptimizerStep, self._stepping)
         on(events.OptimizerStepped, self._stepped)
         on(events.StepEnd, self._step_end)
         on(events.Wrapped, self._wrapped)
@@ -86,8 +66,11 @@ class Detector:
         if is_close:
             roots = [self._flow.read(each, start.site) for each in start.roots if isinstance(each, Tensor)]
             found, reached = cuts.behind(roots)
-            if not found and not self._names(reached):  # the way may have led through Python or NumPy
-                found, _ = cuts.behind([each for each in self._flow.exits if each.parents[0].order > self._since])
+            exits = [each for each in self._flow.exits if each.parents[0].order > self._since]
+            if exits and not self._names(reached):
+                found = found or cuts.of_exits(exits)
+            elif exits:
+                found += cuts.of_round_trips(exits, roots)
             if start.accumulates:
                 self._step.cuts += found
                 self._step.reached |= reached
@@ -100,7 +83,11 @@ class Detector:
         if self not in end.start.attached or self._step is None:
             return
         found, is_close = end.start.attached.pop(self)
-        self._since, audience = flow.mark(), self._runtime.audience()
+        audience = self._runtime.audience()
+        if end.start.accumulates:
+            self._since = flow.mark()
+        if is_close and end.gradients:
+            self._follow_gradients(end)
         if isinstance(end.error, RuntimeError) and NO_HISTORY in str(end.error):
             if found:
                 starved = self._names(found[0].parameters)
@@ -110,6 +97,14 @@ class Detector:
         elif end.error is None and not audience.has_optimizer and any(each.is_never_meant for each in found):
             idle = {key for key, each in names.parameters().items() if each.parameter.grad is None}
             self._tell([each for each in self._starving(idle) if each.is_never_meant])
+
+    def _follow_gradients(self, end: events.BackwardEnd) -> None:
+        """Without create_graph, what grad() returns has no history."""
+        site = end.start.site
+        roots = [self._flow.read(each, site) for each in end.start.roots if isinstance(each, Tensor)]
+        for gradient in end.gradients:
+            if isinstance(gradient, Tensor) and not gradient.requires_grad and is_readable(gradient):
+                self._flow.wrote(flow.Made("autograd.grad", site, roots, gradient.numel()), gradient)
 
     def _starving(self, idle: set[int]) -> list[Cut]:
         """This step's cuts, each with the idle parameters that no surer one accounts for."""
@@ -129,67 +124,65 @@ class Detector:
             if self._step.audience.is_new(wording.NoGradient, cut.site):
                 self._step.audience.report(wording.of_cuts([cut], self._names(cut.parameters), self._step.backward))
 
-    def _judge(self, optimizer: Any) -> tuple[set[int], list[Cut]]:
-        """Report what is sure. Returns the idle parameters, and the cuts that may be meant."""
-        parameters = parameters_of(optimizer)
-        idle = {id(each) for each in parameters if each.requires_grad and each.grad is None}
-        if not idle or self._step is None or not (found := self._starving(idle)):
-            return idle, []
+    def _has_nothing_trained(self, parameters: list[Tensor]) -> bool:
+        assert self._step is not None
         everything = [*parameters, *(each.parameter for each in names.parameters().values())]
-        if not any(id(each) in self._step.reached or each.grad is not None for each in everything):
-            self._tell(found)
-            return idle, []
-        self._tell([each for each in found if each.is_never_meant])
-        return idle, [each for each in found if not each.is_never_meant]
+        return not any(id(each) in self._step.reached or each.grad is not None for each in everything)
 
     def _unscaling(self, event: events.Unscaling) -> None:
         """With no gradient at all, GradScaler raises before the step."""
-        if self._step and self._step.cuts:
-            self._judge(event.optimizer)
+        parameters = parameters_of(event.optimizer)
+        if self._step and self._step.cuts and all(each.grad is None for each in parameters):
+            self._tell(self._starving(set(map(id, parameters))))
+
+    def _history(self, optimizer: Any) -> History:
+        if optimizer not in self._histories:
+            self._histories[optimizer] = History(self._runtime.readings)
+        history = self._histories[optimizer]
+        if not history.had_gradients and any(each.grad is not None for each in parameters_of(optimizer)):
+            history.had_gradients = True
+            history.doubts.pop(None, None)
+        return history
+
+    def _stepping(self, event: events.OptimizerStep) -> None:
+        """Some optimizers clear the gradients that they have used."""
+        self._history(event.optimizer)
 
     def _stepped(self, event: events.OptimizerStepped) -> None:
         if (step := self._step) is None:
             return
-        history = self._histories.setdefault(event.optimizer, _History())
-        idle, doubtful = self._judge(event.optimizer)
-        history.idle_since = {key: history.idle_since.get(key, history.steps) for key in idle}
-        history.steps += 1
-        overdue = {key for key, since in history.idle_since.items() if history.steps - since >= _PATIENCE}
+        history, parameters = self._history(event.optimizer), parameters_of(event.optimizer)
+        idle = {id(each) for each in parameters if each.requires_grad and each.grad is None}
+        history.stepped(idle)
+        turn, history.last_at = self._steps - history.last_at, self._steps
         if step.is_close:
-            history.looked_into |= overdue
-        elif overdue - history.looked_into:
-            self._runtime.closely.again()
-        for cut in doubtful:
-            line = cut.site and cut.site[:2]
-            if line not in history.doubts and (starved := self._names(cut.parameters)):
-                warning = wording.of_cuts([cut], starved, step.backward, is_warning=True)
-                is_from_the_start = not any(history.idle_since[each] for each in cut.parameters)
-                history.doubts[line] = _Doubt(cut.parameters, step.audience, warning, is_from_the_start)
-                self._doubting.add(history)
+            history.looked_into |= history.overdue
+        elif history.overdue - history.looked_into:
+            self._runtime.closely.again(min(turn + 1, _LONGEST_TURN))
+        for cut in self._starving(idle):
+            history.doubts.pop(None, None)
+            line = cut.site[:2] if cut.site else ()
+            if cut.is_never_meant:
+                self._tell([cut])
+            elif line not in history.doubts and (starved := self._names(cut.parameters)):
+                is_warning = not self._has_nothing_trained(parameters)
+                finding = wording.of_cuts([cut], starved, step.backward, is_warning=is_warning)
+                history.add(line, Doubt(cut.parameters, step.audience, finding))
+        if not history.had_gradients and step.is_close and not history.doubts:
+            self._doubt_the_step(history, parameters, step)
         if history.doubts:
-            self._review(history, parameters_of(event.optimizer), overdue)
+            self._doubting.add(history)
+            history.review(parameters)
 
-    def _review(self, history: _History, parameters: list[Tensor], overdue: set[int]) -> None:
-        for line, doubt in list(history.doubts.items()):
-            own = [each for each in parameters if id(each) in doubt.parameters]
-            if all(each.grad is not None for each in own):
-                del history.doubts[line]
-            elif not doubt.is_settled:
-                with unobserved():
-                    parts = [part for each in own[:1] for part in parts_of(each)]
-                    doubt.checksums = [*doubt.checksums[:1], *map(fingerprint, parts[:1])]
-                if doubt.parameters & overdue:
-                    self._settle(doubt)
-
-    def _settle(self, doubt: _Doubt) -> None:
-        """Parameters that move with no gradient are updated some other way, as an EMA teacher's are."""
-        doubt.is_settled = True
-        with unobserved():
-            moved = [doubt.checksums[0] != each for each in doubt.checksums[1:]]
-        self._runtime.readings.ask(moved, lambda flags: None if any(flags) else doubt.audience.report(doubt.warning))
+    def _doubt_the_step(self, history: History, parameters: list[Tensor], step: _Step) -> None:
+        """It has no gradient at all, and no cut says why."""
+        site, ids = self._runtime.here(), frozenset(id(each) for each in parameters if each.requires_grad)
+        warning = wording.of_idle_optimizer(site, self._names(set(map(id, parameters))), ids, step.reached)
+        history.add(None, Doubt(ids, step.audience, warning, unless_blamed=[site, step.backward]))
 
     def _step_end(self, _: events.StepEnd) -> None:
         self._is_over = True
+        self._steps += 1
 
     def _wrapped(self, event: events.Wrapped) -> None:
         self._reduced[event.ddp] = list(map(id, reduced_by(event.ddp)))
@@ -210,6 +203,5 @@ class Detector:
         audience.report(wording.of_unused(unused, uses[-1] if uses else None, self._runtime.here()))
 
     def _closing(self, _: events.Closing) -> None:
-        for doubt in (doubt for history in self._doubting for doubt in history.doubts.values()):
-            if doubt.is_from_the_start and not doubt.is_settled:
-                self._settle(doubt)
+        for history in self._doubting:
+            history.conclude()

@@ -29,7 +29,7 @@ _WORDS = {  # the cause, the fix and the case
     "no_grad": ("Gradients were off from here, so no history was recorded.", "Run this part with gradients on.", None),
     "detach": ("The values go on from here without their history.", "Use the tensor itself, not a detached one.", None),
     "rewrapped": (
-        "The tensor read here was made anew from another's values, without their history.",
+        "A tensor was made anew here from another's values, without their history.",
         "Use the tensor itself, and do not wrap it in Parameter or Variable.",
         None,
     ),
@@ -38,6 +38,7 @@ _WORDS = {  # the cause, the fix and the case
         "Keep them as tensors: join them with torch.stack, and compute with torch's own operators.",
         None,
     ),
+    "grad": ("What autograd.grad returns has no history.", "Pass it create_graph=True.", None),
     "integer": (
         "The result here is of integers or booleans, which have no gradient.",
         "Train on the scores themselves, or on a soft form such as softmax or sigmoid.",
@@ -95,6 +96,25 @@ def of_bare_loss(backward: Site | None, unseen: str | None) -> NoGradient:
         parameters=[],
         cause=f"The loss has no history. {'Where it was cut was not seen.' if unseen else seen}",
         advice=f"{unseen or 'Check that the parameters to train have requires_grad set.'} {_NOT_THE_LOSS}",
+    )
+
+
+def of_idle_optimizer(
+    step: Site | None, parameters: Sequence[str], trainable: frozenset[int], reached: set[int]
+) -> NoGradient:
+    if not trainable:
+        cause, advice = "Its parameters are all frozen.", "Build it from the parameters that are to train."
+    elif trainable & reached:
+        cause, advice = "Backward gave them one, and it was cleared before the step.", "Call zero_grad after the step."
+    else:
+        cause, advice = "The loss was not seen to use them.", "Check that it was built from the model that runs."
+    return NoGradient(
+        silent=True,
+        is_warning=True,
+        at=[("step", names.place(step))],
+        parameters=parameters,
+        cause=" ".join(filter(None, ["This optimizer has never had a gradient.", _starved(parameters), cause])),
+        advice=advice,
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from repros.explainer.detectors.non_finite import wording
 from repros.explainer.detectors.non_finite.origins import Origin, Origins
-from repros.explainer.runtime import events, names, values
+from repros.explainer.runtime import events, flow, names, values
 from repros.explainer.runtime.blocks import Audience
 from repros.explainer.runtime.core import Runtime
 from repros.explainer.runtime.flow import Made
@@ -23,6 +24,7 @@ from repros.explainer.runtime.sites import Site
 from repros.explainer.runtime.wrappers import parameters_of
 
 _LONG, _SHORT = 8, 3  # bad steps in a row that make a finding: while the job runs, and if it ends on them
+_LAST_RESULTS = 6
 _HOPELESS_SCALE = 2.0**-8
 
 
@@ -55,6 +57,7 @@ class Detector:
         self._origins = Origins(runtime)
         self._step: _Step | None = None
         self._run: _Run | None = None
+        self._last_backward = flow.mark()
         self._is_open = self._is_scaled = self._has_trained = False
         # By optimizer, the ids of weights that were not finite before its step: a mask, or ones that have been told.
         self._excused: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
@@ -73,6 +76,7 @@ class Detector:
     def _backward_start(self, start: events.BackwardStart) -> None:
         if start.inside is not None or not start.accumulates or self._runtime.is_capturing():
             return
+        self._last_backward = flow.mark()
         if self._step is None or not self._is_open:
             self._step, self._is_open = _Step(self._runtime.audience(), start.site), True
         for root in start.roots:
@@ -158,6 +162,8 @@ class Detector:
         run = self._run = self._run or _Run(step)
         if run.is_told:
             return
+        if step.has_bad_loss:
+            self._runtime.unsettled.add(self)
         run.length, run.bad_losses, run.scale = run.length + 1, run.bad_losses + step.has_bad_loss, step.skipped_at
         # What overflows at a high scale says little, so the latest is kept.
         if step.sources and (step.has_bad_loss or not run.bad_losses) and not (run.origin and run.bad_losses > 1):
@@ -175,10 +181,28 @@ class Detector:
     def _closing(self, event: events.Closing) -> None:
         if not event.is_settled:
             self._step_end(event)
+            self._look_at_what_never_reached_backward(event.has_failed)
         elif (run := self._run) and not run.is_told:
-            if self._has_ended_badly(run):
+            if self._has_ended_badly(run) or (event.has_failed and run.scale is None):
                 self._tell(run, _harm(run))
             self._end_run()
+
+    def _look_at_what_never_reached_backward(self, has_failed: bool) -> None:
+        """A check, the job's own or PyTorch's, may stop it on a NaN, or have it leave every batch out."""
+        recent = [each for each in self._flow.since(self._last_backward) if each.is_attached and not each.is_update]
+        suspects = recent[-_LAST_RESULTS:] if has_failed else [each for each in recent if each.size == 1]
+        if suspects:
+            judge = partial(self._judge_forward, self._runtime.audience(), suspects, has_failed)
+            self._ask([], judge)
+
+    def _judge_forward(self, audience: Audience, suspects: list[Made], has_failed: bool, _: object) -> None:
+        bad = self._origins.holding_nan(suspects)
+        lines = Counter(each.site[:2] for each in bad if each.site)
+        if self._run or not bad or not (has_failed or max(lines.values(), default=0) >= _SHORT):
+            return
+        run = _Run(_Step(audience, None), self._origins.trace(bad[:1]))
+        ending = "The job failed with it in the forward's last results." if has_failed else "No backward came after it."
+        self._tell(run, ending, is_warning=not has_failed)
 
     def _has_ended_badly(self, run: _Run) -> bool:
         if run.bad_losses:  # an optimizer that has stepped before may have been about to leave this batch out
@@ -189,6 +213,7 @@ class Detector:
 
     def _tell(self, run: _Run, harm: str, is_warning: bool = False) -> None:
         run.is_told, step = True, run.first
+        self._runtime.unsettled.discard(self)
         site = run.origin.made.site if run.origin else None
         if step.audience.is_new(wording.NonFinite, site or step.backward, is_warning):
             step.audience.report(wording.finding(step.audience, harm, run.origin, step.backward, is_warning))

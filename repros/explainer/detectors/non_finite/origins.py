@@ -114,6 +114,13 @@ class Origins:
     def extremes(self, made: Sequence[Made]) -> list[Tensor]:
         return [extreme for each in made if self in each.attached for extreme in each.attached[self][:2]]
 
+    def holding_nan(self, made: Sequence[Made]) -> list[Made]:
+        """This reads the device."""
+        probed = [each for each in made if self in each.attached]
+        with unobserved():
+            lows = values.read([each.attached[self].low for each in probed])
+        return [each for each, (low,) in zip(probed, lows, strict=True) if math.isnan(low)]
+
     def trace(self, roots: Sequence[Made]) -> Origin | None:
         """This reads the device, so it is for after a symptom."""
         lineage = ancestry(roots)

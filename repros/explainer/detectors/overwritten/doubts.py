@@ -40,7 +40,7 @@ class Doubts:
 
     def add(self, taint: Taint, reader: str | None, besides: Written | None = None) -> None:
         self._pending.append(_Doubt(taint, reader, self._runtime.audience(), besides))
-        self._runtime.unsettled = True
+        self._runtime.unsettled.add(self)
         # A kernel or a pointer that only reads is routine. An operator's write to a saved tensor is not.
         writes = [write for origin in taint.origins for write, _ in origin.changes]
         self.are_pressing |= any(write and not write.is_opaque for write in writes) or len(self._pending) > _MOST
@@ -53,7 +53,7 @@ class Doubts:
         flags = [doubt.taint.is_wrong for doubt in doubts]
         flags += [flag for doubt in doubts for origin in doubt.taint.origins for _, flag in origin.changes]
         self._runtime.readings.ask(flags, partial(_judge, doubts, flags))
-        self._runtime.unsettled = False
+        self._runtime.unsettled.discard(self)
 
 
 def _judge(doubts: list[_Doubt], flags: list[Flag], numbers: list[float]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Sequence
 
@@ -14,11 +15,26 @@ from repros.explainer.runtime.memory import unobserved
 _TOLERANCE = 2e-6  # of the sample's size: ranks on different hardware round differently
 
 
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    """So that sampling one in channels_last copies nothing. DDP has checked that the ranks' strides agree."""
+    return tensor if tensor.is_contiguous() else tensor.permute(sorted(range(tensor.dim()), key=tensor.stride)[::-1])
+
+
+@functools.lru_cache(maxsize=8)
+def _rows(lengths: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Where each element of a table with a row for each sample lies in their concatenation, and which are padding."""
+    counts, columns = torch.tensor(lengths, device="cpu")[:, None], torch.arange(max(lengths), device="cpu")
+    is_padding = columns >= counts
+    return (counts.cumsum(0) - counts + columns).masked_fill(is_padding, 0).to(device), is_padding.to(device)
+
+
 def of(parameters: Sequence[Tensor]) -> list[Tensor]:
-    """The sum of each one's sample, and then the sum of its magnitudes."""
+    """The sum of each one's sample, and then the sum of its magnitudes, in a few kernels."""
+    device = parameters[0].device
     with unobserved():
-        samples = [values.spread(each).to(parameters[0].device) for each in parameters]
-        table = torch.nn.utils.rnn.pad_sequence([each.float() for each in samples], batch_first=True)
+        samples = [values.spread(_in_memory_order(each)).to(device) for each in parameters]
+        positions, is_padding = _rows(tuple(map(len, samples)), device)
+        table = torch.cat(samples).float()[positions].masked_fill_(is_padding, 0)
         return [table.sum(1), table.abs().sum(1)]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import threading
 from functools import partial
@@ -13,13 +14,14 @@ from torch import Tensor
 from repros.explainer.detectors.ranks_differ import checksums
 from repros.explainer.detectors.ranks_differ.replica import Replica, Step
 from repros.explainer.detectors.ranks_differ.wording import CAUSES, RanksDiffer
-from repros.explainer.runtime import events, names, sites
+from repros.explainer.runtime import events, flow, names, sites
 from repros.explainer.runtime.board import Board
 from repros.explainer.runtime.collectives import group_of
 from repros.explainer.runtime.core import Runtime, in_backward
 from repros.explainer.runtime.flow import Made
 from repros.explainer.runtime.wrappers import has_own_hook, is_joined
 
+_PATIENCE = 20  # steps apart before a warning, so that a long job does not hear of it only at its end
 _UNWATCHED = "Rank {} was not watched in the same steps, so its parameters were not compared."
 
 
@@ -29,7 +31,7 @@ class Detector:
         self._board: Board | None = None
         self._replicas: list[Replica] = []
         self._seen = 0
-        self._warnings: dict[Replica, tuple[Step, RanksDiffer]] = {}
+        self._held: dict[Replica, tuple[Step, RanksDiffer]] = {}
         runtime.follow().on_made.append(self._made)
         on = runtime.events.on
         on(events.WorldStart, self._world_start)
@@ -62,7 +64,7 @@ class Detector:
         if replica and torch.is_grad_enabled():
             replica.is_settled |= is_joined(event.ddp)
             if event.ddp.require_backward_grad_sync:
-                replica.has_synced = True
+                replica.has_synced, replica.passes, replica.last_forward = True, 0, flow.mark()
             else:
                 replica.unsynced = "unsynced", self._runtime.here()
 
@@ -80,6 +82,9 @@ class Detector:
         if start.inside is not None or not start.accumulates or not self._replicas or self._runtime.is_capturing():
             return
         for replica in self._replicas:
+            replica.passes += 1
+            if replica.passes == 2 and replica.has_synced:
+                replica.second_backward = start.site
             ddp = replica.ddp()
             group = group_of(ddp) if ddp is not None and not replica.current and not replica.is_settled else None
             if group and group.issued is not None and (parameters := replica.parameters()):
@@ -127,10 +132,14 @@ class Detector:
 
     def _judge(self, replica: Replica, rank: int) -> None:
         ddp, apart = replica.ddp(), replica.first_apart()
-        if replica in self._warnings:
-            if replica.has_agreed_since(self._warnings[replica][0]):  # they are averaged now and then
+        if replica in self._held:
+            step, finding = self._held[replica]
+            if replica.has_agreed_since(step):  # they are averaged now and then
                 replica.is_settled = True
-                del self._warnings[replica]
+                del self._held[replica]
+                self._runtime.unsettled.discard(replica)
+            elif not finding.is_warning and replica.steps[-1].number == step.number + _PATIENCE:
+                step.audience.report(dataclasses.replace(finding, is_warning=True))
             return
         if ddp is None or apart is None:
             return
@@ -144,8 +153,10 @@ class Detector:
         if why != "added" and has_own_hook(ddp):
             replica.is_settled = True
             return
-        if why == "unknown" and (checkpoint := self._shared_checkpoint(differing)):
+        if why == "unknown" and (checkpoint := self._shared_checkpoint(replica, differing[0])):
             why, site = "checkpoint", checkpoint
+        elif why == "unknown" and replica.second_backward:
+            why, site = "passes", replica.second_backward
         role, cause, advice = CAUSES[why]
         parameters = [known[key].name for key in differing if key in known]
         when = "already before" if step.differing["before"] else "after"
@@ -163,28 +174,30 @@ class Detector:
             cause=f"They differ {when} this step, in {names.listed(parameters) or 'some parameters'}. {cause}",
             advice=advice,
         )
-        if finding.is_warning:
-            self._warnings[replica] = step, finding
+        if why in ("unsynced", "bypassed"):  # local SGD looks the same, until it averages
+            self._held[replica] = step, finding
+            self._runtime.unsettled.add(replica)
         else:
             replica.is_settled = True
             step.audience.report(finding)
 
-    def _shared_checkpoint(self, parameters: list[int]) -> sites.Site | None:
-        """A reentrant one whose parameters are used outside it too."""
-        contexts = [each.context for each in self._runtime.flow.uses({*parameters}) if each.context]
-        checkpoints = [each.reentrant.site for each in contexts if each.reentrant and each.in_ddp]
-        is_shared = any(each.in_ddp and each.has_grad and not each.reentrant for each in contexts)
-        return checkpoints[0] if checkpoints and is_shared else None
+    def _shared_checkpoint(self, replica: Replica, parameter: int) -> sites.Site | None:
+        """A reentrant one in the latest forward, if the parameter was used apart from it too."""
+        uses = self._runtime.flow.uses({parameter}, replica.last_forward)
+        contexts = [each.context for each in uses if each.context and each.context.in_ddp]
+        users = dict.fromkeys(each.reentrant for each in contexts if each.reentrant or each.has_grad)
+        return next((each.site for each in users if each), None) if len(users) > 1 else None
 
     def _leave(self, _: object) -> None:
         if (board := self._board) is None or not board.is_open:
             return
         board.exchange()
         self._compare()
-        for step, warning in self._warnings.values():
-            step.audience.report(warning)
+        for replica, (step, finding) in self._held.items():
+            step.audience.report(finding)
+            self._runtime.unsettled.discard(replica)
         for rank in {rank for each in self._replicas if each.steps for rank in board.neighbours(each.ranks)}:
             if not board.has_found(rank):
                 self._runtime.note(_UNWATCHED.format(rank))
         board.close()
-        self._board, self._replicas, self._warnings, self._seen = None, [], {}, 0
+        self._board, self._replicas, self._held, self._seen = None, [], {}, 0

@@ -39,6 +39,8 @@ class Replica:
         self.steps: list[Step] = []
         self.current: Step | None = None
         self.has_synced = False
+        self.last_forward, self.passes = -1, 0  # a mark in the flow, and the backward passes since
+        self.second_backward: Site | None = None
         self.unsynced: tuple[str, Site | None] | None = None  # how this step's forward went round the averaging
         self.looks_left = 3  # for the line that went round it. A GAN's generator also has steps with no forward
         self.is_settled = False

@@ -24,6 +24,11 @@ CAUSES = {
         "This reentrant checkpoint gave them a gradient, and DDP averaged it. Another use then added this rank's own.",
         "Pass use_reentrant=False, or give DDP static_graph=True if every step has the same graph.",
     ),
+    "passes": (
+        "again",
+        "DDP averages the gradients of one backward after each forward, and this is a second.",
+        "Add the losses and call backward once.",
+    ),
     "unsynced": (
         "forward",
         "The optimizer stepped after only no_sync passes, and the ranks were not seen to agree again.",
