@@ -9,6 +9,7 @@ import torch
 import repros
 from repros import compat
 
+needs_groups = pytest.mark.skipif(not compat.torch_since("2.2"), reason="torch 2.1 cannot tell process groups apart")
 needs_scaler = pytest.mark.skipif(not compat.torch_since("2.3"), reason="GradScaler on the CPU needs torch 2.3")
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.explainer.marks import assert_quiet, assert_told, fit
+from tests.explainer.marks import assert_quiet, assert_told, fit, needs_groups
 from tests.explainer.ranks import on_ranks
 
 
@@ -76,6 +76,7 @@ def crossed(rank):
     dist.all_reduce(torch.ones(1), group=groups[rank])  # RANK 0, RANK 1
 
 
+@needs_groups
 def test_ranks_that_wait_in_different_groups():
     assert_told(on_ranks(crossed, timeout=5), "collective-mismatch", "rank 0", "rank 1")
 
@@ -122,6 +123,7 @@ def uneven_but_matched(rank):
         work.wait()
 
 
+@needs_groups
 @pytest.mark.parametrize("late", [False, True])
 def test_collectives_that_differ_as_they_may_are_sound(late):
     assert_quiet(on_ranks(uneven_but_matched, late=late))

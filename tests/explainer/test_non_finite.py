@@ -94,15 +94,20 @@ def test_a_later_step_is_named_with_the_flag_that_finds_its_cause():
     assert_told(watch(train, sqrt_of_zero, 20, 12, closely="11-13"), "non-finite", "made")
 
 
+class Signs(Descent):
+    @torch.no_grad()
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            each.sub_(each.grad / each.grad.abs())  # MADE
+
+
 def test_an_optimizer_that_makes_it():
     def program():
         model = nn.Linear(4, 1)
-        optimizer = torch.optim.Adam(model.parameters(), eps=0)
+        optimizer = Signs(model.parameters())
         model(X * 0).sum().backward()
-        optimizer.step()  # MADE
+        optimizer.step()
 
-    if not hasattr(torch.optim.Adam.step, "__wrapped__"):
-        pytest.skip("torch 2.1 has taken the optimizer's hooks off")
     assert "Linear.weight" in assert_told(watch(program), "non-finite", "made")["cause"]
 
 

@@ -73,6 +73,21 @@ def test_sound(change):
     assert_quiet(watch(train, change))
 
 
+def test_a_weight_that_stands_in_for_one_pass_is_sound():
+    def program():
+        model = build()
+        optimizer, weight = Descent(model.parameters()), model[0].weight
+        for _ in range(3):
+            model[0].weight = nn.Parameter(weight.detach() + 0.1)
+            model(torch.ones(4)).sum().backward()
+            weight.grad = model[0].weight.grad
+            optimizer.step()
+            model[0].weight = weight
+            optimizer.zero_grad()
+
+    assert_quiet(watch(program))
+
+
 def test_master_weights_are_sound():
     def program():
         model = build()

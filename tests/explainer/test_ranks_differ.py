@@ -10,7 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from tests.explainer.marks import Descent, assert_quiet, assert_told, fit
+from tests.explainer.marks import Descent, assert_quiet, assert_told, fit, needs_groups
 from tests.explainer.ranks import on_ranks
 
 
@@ -199,10 +199,11 @@ def uneven_inputs(rank):
                 optimizer.step()
 
 
-SOUND = local_sgd, local_sgd_by_hook, accumulation, averaged_by_hand, ignored, tensor_parallel, sharded_optimizer
+SOUND = local_sgd, local_sgd_round_ddp, accumulation, averaged_by_hand, ignored, sharded_optimizer, uneven_inputs
+IN_SUBGROUPS = [pytest.param(each, marks=needs_groups) for each in (local_sgd_by_hook, tensor_parallel)]
 
 
-@pytest.mark.parametrize("program", [*SOUND, uneven_inputs, local_sgd_round_ddp])
+@pytest.mark.parametrize("program", [*SOUND, *IN_SUBGROUPS])
 def test_sound(program):
     assert_quiet(on_ranks(program))
 

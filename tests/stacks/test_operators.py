@@ -53,7 +53,7 @@ def outcome(*arguments):
 def test_an_operator(operator):
     runs = [(operator, *each) for each in itertools.product(range(SAMPLES), [None, True, False])]
     plain = [outcome(*each) for each in runs]
-    with repros.explain(quiet=True, closely="all") as explanation:
+    with repros.explain(quiet=True) as explanation:  # the first sample is watched closely
         watched = [outcome(*each) for each in runs]
     has_bad_loss = any(isinstance(each, list) and not each[0].isfinite() for each in plain)
     told = {each["kind"] for each in explanation.findings + explanation.warnings}

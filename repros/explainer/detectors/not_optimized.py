@@ -36,6 +36,7 @@ class _Known:
     built: Site | None = None
     names: dict[int, str] = field(default_factory=dict)  # as they were then
     replaced: dict[int, _Replacement] = field(default_factory=dict)
+    left_with: dict[int, int] = field(default_factory=dict)  # the id of the gradient that each had then
     looks_left: int = 3  # steps that it may ask to have watched closely
     checked: object = None  # how things stood at the last check
 
@@ -70,8 +71,9 @@ class Detector:
         gone = set(map(id, old)) - set(map(id, _parameters_in(event.value)))
         replacement = _Replacement(weakref.ref(event.module), event.name, self._runtime.here())
         for optimizer, known in self._optimizers.items():
-            for key in gone.intersection(map(id, parameters_of(optimizer))):
-                known.replaced[key] = replacement
+            for each in parameters_of(optimizer):
+                if id(each) in gone:
+                    known.replaced[id(each)], known.left_with[id(each)] = replacement, id(each.grad)
 
     def _check(self, optimizer: Any) -> None:
         known, parameters = self._optimizers.setdefault(optimizer, _Known()), parameters_of(optimizer)
@@ -83,7 +85,11 @@ class Detector:
         now = names.parameters()
         stepped = {id(each) for other in self._optimizers for each in parameters_of(other)}
         left_out = {key: each for key, each in now.items() if key not in stepped and each.parameter.grad is not None}
-        stale = [id(each) for each in parameters if id(each) in idle or id(each) not in now]
+        # One that has been given a gradient since it was replaced is still being trained, by hand.
+        unfed = [
+            each for each in parameters if each.grad is None or known.left_with.get(id(each)) in (None, id(each.grad))
+        ]
+        stale = [id(each) for each in unfed if id(each) in idle or id(each) not in now]
         new: dict[int, Site | None] = {}  # with the line that put it in an old one's place
         for replacement in {known.replaced[key] for key in stale if key in known.replaced}:
             if (module := replacement.module()) is not None:

@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from repros.explainer.runtime.graph import history_of
+from repros.explainer.runtime.identities import Identities
 from repros.explainer.runtime.sites import Site
 
 _C: Any = torch._C
@@ -73,12 +74,6 @@ def _whole(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def _state(whole: Tensor) -> int:
-    if not whole.requires_grad:
-        return _FROZEN if isinstance(whole, nn.Parameter) else _PLAIN
-    return _LEAF if history_of(whole) is None else _HISTORY
-
-
 def _key(tensor: Tensor) -> int:
     try:
         return int(_C._storage_id(tensor))
@@ -98,12 +93,14 @@ class _Step:
 class Flow:
     def __init__(self) -> None:
         self._now, self._before = _Step(), _Step()
+        self.identities = Identities()
         self.on_made: list[Callable[[Made, Tensor], None]] = []
 
     def age(self) -> None:
         for made in self._before.made:
             made.parents = ()
         self._now, self._before = _Step(), self._now
+        self.identities.forget()
 
     def clear(self) -> None:
         self.age()
@@ -131,12 +128,20 @@ class Flow:
                 found.append(made)
         return found
 
+    def _id(self, leaf: Tensor) -> int:
+        return self.identities.of_parameter(leaf) or id(leaf)
+
+    def _state(self, whole: Tensor) -> int:
+        if not whole.requires_grad:
+            return _FROZEN if self.identities.of_parameter(whole) else _PLAIN
+        return _LEAF if history_of(whole) is None else _HISTORY
+
     def _find(self, key: int, state: int) -> Made | None:
         return self._now.by_storage.get((key, state)) or self._before.by_storage.get((key, state))
 
     def of(self, tensor: Tensor) -> Made | None:
         """A custom Function's output gets its history only after it has been made."""
-        key, state = _key(tensor), _state(_whole(tensor))
+        key, state = _key(tensor), self._state(_whole(tensor))
         return self._find(key, state) or self._find(key, _PLAIN)
 
     def add(self, made: Made, tensor: Tensor | None = None) -> Made:
@@ -149,13 +154,13 @@ class Flow:
     def place(self, made: Made, tensor: Tensor) -> None:
         """From now on, `made` is what `tensor` holds."""
         if key := _key(tensor):
-            self._now.by_storage[key, _state(_whole(tensor))] = made
+            self._now.by_storage[key, self._state(_whole(tensor))] = made
             if key not in self._now.storages:
                 self._now.storages[key] = StorageWeakRef(tensor.untyped_storage())
 
     def read(self, tensor: Tensor, site: Site | None) -> Made:
         whole = _whole(tensor)
-        key, state = _key(tensor), _state(whole)
+        key, state = _key(tensor), self._state(whole)
         # An optimizer writes unwatched, so a leaf is looked at anew in each step.
         made = self._now.by_storage.get((key, state)) if state in (_LEAF, _FROZEN) else self.of(tensor)
         if made is None:
@@ -168,9 +173,9 @@ class Flow:
 
     def _found(self, tensor: Tensor, whole: Tensor, key: int, state: int, site: Site | None) -> Made:
         made = Made(None, site, (), whole.numel(), whole.requires_grad, tensor.is_floating_point())
-        is_parameter = isinstance(whole, nn.Parameter)
+        is_parameter = self.identities.of_parameter(whole) is not None
         if state == _LEAF:
-            made.parameter = id(whole)
+            made.parameter = self._id(whole)
             if not is_parameter and (plain := self._find(key, _PLAIN)):  # as after requires_grad_()
                 made.parents = (plain,)
         if state != _HISTORY and not made.parents and (source := self._find(key, _HISTORY)):
@@ -181,9 +186,9 @@ class Flow:
     def wrote(self, made: Made, tensor: Tensor) -> None:
         """`made` is an operator's output, which may be a part of an older tensor."""
         whole = _whole(tensor)
-        key, state = _key(tensor), _state(whole)
+        key, state = _key(tensor), self._state(whole)
         if state == _LEAF:
-            made.parameter, made.is_update = id(whole), True
+            made.parameter, made.is_update = self._id(whole), True
         self.add(made, tensor)
         if key in self._now.storages:  # as through `.data`, which changes the tensor that it came from too
             for other in set(_STATES) - {state}:

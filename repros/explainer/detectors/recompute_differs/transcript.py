@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from repros.explainer.runtime import names, values
 from repros.explainer.runtime.core import Runtime
@@ -70,16 +70,16 @@ class Transcript:
         if operator.is_collective:
             return
         wholes = [each if (base := base_of(each)) is None else base for each in operation.read]
-        parameters = [each for each in wholes if isinstance(each, nn.Parameter)]
-        self.trained.update(id(each) for each in parameters if each.requires_grad)
-        keys = [key_of(each) for each in wholes if not isinstance(each, nn.Parameter)]
+        ids = list(map(self._runtime.flow.identities.of_parameter, wholes))
+        self.trained.update(key for key, each in zip(ids, wholes, strict=True) if key and each.requires_grad)
+        keys = [key_of(each) for key, each in zip(ids, wholes, strict=True) if not key]
         results = operation.outputs[len(operation.targets) :] if operator.is_batch_norm else operation.outputs
         line = Line(
             operator.name,
             self._runtime.here(),
             [tuple(each.shape) for each in operation.read if not each.is_nested],
             _options(operation.call),
-            list(map(id, parameters)),
+            list(filter(None, ids)),
             [key for key in keys if key not in self._own],
             operator.is_random,
             [] if "empty" in operator.name else samples_of(results[:1]),
