@@ -1,4 +1,4 @@
-"""Which parameter a kernel has been given. Before torch 2.2 it gets a new, plain Python object for every tensor."""
+"""Which parameter a kernel has been given. In old releases it gets a new, plain Python object for every tensor."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from repros import compat
 from repros.explainer.runtime import names, sites
 
-_IS_HIDDEN = not compat.torch_since("2.2")
+_IS_HIDDEN = not compat.torch_since("2.5")  # seen in 2.1 and 2.2, and not in 2.5
 
 
 class Identities:

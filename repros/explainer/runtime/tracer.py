@@ -22,7 +22,7 @@ from repros.explainer.runtime.patches import Patch
 from repros.explainer.runtime.sites import Site
 
 _C: Any = torch._C
-_BENEATH_A_DECORATOR = "torch.autograd.grad_mode", "torch._dynamo.eval_frame"
+_DECORATORS = "torch.utils._contextlib"
 Begun = tuple["Site | None", list[Made], int]  # the operator's line, its sources, and its first node's number
 
 
@@ -107,9 +107,9 @@ class Tracer:
         if self._runtime.closely.is_on and torch.is_grad_enabled() and not compat.is_compiling():
             frame: Any = sys._getframe(2)
             site = self._runtime.here(frame)
-            while frame is not None and frame.f_globals.get("__name__") in _BENEATH_A_DECORATOR:
+            while frame and sites.is_machinery(frame) and frame.f_globals.get("__name__") != _DECORATORS:
                 frame = frame.f_back
-            if frame and frame.f_globals.get("__name__") == "torch.utils._contextlib" and "func" in frame.f_locals:
+            if frame and frame.f_globals.get("__name__") == _DECORATORS and "func" in frame.f_locals:
                 site = sites.definition(frame.f_locals["func"], site)
             self._thread.grad_off = site
 
