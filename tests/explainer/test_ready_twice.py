@@ -54,6 +54,7 @@ def test_the_uses_are_named(way, options, roles, words, group):
     finding = assert_told(watch(lambda: train(way, **options)), "ready-twice", *roles)
     assert finding["parameters"] == ["Model.block.weight"]
     assert words in finding["cause"]
+    assert ("`--closely 6`" in finding["advice"]) == ("since" in options)
 
 
 @pytest.mark.parametrize(("way", "options"), [(once, {}), (twice, {"static_graph": True})])

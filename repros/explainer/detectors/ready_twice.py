@@ -120,7 +120,7 @@ class Detector:
             at=[*by_line.values(), ("backward", names.place(start.site))],
             parameters=named,
             cause=f"The parameter is {named[0]}. {cause}" if named else cause,
-            advice=advice or audience.closely,
+            advice=advice if advice and uses else f"{advice} {audience.closely}".strip(),
             case="ddp-ready-twice" if checkpoints else None,
         )
         audience.report(finding)

@@ -59,7 +59,7 @@ class Detector:
         self._run: _Run | None = None
         self._last_backward = flow.mark()
         self._is_open = self._is_scaled = self._has_trained = False
-        # By optimizer, the ids of weights that were not finite before its step: a mask, or ones that have been told.
+        # By optimizer, the ids of weights whose total may be inf: masks, and those whose elements are only large.
         self._excused: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
         on = runtime.events.on
         on(events.Scaled, self._scaled)
