@@ -113,7 +113,7 @@ class Detector:
         else:
             why, at = "outside" if outside and searches else "unknown", [("used", each) for each in outside]
         by_line = {(role, site[:2]): (role, names.place(site)) for role, site in at if site}
-        named = [each.name for key, each in names.parameters().items() if key == parameter]
+        named = names.of_parameters({parameter})
         cause, advice = _WORDS[why]
         finding = ReadyTwice(
             silent=False,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from dataclasses import dataclass
 from functools import partial
@@ -120,7 +119,7 @@ class Detector:
 
 def _judge(audience: Audience, clip: _Clip, unscaled: Site | None, is_scale_known: bool, numbers: list[float]) -> None:
     scale, *factors = numbers
-    if scale <= 1 or not any(0 < each < 1 and math.isfinite(each) for each in factors):
+    if scale <= 1 or not any(0 < each < 1 for each in factors):
         return
     if clip.limit is None and is_scale_known:
         return

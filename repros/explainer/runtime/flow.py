@@ -17,6 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from repros.explainer.runtime.graph import history_of
 from repros.explainer.runtime.identities import Identities
+from repros.explainer.runtime.memory import whole_of
 from repros.explainer.runtime.sites import Site
 
 _C: Any = torch._C
@@ -68,10 +69,6 @@ def ancestry(roots: Iterable[Made], stop_at: Callable[[Made], bool] = lambda _: 
             if not stop_at(made):
                 pending += made.parents
     return sorted(seen, key=lambda made: made.order)
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
 
 
 def _key(tensor: Tensor) -> int:
@@ -141,7 +138,7 @@ class Flow:
 
     def of(self, tensor: Tensor) -> Made | None:
         """A custom Function's output gets its history only after it has been made."""
-        key, state = _key(tensor), self._state(_whole(tensor))
+        key, state = _key(tensor), self._state(whole_of(tensor))
         return self._find(key, state) or self._find(key, _PLAIN)
 
     def add(self, made: Made, tensor: Tensor | None = None) -> Made:
@@ -154,12 +151,12 @@ class Flow:
     def place(self, made: Made, tensor: Tensor) -> None:
         """From now on, `made` is what `tensor` holds."""
         if key := _key(tensor):
-            self._now.by_storage[key, self._state(_whole(tensor))] = made
+            self._now.by_storage[key, self._state(whole_of(tensor))] = made
             if key not in self._now.storages:
                 self._now.storages[key] = StorageWeakRef(tensor.untyped_storage())
 
     def read(self, tensor: Tensor, site: Site | None) -> Made:
-        whole = _whole(tensor)
+        whole = whole_of(tensor)
         key, state = _key(tensor), self._state(whole)
         # An optimizer writes unwatched, so a leaf is looked at anew in each step.
         made = self._now.by_storage.get((key, state)) if state in (_LEAF, _FROZEN) else self.of(tensor)
@@ -185,7 +182,7 @@ class Flow:
 
     def wrote(self, made: Made, tensor: Tensor) -> None:
         """`made` is an operator's output, which may be a part of an older tensor."""
-        whole = _whole(tensor)
+        whole = whole_of(tensor)
         key, state = _key(tensor), self._state(whole)
         if state == _LEAF:
             made.parameter, made.is_update = self._id(whole), True

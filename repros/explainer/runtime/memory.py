@@ -44,6 +44,11 @@ class unobserved:
             guard.__exit__(*exception)
 
 
+def whole_of(tensor: Tensor) -> Tensor:
+    """What it is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def key_of(tensor: Tensor) -> int:
     """The same for all aliases of a tensor. One with no storage, such as a sparse one, has only itself."""
     try:

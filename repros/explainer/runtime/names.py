@@ -5,7 +5,7 @@ Torch's ModuleTracker would slow every call of a module, and it adds hooks to th
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -72,6 +72,11 @@ def parameters() -> dict[int, Named]:
                 site = (layers or own) if is_layer else (own or layers)
                 found.setdefault(id(parameter), Named(f"{path}.{name}", parameter, module, site))
     return found
+
+
+def of_parameters(ids: Collection[int | None]) -> list[str]:
+    """In the model's order. One that is in no module has none."""
+    return [each.name for key, each in parameters().items() if key in ids] if ids else []
 
 
 def buffers() -> dict[int, tuple[nn.Module, str]]:

@@ -152,7 +152,7 @@ class Detector:
                     continue
                 number = max(pages.count(theirs, name), self._calls[name][0].number)
                 if (call := pages.call(page, name, number)) and self._runtime.audience().is_new(Call, *call.line or ()):
-                    self._tell(board, page, Clash("stalled", name, number), waited)
+                    self._tell(board, page, Clash(name, number), waited)
 
     def _leave(self, state: str) -> None:
         if (board := self._board) is None or not board.is_open:  # a fork may have inherited the lock, held

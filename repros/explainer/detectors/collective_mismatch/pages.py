@@ -24,7 +24,6 @@ class Page(TypedDict):
 
 
 class Clash(NamedTuple):
-    how: str  # differ, crossed or left
     group: str
     number: int
 
@@ -50,14 +49,14 @@ def clash(ours: Page, theirs: Page, group: str) -> Clash | None:
         for own in calls(ours, group) if is_whole else calls(ours, group)[-1:]:
             other = theirs_by_number.get(own.number)
             if other and (own.name, own.terms) != (other.name, other.terms):
-                return Clash("differ", group, own.number)
+                return Clash(group, own.number)
     if not is_whole:
         return None
     for gone, other_page in ((ours, theirs), (theirs, ours)):
         if gone["state"] == "left" and count(gone, group) < count(other_page, group):
-            return Clash("left", group, count(gone, group))
+            return Clash(group, count(gone, group))
     elsewhere = theirs["waits_in"] or ""
     they_wait_for_us = elsewhere in ours["calls"] and count(ours, elsewhere) < count(theirs, elsewhere)
     if both_wait and they_wait_for_us and count(theirs, group) < count(ours, group):
-        return Clash("crossed", group, count(theirs, group))
+        return Clash(group, count(theirs, group))
     return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,7 +67,7 @@ class Detector:
             roots = [self._flow.read(each, start.site) for each in start.roots if isinstance(each, Tensor)]
             found, reached = cuts.behind(roots)
             exits = [each for each in self._flow.exits if each.parents[0].order > self._since]
-            if exits and not self._names(reached):
+            if exits and not names.of_parameters(reached):
                 found = found or cuts.of_exits(exits)
             elif exits:
                 found += cuts.of_round_trips(exits, roots)
@@ -75,9 +75,6 @@ class Detector:
                 self._step.cuts += found
                 self._step.reached |= reached
         start.attached[self] = found, is_close
-
-    def _names(self, ids: Collection[int]) -> list[str]:
-        return [each.name for key, each in names.parameters().items() if key in ids] if ids else []
 
     def _backward_end(self, end: events.BackwardEnd) -> None:
         if self not in end.start.attached or self._step is None:
@@ -90,7 +87,7 @@ class Detector:
             self._follow_gradients(end)
         if isinstance(end.error, RuntimeError) and NO_HISTORY in str(end.error):
             if found:
-                starved = self._names(found[0].parameters)
+                starved = names.of_parameters(found[0].parameters)
                 audience.report(wording.of_cuts(found, starved, end.start.site, raised="autograd"))
             else:
                 audience.report(wording.of_bare_loss(end.start.site, None if is_close else audience.closely))
@@ -122,7 +119,9 @@ class Detector:
         assert self._step is not None
         for cut in found:
             if self._step.audience.is_new(wording.NoGradient, cut.site):
-                self._step.audience.report(wording.of_cuts([cut], self._names(cut.parameters), self._step.backward))
+                self._step.audience.report(
+                    wording.of_cuts([cut], names.of_parameters(cut.parameters), self._step.backward)
+                )
 
     def _has_nothing_trained(self, parameters: list[Tensor]) -> bool:
         assert self._step is not None
@@ -164,7 +163,7 @@ class Detector:
             line = cut.site[:2] if cut.site else ()
             if cut.is_never_meant:
                 self._tell([cut])
-            elif line not in history.doubts and (starved := self._names(cut.parameters)):
+            elif line not in history.doubts and (starved := names.of_parameters(cut.parameters)):
                 is_warning = not self._has_nothing_trained(parameters)
                 finding = wording.of_cuts([cut], starved, step.backward, is_warning=is_warning)
                 history.add(line, Doubt(cut.parameters, step.audience, finding))
@@ -177,7 +176,7 @@ class Detector:
     def _doubt_the_step(self, history: History, parameters: list[Tensor], step: _Step) -> None:
         """It has no gradient at all, and no cut says why."""
         site, ids = self._runtime.here(), frozenset(id(each) for each in parameters if each.requires_grad)
-        warning = wording.of_idle_optimizer(site, self._names(set(map(id, parameters))), ids, step.reached)
+        warning = wording.of_idle_optimizer(site, names.of_parameters(set(map(id, parameters))), ids, step.reached)
         history.add(None, Doubt(ids, step.audience, warning, unless_blamed=[site, step.backward]))
 
     def _step_end(self, _: events.StepEnd) -> None:
@@ -196,7 +195,9 @@ class Detector:
         audience = self._step.audience if self._step else self._runtime.audience()
         if self._step and (found := self._starving(idle)):
             for cut in found:
-                audience.report(wording.of_cuts([cut], self._names(cut.parameters), self._step.backward, raised="DDP"))
+                audience.report(
+                    wording.of_cuts([cut], names.of_parameters(cut.parameters), self._step.backward, raised="DDP")
+                )
             return
         unused = [each for key, each in names.parameters().items() if key in idle]
         uses = [each for each in self._flow.uses(idle) if each.context and each.context.in_ddp]

@@ -127,7 +127,7 @@ class Detector:
             step.has_bad_gradient = True
             if is_close and not step.sources:
                 step.sources = [made for each in bad if (made := self._flow.of(each))]
-            named = [each.name for each in names.parameters().values() if any(each.parameter is b for b in bad)]
+            named = names.of_parameters(set(map(id, bad)))
             run = self._run = _Run(step, self._origins.trace(step.sources))
             self._tell(run, f"It reached the weights{': ' + names.listed(named) if named else ''}.")
 

@@ -83,7 +83,7 @@ class Origins:
 
     def _node_ran(self, own: _Pass, node: Any, maker: Made | None, gradients: Sequence[Any], _: object) -> None:
         parents = own.incoming.pop(node, []) + self._inner.pop(node, [])
-        with torch._C.DisableTorchFunction():
+        with unobserved():
             for gradient, (receiver, _) in zip(gradients, node.next_functions, strict=False):
                 if gradient is not None and receiver is not None:
                     made = self._flow.add(Made(node.name(), maker.site if maker else None, parents))

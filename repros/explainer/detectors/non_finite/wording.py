@@ -30,7 +30,7 @@ class NonFinite(Finding):
 def _account(origin: Origin) -> tuple[str, str]:
     made, what = origin.made, "a NaN" if origin.is_nan else "an inf"
     if made.op is None and made.parameter is not None:
-        name = next((each.name for key, each in names.parameters().items() if key == made.parameter), "A leaf")
+        name = next(iter(names.of_parameters({made.parameter})), "A leaf")
         return f"{name} already held {what} when this line read it.", "Check how it is initialised or loaded."
     if made.op is None:
         cause = f"This line read a tensor that already held {what}: data, or memory that no operator was seen to fill."

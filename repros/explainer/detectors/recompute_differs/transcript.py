@@ -12,7 +12,7 @@ from torch import Tensor
 from repros.explainer.runtime import names, values
 from repros.explainer.runtime.core import Runtime
 from repros.explainer.runtime.events import Operation
-from repros.explainer.runtime.memory import base_of, key_of, parts_in, unobserved
+from repros.explainer.runtime.memory import key_of, parts_in, unobserved, whole_of
 from repros.explainer.runtime.operators import tensors_in
 from repros.explainer.runtime.sites import Site
 
@@ -69,7 +69,7 @@ class Transcript:
         operator = operation.operator
         if operator.is_collective:
             return
-        wholes = [each if (base := base_of(each)) is None else base for each in operation.read]
+        wholes = list(map(whole_of, operation.read))
         ids = list(map(self._runtime.flow.identities.of_parameter, wholes))
         self.trained.update(key for key, each in zip(ids, wholes, strict=True) if key and each.requires_grad)
         keys = [key_of(each) for key, each in zip(ids, wholes, strict=True) if not key]
