@@ -29,6 +29,21 @@ def missing_on_cpu(dtype: str, scaler: bool) -> str | None:
     return None
 
 
+def missing_to_wrap(fsdp: bool, compiles: bool) -> str | None:
+    """What this release lacks to shard a model, or to compile it."""
+    if fsdp and not torch_since("2.6"):
+        return "needs torch 2.6 or later for FSDP2"
+    if compiles and not torch_since("2.1"):
+        return "needs torch 2.1 or later for torch.compile"
+    if compiles and not importlib.import_module("torch._dynamo").is_dynamo_supported():
+        return "needs a Python that this release's torch.compile supports"
+    return None
+
+
+def compiled_graph_count() -> int:
+    return int(importlib.import_module("torch._dynamo.utils").counters["stats"]["unique_graphs"])
+
+
 def grad_scaler(device: torch.device, scale: float) -> Any:
     if not hasattr(getattr(torch, "amp", None), "GradScaler"):
         return torch.cuda.amp.GradScaler(init_scale=scale)

@@ -31,6 +31,7 @@ class Result:
     leak: str = ""  # what kept ranks had shown, if fresh ones then showed something else
     unanswered: bool = False  # it was skipped for trouble with the machine, and should have run
     reused: str = ""  # when it was measured, if an interrupted run did that and this one took it over
+    candidate: bool = False  # its variant needs a device that it has never run on, so no count includes it
 
     @property
     def surprise(self) -> bool:

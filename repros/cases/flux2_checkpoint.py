@@ -70,7 +70,7 @@ class SplitInside(TupleTransformer):
 def train(run: Run, build: type[TupleTransformer] = TupleTransformer, depth: int = 2, frozen: bool = False) -> None:
     transformer = build(run, depth)
     transformer.modulation.requires_grad_(not frozen)
-    model = run.prepare(transformer)
+    model = run.prepare(transformer, units=transformer.blocks)
     for batch in run.batches(2, 7, 4):
         with run.autocast():
             loss = model(batch[:, 1:], batch[:, :1]).float().square().mean()
@@ -96,7 +96,7 @@ def train_diffusers(run: Run, default_checkpoint: bool = False) -> None:
     )
     if run.setup.checkpoint != "none":
         transformer.enable_gradient_checkpointing(None if default_checkpoint else checkpoint)
-    model = run.prepare(transformer)
+    model = run.prepare(transformer, units=[*transformer.transformer_blocks, *transformer.single_transformer_blocks])
     for batch in run.batches(2, 6, 36):
         positions = torch.arange(6).to(batch)[:, None].expand(6, 4)
         time = batch[:, 0, 0].sigmoid()

@@ -12,7 +12,7 @@ from repros.execution.machine import Machine
 from repros.messages import gpu_trouble
 from repros.versions import OLDEST_TORCH, installed, within
 
-LIBRARIES = ("torchvision", "timm", "diffusers")
+LIBRARIES = ("torchvision", "timm", "diffusers", "transformers", "triton")
 
 
 def probe(device: str) -> Machine | str:

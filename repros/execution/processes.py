@@ -18,26 +18,43 @@ from pathlib import Path
 from typing import Any, Literal
 
 from repros import files
+from repros.execution.stalls import SAMPLE_SECONDS, Frames, Sleep, frames_in
 from repros.execution.wire import dumps, loads
 from repros.exits import ending
 
 _EXIT_SECONDS = 5.0
 _DYING_SECONDS = 1.0
 _LOG_BYTES = 8000
+_STACK_BYTES = files.MIB
+_FATAL = "Fatal Python error"
 
 
 @dataclass(frozen=True)
 class Ending:
-    """What became of one call. It was `abandoned` if a peer's ending made waiting for it pointless."""
+    """What became of one call.
 
-    how: Literal["finished", "raised", "hung", "died", "abandoned"]
+    It `hung` if its time ran out, and is `stuck` if it sleeps just where the caller foresaw. It was `abandoned` if a
+    peer's ending made waiting for it pointless.
+    """
+
+    how: Literal["finished", "raised", "hung", "stuck", "died", "abandoned"]
     value: Any = None
     detail: str = ""
     log: str = ""  # the traceback, or the end of what the process printed, its stack included
+    frames: Frames = ()  # where it was, if it did not return
+    code: int = 0  # if it died
 
     @property
     def is_lost(self) -> bool:
-        return self.how in ("raised", "hung", "died")
+        return self.how in ("raised", "hung", "stuck", "died")
+
+
+@dataclass(frozen=True)
+class Stall:
+    """A hang that is foreseen: once all that have not finished have slept for `seconds`, `fits` is asked."""
+
+    seconds: float
+    fits: Callable[[Sequence[Ending]], bool]
 
 
 @dataclass(frozen=True)
@@ -77,13 +94,39 @@ def _answer(request: bytes) -> bytes:
 
 def _death(child: _Child) -> Ending:
     child.process.join(_EXIT_SECONDS)
-    detail = f"{ending(child.process.exitcode or 0)} before it reported"
-    return Ending("died", detail=detail, log=files.tail(child.log, _LOG_BYTES))
+    code, frames = child.process.exitcode or 0, frames_in(files.tail(child.log, _STACK_BYTES).rpartition(_FATAL)[2])
+    return Ending("died", None, f"{ending(code)} before it reported", files.tail(child.log, _LOG_BYTES), frames, code)
 
 
-def _hang(child: _Child, timeout: float) -> Ending:
-    detail = f"timed out after {timeout:g} s; raise --timeout if it was only slow"
-    return Ending("hung", detail=detail, log=files.tail(child.log, _LOG_BYTES))
+def _interrupted(children: Sequence[_Child], how: Literal["hung", "stuck"], detail: str = "") -> dict[_Child, Ending]:
+    """Have each print where it is."""
+    sizes = {child: child.log.stat().st_size for child in children}
+    for child in children:
+        if child.process.pid:
+            os.kill(child.process.pid, signal.SIGUSR1)
+    time.sleep(0.2)  # for the stacks to reach the logs
+    added = {
+        child: files.tail(child.log, min(child.log.stat().st_size - sizes[child], _STACK_BYTES)) for child in sizes
+    }
+    return {
+        child: Ending(how, None, detail, files.tail(child.log, _LOG_BYTES), frames_in(added[child])) for child in sizes
+    }
+
+
+class _StallWatch:
+    def __init__(self, children: Sequence[_Child], stall: Stall) -> None:
+        self._stall = stall
+        self._sleeps = {child: Sleep(child.process.pid or 0, stall.seconds) for child in children}
+
+    def stuck(self, endings: dict[_Child, Ending]) -> dict[_Child, Ending]:
+        """Those that lack an ending, if they are in the foreseen hang. Otherwise they may yet wake."""
+        pending = {child: sleep for child, sleep in self._sleeps.items() if child not in endings}
+        for sleep in pending.values():
+            sleep.sample()
+        if not all(sleep.is_sound for sleep in pending.values()):
+            return {}
+        stuck = _interrupted(list(pending), "stuck")
+        return stuck if self._stall.fits([(endings | stuck)[child] for child in self._sleeps]) else {}
 
 
 def _receive(child: _Child) -> Ending:
@@ -128,15 +171,24 @@ class Processes:
             with contextlib.suppress(OSError):  # `collect` tells of its death
                 child.pipe.send_bytes(dumps(task))
 
-    def collect(self, timeout: float, is_decisive: Callable[[Any], bool] = lambda _: False) -> list[Ending]:
+    def collect(
+        self, timeout: float, is_decisive: Callable[[Any], bool] = lambda _: False, stall: Stall | None = None
+    ) -> list[Ending]:
         """How the calls last sent ended. The peers of one that is lost, or whose value `is_decisive`, may never end."""
         children, self._called = self._called, []
         deadline, decided = time.monotonic() + timeout, False
         endings: dict[_Child, Ending] = {}
+        watch = stall and _StallWatch(children, stall)
         while pending := [child for child in children if child not in endings]:
-            ready = wait([self._caller, *(child.pipe for child in pending)], max(0.0, deadline - time.monotonic()))
+            left = max(0.0, deadline - time.monotonic())
+            ready = wait(
+                [self._caller, *(child.pipe for child in pending)], min(left, SAMPLE_SECONDS) if watch else left
+            )
             if self._caller in ready:
                 raise SystemExit
+            if watch and left and not ready:
+                endings |= watch.stuck(endings)
+                continue
             if not ready:
                 endings |= self._overdue(pending, None if decided else timeout)
                 break
@@ -154,11 +206,7 @@ class Processes:
         dead = {child: _death(child) for child in pending if not child.process.is_alive()}
         if dead or timeout is None:
             return dead
-        for child in pending:
-            if child.process.pid:
-                os.kill(child.process.pid, signal.SIGUSR1)
-        time.sleep(0.2)  # for the stacks to reach the logs
-        return {child: _hang(child, timeout) for child in pending}
+        return _interrupted(pending, "hung", f"timed out after {timeout:g} s; raise --timeout if it was only slow")
 
     def close(self, await_exit: bool = True) -> None:
         """Without `await_exit`, they free their memory while the caller goes on, and the next fork reaps them."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from repros.execution import rank
 from repros.execution.placement import Placement
-from repros.execution.processes import Ending, Processes
+from repros.execution.processes import Ending, Processes, Stall
 from repros.execution.rank import Seat
 
 _HOUSEKEEPING_SECONDS = 10.0
@@ -34,6 +34,7 @@ class Ranks:
         modules: Sequence[str],
         timeout: float,
         is_decisive: Callable[[Any], bool],
+        stall: Stall | None = None,
     ) -> list[Ending]:
         """Call `task` on each rank. Kept ranks import `modules` for good."""
         if not keep or not self._are_sound():
@@ -44,7 +45,7 @@ class Ranks:
             store = next(self._stores)
             self._seats = [Seat(index, placement, store) for index in range(len(placement.devices))]
         self._processes.send([partial(rank.work, task, seat, modules, keep) for seat in self._seats])
-        endings = self._processes.collect(timeout, is_decisive)
+        endings = self._processes.collect(timeout, is_decisive, stall)
         if any(each.how != "finished" or is_decisive(each.value) for each in endings):
             self.dismiss()
         elif keep:

@@ -32,7 +32,7 @@ class Explanation:
         self.complete = False
         self.subject = "the block"
         self.failure: str | None = None  # how the subject ended, if not well: "raised KeyError"
-        self._on_change = on_change
+        self.on_change = on_change
 
     def add(self, finding: Record, warning: bool = False) -> None:
         records, ranks = self.warnings if warning else self.findings, finding.get("ranks", [finding["rank"]])
@@ -48,12 +48,12 @@ class Explanation:
             steps = [each["step"] for each in (known, finding) if "step" in each]
             known.update(finding if _worth(finding) > _worth(known) else {}, ranks=ranks, rank=ranks[0])
             known.update({"step": min(steps)} if steps else {})
-        self._on_change(self)
+        self.on_change(self)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
-            self._on_change(self)
+            self.on_change(self)
 
     def finish(self, failure: str | None = None, killed: bool = False) -> None:
         self.failure, self.complete = failure, not killed and not self.notes

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from repros.harness.setups import CHECKPOINTS, DTYPES, Setup
+from repros.harness.setups import Setup
 from repros.harness.signatures import Signature
 from repros.versions import release, within
 
@@ -37,6 +38,7 @@ class Fails:
     """Expect `signature` from release `since` of `package` up to, but not in, `before`.
 
     `where` narrows that by any field of the setup, or by `device`. `finding` is the kind that `explain` must find.
+    `step` is the first that goes wrong. `seen_on` names the only release that was tried, in place of a range.
     """
 
     signature: Signature
@@ -45,12 +47,18 @@ class Fails:
     package: str = "torch"
     where: Mapping[str, object] = field(default_factory=dict)
     finding: str | None = None
+    step: int | None = None
+    seen_on: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.signature, Signature):
             raise ValueError(f"Fails takes a signature such as Raises(...), not {self.signature!r}")
-        for bound in filter(None, (self.since, self.before)):
+        for bound in filter(None, (self.since, self.before, self.seen_on)):
             release(bound)
+        if self.step is not None and (not isinstance(self.step, int) or self.step < 0):
+            raise ValueError(f"step= counts from 0, and cannot be {self.step!r}")
+        if self.step is not None and self.signature.ends_process:
+            raise ValueError("a hang or a crash is told by its line, and takes no step=")
         if unknown := set(self.where) - {"device", *vars(Setup())}:
             raise ValueError(f"where= takes device or a field of Setup, not {sorted(unknown)}")
 
@@ -63,8 +71,14 @@ class Fails:
 
     @property
     def releases(self) -> str:
+        if self.seen_on:
+            return f"{self.package} {self.seen_on} (no other tried)"
         bounds = [f"{sign}{version}" for sign, version in ((">=", self.since), ("<", self.before)) if version]
         return f"{self.package}{','.join(bounds)}" if bounds else f"every {self.package}"
+
+    @property
+    def expectation(self) -> str:
+        return str(self.signature) if self.step is None else f"in step {self.step}, {self.signature}"
 
 
 @dataclass(frozen=True)
@@ -82,16 +96,19 @@ class Variant:
     cuda_only: bool = False
     compare_buffers: bool | None = None  # None means the case's
     fresh: bool = False  # it needs processes that have run nothing else
+    candidate: bool = False  # it needs a device that it has never run on, so it runs only when asked for
 
     def __post_init__(self) -> None:
         _check_name(self.name)
         if not self.setups or len({setup.id for setup in self.setups}) < len(self.setups):
             raise ValueError(f"variant {self.name} needs a list of setups, each named once")
         for setup in self.setups:
-            if setup.dtype not in DTYPES or setup.checkpoint not in CHECKPOINTS or setup.ranks < 0:
-                raise ValueError(f"{setup}: dtype is one of {tuple(DTYPES)}, checkpoint one of {CHECKPOINTS}")
+            setup.check()
         if not all(isinstance(fails, Fails) for fails in self.fails):
             raise ValueError(f"variant {self.name} must wrap each signature in Fails(...)")
+        for fails, setup in itertools.product(self.fails, self.setups):
+            if fails.covers(setup, "cpu") or fails.covers(setup, "cuda"):
+                fails.signature.check(setup)
         if self.role == "failure" and not self.fails:
             raise ValueError(f"failure {self.name} needs a signature: add [Fails(...)]")
         if self.role == "fix" and self.fails:
@@ -118,6 +135,9 @@ class Case:
     well_conditioned: bool = False  # also judge against float64
     clues: Sequence[str] = ()  # words in a traceback that point to this case
     compare_buffers: bool = False  # they must always be finite; this also compares them with the reference's
+    symptoms: Sequence[str] = ()  # parts of other messages that this fault leads to, such as a watchdog's
+    tell: str = ""  # how to know this cause from others with the same message
+    frequency: int = 1  # among those causes: 1 is rare, 2 is common, 3 is the usual one
 
     def __post_init__(self) -> None:
         _check_name(self.name)
@@ -126,6 +146,10 @@ class Case:
             raise ValueError(f"case {self.name} uses a variant name twice: rename one")
         if not any(v.name == "reported" and v.role == "failure" for v in self.variants):
             raise ValueError(f'case {self.name} needs a variant failure("reported", ...)')
+
+    @property
+    def is_candidate(self) -> bool:
+        return self.variant("reported").candidate
 
     def reference_for(self, variant: Variant) -> Training:
         return variant.reference or self.reference

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ LOSS_SCALE = 256.0  # GradScaler's default overflows on a first step, which it t
 
 
 class Run:
-    """One process's part in a training step.
+    """One process's part in a training.
 
     A rank trains on its own shard of the data. A reference has no DDP and takes every shard in turn.
     """
@@ -29,23 +30,55 @@ class Run:
         self.dtype: torch.dtype = getattr(torch, setup.dtype)
         self.models = nn.ModuleList()
         self.notes: dict[tuple[str, int], Any] = {}
+        self.steps_done = 0
         if self.setup.scaler:
             self.scaler = grad_scaler(device, LOSS_SCALE)
 
-    def prepare(self, model: nn.Module, **ddp_options: Any) -> nn.Module:
-        """Move `model` to the device, have its gradients judged, and wrap it in DDP if the setup says so."""
+    def prepare(self, model: Any, *, units: Any = (), **ddp_options: Any) -> nn.Module:
+        """Move `model` to the device, have its steps judged, and wrap it as the setup says.
+
+        FSDP2 shards each of `units` apart, such as the blocks, and then the rest.
+        """
         self.models.append(model.to(self.device))
-        if self.setup.ranks:
-            return DistributedDataParallel(model, **ddp_options)
-        return model
+        if self.setup.fsdp:
+            from torch.distributed.device_mesh import DeviceMesh
+            from torch.distributed.fsdp import fully_shard
+
+            mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, self.device.type)  # type: ignore[arg-type]
+            for unit in (*units, model):
+                fully_shard(unit, mesh=mesh)
+        if self.setup.ranks and not self.setup.fsdp:
+            model = DistributedDataParallel(model, **ddp_options)
+        if self.setup.compile != "none":
+            model = torch.compile(model, backend=self.setup.compile)
+        return model  # type: ignore[no-any-return]
+
+    def steps(self, count: int) -> Iterator[int]:
+        """The numbers of the next `count` steps. Each starts with no gradients, has new data, and is judged."""
+        for _ in range(count):
+            self.models.zero_grad(set_to_none=True)
+            yield self.steps_done
+            self.steps_done += 1
+
+    def _batch(self, shape: Sequence[int], shard: int, part: int = 0) -> Tensor:
+        self.shard = shard
+        generator = torch.Generator().manual_seed(1 + shard + 1_000 * self.steps_done + 1_000_003 * part)
+        return (torch.randn(shape, generator=generator) * (1 + shard)).to(self.device)
 
     def batches(self, *shape: int) -> Iterator[Tensor]:
-        """One random batch for each shard. Shards differ in scale too, so their statistics differ."""
+        """This step's random batch for each shard. Shards differ in scale too, so their statistics differ."""
         for shard in self.shards:
-            self.shard = shard
-            generator = torch.Generator().manual_seed(1 + shard)
-            batch = torch.randn(shape, generator=generator) * (1 + shard)
-            yield batch.to(self.device)
+            yield self._batch(shape, shard)
+
+    def micro_batches(self, model: Any, count: int, *shape: int) -> Iterator[Tensor]:
+        """As `batches`, but `count` for each shard. `model` reduces its gradients only after the last."""
+        for shard in self.shards:
+            for part in range(count):
+                is_last = part == count - 1
+                if self.setup.fsdp:
+                    model.set_requires_gradient_sync(is_last)
+                with contextlib.nullcontext() if is_last or not hasattr(model, "no_sync") else model.no_sync():
+                    yield self._batch(shape, shard, part)
 
     def autocast(self, **options: Any) -> contextlib.AbstractContextManager[Any]:
         if self.setup.dtype in ("float16", "bfloat16"):
@@ -77,6 +110,28 @@ class Run:
             self.scaler.update()
             return
         optimizer.step()
+
+    def _stateful(self, others: Sequence[Any]) -> list[Any]:
+        return [self.models, *others, self.scaler] if self.setup.scaler else [self.models, *others]
+
+    def save(self, *others: Any) -> bytes:
+        """The models, the scaler, the random state, and `others` with a `state_dict`, such as optimizers."""
+        seeds = torch.get_rng_state(), torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
+        return pickle.dumps(([each.state_dict() for each in self._stateful(others)], seeds))
+
+    def restart(self) -> None:
+        """Forget the models and the scaler, as a new job would. Prepare new ones in the same order, then `load`."""
+        del self.models[:]
+        if self.setup.scaler:
+            self.scaler = grad_scaler(self.device, LOSS_SCALE)
+
+    def load(self, saved: bytes, *others: Any) -> None:
+        states, (host_seed, device_seed) = pickle.loads(saved)
+        for each, state in zip(self._stateful(others), states, strict=True):
+            each.load_state_dict(state)
+        torch.set_rng_state(host_seed)
+        if device_seed is not None:
+            torch.cuda.set_rng_state(device_seed, self.device)
 
     def note(self, **values: Any) -> None:
         """Keep values of the current batch, to be compared with the reference's or with a signature."""

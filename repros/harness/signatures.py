@@ -5,10 +5,13 @@ from __future__ import annotations
 import abc
 import inspect
 import re
+import signal
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
+from repros.exits import ending
+from repros.harness.setups import Setup
 from repros.messages import IN_PLACE
 
 # Written for text with its white space removed, so that it also reads a wrapped log.
@@ -22,16 +25,39 @@ _DTYPES = {"BFloat16": "bfloat16", "Half": "float16", "Float": "float32", "Doubl
 
 @dataclass(frozen=True)
 class Prediction:
-    """The step that a silent failure takes. In all that this leaves out, it is the reference's."""
+    """The steps that a silent failure takes. In all that this leaves out, they are the reference's."""
 
     train: Callable[..., None] | None = None  # in place of the reference
     without_gradient: Sequence[str] = ()
     notes: Mapping[str, object] = field(default_factory=dict)
     warning: str | None = None
+    # Parameters, by name or by a pattern such as "encoder.*".
+    non_finite: Sequence[str] = ()  # their gradients hold NaN or inf
+    wrong: Sequence[str] = ()  # their gradients are finite, and off by `at_least`
+    skipped: Sequence[str] = ()  # the optimizer leaves them as they are
+    apart: Sequence[str] = ()  # each rank keeps its own gradients of them
+    at_least: float = 0.0
+    gradient_share: float = 1.0
+    rate_share: float = 1.0
+    first_step: int | None = None  # the steps before it are sound
+    is_final: bool = False  # what follows the first wrong step cannot be predicted
 
 
 class Signature(abc.ABC):
-    """A loud failure recognises its exception, and a silent one predicts its step."""
+    """A loud failure recognises its exception, its hang or its crash, and a silent one predicts its steps."""
+
+    ends_process: ClassVar[bool] = False
+
+    def check(self, setup: Setup) -> None:  # noqa: B027
+        """Raise ValueError if it could never match in `setup`."""
+
+    def is_hang(self, waits: Mapping[int, str | None]) -> bool:
+        """`waits` has each rank's line of the case file, or None if it has finished."""
+        return False
+
+    def is_crash(self, code: int, line: str, output: str) -> bool:
+        """`code` is as `subprocess` gives it, and `line` is of the case file."""
+        return False
 
     def is_raised(self, types: Sequence[str], message: str, dtype: str) -> bool:
         """`types` names the exception's class and its bases, and `dtype` is the setup's."""
@@ -171,3 +197,154 @@ class Notes(Signature):
 
     def __str__(self) -> str:
         return "no error; " + ", ".join(f"{name}={value!r}" for name, value in self.values.items())
+
+
+def _patterns(given: str | Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
+@dataclass(frozen=True)
+class _OfParameters(Signature):
+    """About some parameters, each given by its name or by a pattern such as "encoder.*". By default all."""
+
+    parameters: Sequence[str] = "*"
+
+    def __post_init__(self) -> None:
+        if not self.parameters:
+            raise ValueError(f'{type(self).__name__} takes the names of parameters, or "*" for all')
+        _settle(self, parameters=_patterns(self.parameters))
+
+    @property
+    def _named(self) -> str:
+        return "every parameter" if self.parameters == ("*",) else ", ".join(self.parameters)
+
+
+@dataclass(frozen=True)
+class NonFinite(_OfParameters):
+    """No error, and NaN or inf in exactly these gradients. Under GradScaler that step is skipped."""
+
+    @property
+    def prediction(self) -> Prediction:
+        return Prediction(non_finite=self.parameters, is_final=True)
+
+    def __str__(self) -> str:
+        return f"no error, and a non-finite gradient for {self._named}"
+
+
+@dataclass(frozen=True)
+class WrongGradient(_OfParameters):
+    """No error, and exactly these gradients off by `at_least`. Only for a race, whose values nobody can predict."""
+
+    at_least: float = 0.05
+
+    @property
+    def prediction(self) -> Prediction:
+        return Prediction(wrong=self.parameters, at_least=self.at_least, is_final=True)
+
+    def __str__(self) -> str:
+        return f"no error, and the gradient of {self._named} at least {self.at_least:.0%} off"
+
+
+@dataclass(frozen=True)
+class ReplicasPart(_OfParameters):
+    """No error, and each rank trains exactly these parameters on its own data alone."""
+
+    def check(self, setup: Setup) -> None:
+        if setup.ranks < 2 or setup.fsdp:
+            raise ValueError(f"ReplicasPart needs DDP on two ranks or more, which {setup.id} lacks")
+
+    @property
+    def prediction(self) -> Prediction:
+        return Prediction(apart=self.parameters)
+
+    def __str__(self) -> str:
+        return f"no error, and the replicas part on {self._named}"
+
+
+@dataclass(frozen=True)
+class SkippedStep(_OfParameters):
+    """No error, and exactly these parameters never move. GradScaler does that over `non_finite` gradients."""
+
+    non_finite: Sequence[str] = ()
+
+    @property
+    def prediction(self) -> Prediction:
+        return Prediction(skipped=self.parameters, non_finite=_patterns(self.non_finite))
+
+    def __str__(self) -> str:
+        return f"no error, and the step skips {self._named}" + (" over NaN or inf" if self.non_finite else "")
+
+
+@dataclass(frozen=True)
+class SmallStep(Signature):
+    """No error, and the optimizer gets only this `share` of the right "gradient", or of the right "rate"."""
+
+    share: float
+    of: str = "gradient"
+
+    def __post_init__(self) -> None:
+        if not 0 < self.share < 1 or self.of not in ("gradient", "rate"):
+            raise ValueError('SmallStep takes a share between 0 and 1, of="gradient" or of="rate"')
+
+    @property
+    def prediction(self) -> Prediction:
+        return Prediction(rate_share=self.share) if self.of == "rate" else Prediction(gradient_share=self.share)
+
+    def __str__(self) -> str:
+        return f"no error, and a step on 1/{1 / self.share:.4g} of the right {self.of}"
+
+
+@dataclass(frozen=True)
+class Hangs(Signature):
+    """Each rank sleeps for good in a line of the case file that holds its text. None means that it has finished."""
+
+    waits: Mapping[int, str | None]
+    ends_process = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.waits, Mapping) or not any(self.waits.values()) or "" in self.waits.values():
+            raise ValueError('Hangs takes a part of the line where each rank waits: {0: "backward(", 1: "barrier("}')
+
+    def check(self, setup: Setup) -> None:
+        if set(self.waits) != set(range(max(1, setup.ranks))):
+            raise ValueError(f"Hangs needs a line, or None, for each rank of {setup.id} and for no other")
+
+    def is_hang(self, waits: Mapping[int, str | None]) -> bool:
+        return all(text in (waits[rank] or "") if text else waits[rank] is None for rank, text in self.waits.items())
+
+    def __str__(self) -> str:
+        places = {rank: f"waits in `{text}`" if text else "has finished" for rank, text in self.waits.items()}
+        return "a hang: " + ", ".join(f"rank {rank} {place}" for rank, place in sorted(places.items()))
+
+
+@dataclass(frozen=True)
+class Crashes(Signature):
+    """A rank dies of this signal, given by name, or exits with this code.
+
+    It does so in a line of the case file that holds `at`, or after printing `text`. Only a signal such as SIGSEGV or
+    SIGABRT leaves a line.
+    """
+
+    how: str | int
+    at: str = ""
+    text: str = ""
+    ends_process = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.how, signal.Signals):
+            _settle(self, how=self.how.name)
+        if not isinstance(self.how, int) and self.how not in signal.Signals.__members__:
+            raise ValueError(f'Crashes takes a signal such as "SIGSEGV", or an exit code, not {self.how!r}')
+        if not self.at and not self.text:
+            raise ValueError("Crashes needs at= or text=, or any other death of that kind would pass for it")
+
+    @property
+    def _code(self) -> int:
+        return self.how if isinstance(self.how, int) else -signal.Signals[self.how]
+
+    def is_crash(self, code: int, line: str, output: str) -> bool:
+        return code == self._code and self.at in line and self.text in output
+
+    def __str__(self) -> str:
+        parts = [f"a crash: a rank {ending(self._code)}", self.at and f"in `{self.at}`", self.text and f"({self.text})"]
+        return " ".join(filter(None, parts))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
-from repros.judging.evidence import Evidence, Update
+from repros.judging.evidence import Step, Update
 from repros.judging.measures import distance, floor_among, is_close, last_place, same, size
 
 
@@ -21,7 +21,7 @@ def _how_wrong(seen: Tensor, right: Tensor) -> str:
     return f"is {gap / whole:.2%} off" if (whole := size(right)) else "is not zero, unlike the reference"
 
 
-def _unequal_gradients(seen: Evidence, reference: Evidence) -> tuple[list[tuple[str, Tensor, Tensor]], float]:
+def _unequal_gradients(seen: Step, reference: Step) -> tuple[list[tuple[str, Tensor, Tensor]], float]:
     """Most are equal to the bit. Also the floor to measure the others against."""
     unequal = [
         (name, gradient, right)
@@ -31,7 +31,7 @@ def _unequal_gradients(seen: Evidence, reference: Evidence) -> tuple[list[tuple[
     return unequal, floor_among(reference.gradients.values()) if unequal else 0.0
 
 
-def wrong_gradients(seen: Evidence, reference: Evidence, tolerance: float) -> Iterator[str]:
+def wrong_gradients(seen: Step, reference: Step, tolerance: float) -> Iterator[str]:
     if odd := seen.gradients.keys() ^ reference.gradients.keys():
         yield f"only one of the run and its reference trains {', '.join(sorted(odd))}"
         return
@@ -40,11 +40,11 @@ def wrong_gradients(seen: Evidence, reference: Evidence, tolerance: float) -> It
             yield f"{name} has {'a' if right is None else 'no'} gradient, unlike the reference"
     unequal, floor = _unequal_gradients(seen, reference)
     for name, gradient, right in unequal:
-        if not is_close(gradient, right, tolerance, floor):
-            yield f"the gradient of {name} {_how_wrong(gradient, right)}"
+        what = f"the gradient of {name}"
+        yield from wrong_values({what: gradient}, {what: right}, tolerance, floor)
 
 
-def _limits(seen: Evidence, reference: Evidence, tolerance: float) -> dict[str, float]:
+def _limits(seen: Step, reference: Step, tolerance: float) -> dict[str, float]:
     """What an optimizer makes of a gradient is held to the relative error that the gradient itself is allowed."""
     unequal, floor = _unequal_gradients(seen, reference)
     return {name: tolerance * floor / own for name, _, right in unequal if 0 < (own := size(right)) < floor}
@@ -63,10 +63,8 @@ def _wrong_update(ours: Update | None, right: Update | None, limit: float) -> st
     return _how_wrong(change, wanted)
 
 
-def wrong_updates(seen: Evidence, reference: Evidence, tolerance: float) -> Iterator[str]:
+def wrong_updates(seen: Step, reference: Step, tolerance: float) -> Iterator[str]:
     """Each parameter's update, and the optimizer's state for it."""
-    if not reference.updates:
-        return  # it takes no step, and the verdict says so
     limits = _limits(seen, reference, tolerance)
     for name in reference.updates | seen.updates:
         if how := _wrong_update(seen.updates.get(name), reference.updates.get(name), limits.get(name, tolerance)):
@@ -80,7 +78,7 @@ def wrong_updates(seen: Evidence, reference: Evidence, tolerance: float) -> Iter
                 yield f"the optimizer's {key} for {name} {_how_wrong(state[key], wanted[key])}"
 
 
-def wrong_buffers(seen: Evidence, reference: Evidence, tolerance: float) -> Iterator[str]:
+def wrong_buffers(seen: Step, reference: Step, tolerance: float) -> Iterator[str]:
     if odd := (seen.buffers.keys() ^ reference.buffers.keys()) - seen.borrowed_buffers:
         yield f"only one of the run and its reference has the buffer {', '.join(sorted(odd))}"
         return
@@ -92,13 +90,24 @@ def wrong_buffers(seen: Evidence, reference: Evidence, tolerance: float) -> Iter
             yield f"the buffer {name} {_how_wrong(seen.buffers[name], right)}"
 
 
-def wrong_notes(seen: Evidence, wanted: dict[tuple[str, int], object], tolerance: float) -> Iterator[str]:
-    for key, right in wanted.items():
-        name, value = key[0], seen.notes.get(key)
-        if key not in seen.notes:
-            yield f"{name} was never noted"
+def wrong_values(
+    seen: Mapping[str, object], wanted: Mapping[str, object], tolerance: float, floor: float = 0.0
+) -> Iterator[str]:
+    """Each under the words that name it. Exported scripts compare with this too."""
+    for what, right in wanted.items():
+        value = seen.get(what)
+        if what not in seen:
+            yield f"{what} is missing"
         elif isinstance(value, Tensor) and isinstance(right, Tensor):
-            if not is_close(value, right, tolerance):
-                yield f"{name} {_how_wrong(value, right)}"
+            if not is_close(value, right, tolerance, floor):
+                yield f"{what} {_how_wrong(value, right)}"
         elif isinstance(value, Tensor) or isinstance(right, Tensor) or value != right:
-            yield f"{name} is {value!r}, not {right!r}"
+            yield f"{what} is {value!r}, not {right!r}"
+
+
+def wrong_notes(seen: Step, wanted: dict[tuple[str, int], object], tolerance: float) -> Iterator[str]:
+    for key, right in wanted.items():
+        if key in seen.notes:
+            yield from wrong_values({key[0]: seen.notes[key]}, {key[0]: right}, tolerance)
+        else:
+            yield f"{key[0]} was never noted"

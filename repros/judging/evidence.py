@@ -1,9 +1,11 @@
-"""What a verdict needs from one process's training step."""
+"""What a verdict needs from one process's training."""
 
 from __future__ import annotations
 
 import traceback
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +50,9 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """Its tensors are dense and on the CPU, under the names that the model gives them."""
+class Step:
+    """Its tensors are whole, dense and on the CPU, under the names that the model gives them."""
 
-    raised: Raised | None = None
     gradients: dict[str, Tensor | None] = field(default_factory=dict)
     updates: dict[str, Update] = field(default_factory=dict)  # only of the parameters that moved
     states: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # of each parameter that an optimizer holds
@@ -61,4 +62,16 @@ class Evidence:
     borrowed_buffers: frozenset[str] = frozenset()  # DDP replaced this rank's with rank 0's in mid-step
     non_finite_buffers: tuple[str, ...] = ()
     notes: dict[tuple[str, int], Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    raised: Raised | None = None
+    steps: tuple[Step, ...] = ()  # none if it raised
     warnings: tuple[str, ...] = ()
+    # The step in which it ended. None if it never used `run.steps`, so that all it did is judged as one.
+    last_step: int | None = None
+
+
+def matching(patterns: Sequence[str], names: Iterable[str]) -> list[str]:
+    return [name for name in names if name in patterns or any(fnmatchcase(name, each) for each in patterns)]

@@ -12,7 +12,9 @@ from repros.judging.tolerances import FLOOR
 
 
 def portable(tensor: Tensor) -> Tensor:
-    """Dense, on the CPU, and of a dtype that has the usual operators."""
+    """Whole, dense, on the CPU, and of a dtype that has the usual operators. For a shard, every rank must ask."""
+    if hasattr(tensor, "full_tensor"):
+        tensor = tensor.full_tensor().clone()  # which waits for the collective
     tensor = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
     is_float8 = tensor.is_floating_point() and tensor.element_size() == 1
     return (tensor.float() if is_float8 else tensor).cpu()

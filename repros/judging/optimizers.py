@@ -11,6 +11,7 @@ import functools
 import types
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
@@ -22,6 +23,8 @@ from repros.files import MIB
 from repros.judging.measures import floor_among, is_close, portable
 
 HISTORY_LIMIT = 512 * MIB  # past this, a reference steps on its own gradients
+Parameters = Callable[[], dict[str, nn.Parameter]]
+Spoil = Callable[[Optimizer], AbstractContextManager[None]]  # held round each step, to make it a predicted failure's
 
 
 @dataclass
@@ -36,12 +39,17 @@ class History:
         if self.size <= HISTORY_LIMIT:
             self.gradients.setdefault(name, []).append(gradient.detach().clone())
 
+    def gather(self) -> None:
+        """Make sharded gradients whole while every rank is there to help. A reference runs on one alone."""
+        for gradients in self.gradients.values():
+            gradients[:] = [portable(each) if hasattr(each, "full_tensor") else each for each in gradients]
+
 
 class Optimizers:
     """Those of one training function. A run writes `history`, and a reference, given a `tolerance`, reads it."""
 
-    def __init__(self, models: nn.Module, history: History, tolerance: float | None) -> None:
-        self._models, self._history, self._tolerance = models, history, tolerance
+    def __init__(self, parameters: Parameters, history: History, tolerance: float | None, spoil: Spoil) -> None:
+        self._parameters, self._history, self._tolerance, self._spoil = parameters, history, tolerance, spoil
         self._found: list[Optimizer] = []
         self._steps: Counter[str] = Counter()
 
@@ -63,19 +71,20 @@ class Optimizers:
 
         @functools.wraps(step)
         def watched(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            own = self._before_step(optimizer)
-            try:
-                return step(optimizer, *args, **kwargs)
-            finally:
-                for parameter, gradient in own:
-                    parameter.grad = gradient
+            with self._spoil(optimizer):
+                own = self._before_step(optimizer)
+                try:
+                    return step(optimizer, *args, **kwargs)
+                finally:
+                    for parameter, gradient in own:
+                        parameter.grad = gradient
 
         vars(optimizer)["step"] = types.MethodType(watched, optimizer)
         self._found.append(optimizer)
 
     def _held_by(self, optimizer: Optimizer) -> Iterator[tuple[str, nn.Parameter]]:
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        return ((name, parameter) for name, parameter in self._models.named_parameters() if id(parameter) in held)
+        return ((name, parameter) for name, parameter in self._parameters().items() if id(parameter) in held)
 
     def _before_step(self, optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
         """Each parameter whose gradient was swapped for the run's, with its own."""

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from repros.harness.case import Case, Variant
-from repros.harness.setups import Setup
-from repros.harness.signatures import Prediction, Signature
+from repros.harness.case import Case, Fails, Variant
+from repros.harness.setups import AS_REFERENCE, Setup
+from repros.harness.signatures import Prediction
 from repros.judging.evidence import Evidence
 from repros.judging.optimizers import History
 from repros.judging.recording import Recording, record
@@ -20,9 +20,14 @@ from repros.judging.tolerances import TOLERANCE
 SOUND = 0  # the position of the reference itself among the predictions
 
 
-def predictions(signatures: Sequence[Signature]) -> list[Prediction]:
-    """The steps that a run may turn out to have taken: the sound one, then each silent failure's."""
-    return [Prediction(), *(signature.prediction for signature in signatures if signature.prediction)]
+def predictions(failures: Sequence[Fails], setup: Setup) -> list[Prediction]:
+    """The steps that a run may turn out to have taken: the sound ones, then each silent failure's."""
+    found = [Prediction()]
+    for fails in failures:
+        if prediction := fails.signature.prediction:
+            skipped = ("*",) if setup.scaler and prediction.non_finite else prediction.skipped
+            found.append(replace(prediction, first_step=fails.step, skipped=skipped))
+    return found
 
 
 @dataclass(frozen=True)
@@ -61,27 +66,30 @@ class Witness:
     def _reference(
         self, prediction: Prediction, shards: Sequence[int], follow_always: bool = False, **changes: Any
     ) -> Evidence:
-        """On the same device at the same precision, with no DDP and no checkpoint."""
+        """On the same device at the same precision, with no DDP, sharding, checkpoint or compiler."""
         train = prediction.train or self.case.reference_for(self.variant)
-        setup = replace(self.setup, ranks=0, checkpoint="none", **changes)
+        setup = replace(self.setup, **AS_REFERENCE, **changes)
         within = math.inf if follow_always else TOLERANCE[self.setup.dtype]
-        how = replace(self._recording, follow_within=within, withheld=prediction.without_gradient)
+        how = replace(self._recording, follow_within=within, prediction=prediction)
         return record(train, setup, self.device, shards, how)
 
-    def testify(self, evidence: Evidence, signatures: Sequence[Signature]) -> Testimony:
+    def testify(self, evidence: Evidence, failures: Sequence[Fails]) -> Testimony:
         if raised := evidence.raised:
-            dtype = self.setup.dtype
-            return Testimony(evidence, any(each.is_raised(raised.types, raised.message, dtype) for each in signatures))
+            due = (fails.signature for fails in failures if fails.step in (None, evidence.last_step or 0))
+            return Testimony(
+                evidence, any(each.is_raised(raised.types, raised.message, self.setup.dtype) for each in due)
+            )
         every_shard = range(max(1, self.setup.ranks))
-        has_own_buffers = bool(evidence.buffers.keys() - evidence.borrowed_buffers)
-        lacks_gradients = any(gradient is None for gradient in evidence.gradients.values())
+        has_own_buffers = any(step.buffers.keys() - step.borrowed_buffers for step in evidence.steps)
+        lacks_gradients = any(gradient is None for step in evidence.steps for gradient in step.gradients.values())
         together, apart, float64 = {}, {}, None
-        for position, prediction in enumerate(predictions(signatures)):
+        for position, prediction in enumerate(predictions(failures, self.setup)):
             if self.rank == 0:
                 together[position] = self._reference(prediction, every_shard)
-            if self.setup.ranks > 1 and (has_own_buffers or lacks_gradients):
-                # For its buffers' sake it has to keep the run's weights, which the other shards moved too.
-                apart[position] = self._reference(prediction, [self.rank], follow_always=not lacks_gradients)
+            if self.setup.ranks > 1 and (has_own_buffers or lacks_gradients or prediction.apart):
+                # It has to keep the run's weights, which the other shards moved too.
+                follows = bool(prediction.apart) or not lacks_gradients
+                apart[position] = self._reference(prediction, [self.rank], follow_always=follows)
         if self.rank == 0 and self.case.well_conditioned:
             float64 = self._reference(Prediction(), every_shard, dtype="float64", scaler=False)
         return Testimony(evidence, together=together, apart=apart, float64=float64)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from repros.harness.case import Fails
 from repros.harness.setups import Setup
-from repros.harness.signatures import Prediction, Signature
+from repros.harness.signatures import Prediction
 from repros.judging import compare, defects
-from repros.judging.evidence import Evidence
+from repros.judging.comparison import Comparison, by_rank
+from repros.judging.evidence import Evidence, matching
 from repros.judging.references import SOUND, Testimony, predictions
-from repros.judging.tolerances import TOLERANCE, TOLERANCE_FP64
+from repros.judging.tolerances import TOLERANCE_FP64
 
 
 @dataclass(frozen=True)
@@ -20,120 +22,133 @@ class Verdict:
     traceback: str = ""
 
 
-def _brief(problems: Sequence[str]) -> str:
-    unique = list(dict.fromkeys(problems))
-    return "; ".join(unique[:3]) + (f"; and {len(unique) - 3} more" if len(unique) > 3 else "")
-
-
-def _by_rank(problems: Iterable[Iterable[str]]) -> list[str]:
-    """Each rank's problems as one list. One that rank 0 lacks says where it is."""
-    first, *others = map(list, problems)
-    return first + [f"{each} on rank {n}" for n, theirs in enumerate(others, 1) for each in theirs if each not in first]
+def _in_step(number: int | None, text: str) -> str:
+    return text if number is None else f"in step {number}, {text}"
 
 
 def _judge_exception(ranks: Sequence[Testimony]) -> Verdict:
-    for rank in ranks:
-        if rank.evidence.raised and not rank.is_foreseen:
-            return Verdict("error", str(rank.evidence.raised), rank.evidence.raised.traceback)
-    errors = [rank.evidence.raised for rank in ranks if rank.evidence.raised]
+    errors = [(rank, raised) for rank in ranks if (raised := rank.evidence.raised)]
+    for rank, raised in errors:
+        if not rank.is_foreseen:
+            return Verdict("error", _in_step(rank.evidence.last_step, str(raised)), raised.traceback)
+    rank, raised = errors[0]
     if len(errors) < len(ranks):
-        return Verdict("error", f"only some ranks raised {errors[0]}", errors[0].traceback)
-    return Verdict("reproduced", errors[0].message, errors[0].traceback)
+        return Verdict("error", _in_step(rank.evidence.last_step, f"only some ranks raised {raised}"), raised.traceback)
+    return Verdict("reproduced", _in_step(rank.evidence.last_step, raised.message), raised.traceback)
 
 
 @dataclass(frozen=True)
-class _Comparison:
-    """Every rank's step beside one predicted step."""
+class _Training:
+    """Every rank's steps, with none that raised."""
 
     ranks: Sequence[Testimony]
-    position: int
-    prediction: Prediction
-    tolerance: float
+    setup: Setup
 
     @property
-    def together(self) -> Evidence:
-        return self.ranks[0].together[self.position]
+    def numbers(self) -> range:
+        return range(len(self.ranks[0].evidence.steps))
 
-    def _apart(self, rank: Testimony) -> Evidence:
-        reference = rank.apart.get(self.position)
-        return self.together if reference is None or reference.raised else reference
+    def brief(self, problems: Sequence[str], number: int | None = None) -> str:
+        unique = list(dict.fromkeys(problems))
+        text = "; ".join(unique[:3]) + (f"; and {len(unique) - 3} more" if len(unique) > 3 else "")
+        return _in_step(None if self.ranks[0].evidence.last_step is None else number, text)
 
-    def _step(self, shard: int, seen: Evidence, reference: Evidence) -> Iterator[str]:
-        yield from compare.wrong_gradients(seen, reference, self.tolerance)
-        notes = {key: value for key, value in self.together.notes.items() if key[1] == shard}
-        notes |= {(name, shard): value for name, value in self.prediction.notes.items()}
-        yield from compare.wrong_notes(seen, notes, self.tolerance)
-        yield from compare.wrong_updates(seen, reference, self.tolerance)
+    def idle(self) -> list[str]:
+        return by_rank(defects.idle(rank.evidence.steps) for rank in self.ranks)
 
-    def _buffers(self) -> list[str]:
-        """A rank's statistics come from its own shard, or on every rank from all shards, as SyncBatchNorm's do."""
-        apart = _by_rank(compare.wrong_buffers(r.evidence, self._apart(r), self.tolerance) for r in self.ranks)
-        if apart and not any(any(compare.wrong_buffers(r.evidence, self.together, self.tolerance)) for r in self.ranks):
-            return []
-        return apart
+    def first_wrong(self) -> tuple[int | None, list[str], list[str]]:
+        """That step, its defects, and its differences from the reference."""
+        for number in self.numbers:
+            step = Comparison(self.ranks, self.setup, number)
+            found = step.defects(), step.differences()
+            if any(found):
+                return number, *found
+        return None, [], []
 
-    def differences(self, averaged: bool = True) -> list[str]:
-        """Unless DDP `averaged` the gradients, each rank is compared with a run on its own shard."""
-        steps = (
-            self._step(shard, rank.evidence, self.together if averaged else self._apart(rank))
-            for shard, rank in enumerate(self.ranks)
+    def _unmet(self, prediction: Prediction, first: Comparison) -> Iterator[str]:
+        """What the prediction asks of the training as a whole."""
+        if prediction.first_step not in (None, first.number):
+            yield f"that starts in step {prediction.first_step}"
+        warned = (" ".join(rank.evidence.warnings) for rank in self.ranks)
+        if prediction.warning is not None and not all(prediction.warning in text for text in warned):
+            yield f"there was no warning {prediction.warning!r}"
+        sound = self.ranks[0].together[SOUND].steps[first.number].gradients
+        trained = [name for name, gradient in sound.items() if gradient is not None]
+        named = (
+            prediction.without_gradient,
+            prediction.non_finite,
+            prediction.wrong,
+            prediction.skipped,
+            prediction.apart,
         )
-        return [*_by_rank(steps), *self._buffers()]
+        if never_due := {pattern for patterns in named for pattern in patterns if not matching([pattern], trained)}:
+            yield f"the reference has no gradient for {', '.join(sorted(never_due))} either"
+        if not first.starved and not prediction.skipped:
+            yield from self.idle()
 
-    def surprises(self) -> list[str]:
-        """All that keeps the run from being this silent failure, and right in everything else."""
-        steps, warning = [rank.evidence for rank in self.ranks], self.prediction.warning
-        problems = _by_rank(map(defects.non_finite, steps))
-        if warning is not None and not all(any(warning in text for text in step.warnings) for step in steps):
-            problems.append(f"there was no warning {warning!r}")
-        sound, predicted = self.ranks[0].together[SOUND].gradients, self.together.gradients
-        starved = {name for name, gradient in sound.items() if gradient is not None and predicted.get(name) is None}
-        if never_due := set(self.prediction.without_gradient) - starved:
-            problems.append(f"the reference has no gradient for {', '.join(sorted(never_due))} either")
-        apart = list(defects.disagreements(steps))
-        if not starved:
-            return [*problems, *apart, *_by_rank(map(defects.idle, steps)), *self.differences()]
-        # DDP waits for every gradient before it averages any, so the others may be left as each rank made them.
-        return problems + self.differences(averaged=not apart)
+    def surprises(self, position: int, prediction: Prediction, first_wrong: int) -> str:
+        """What keeps the training from being this silent failure. Empty if nothing does."""
+        for number in self.numbers[: first_wrong + 1] if prediction.is_final else self.numbers:
+            due = prediction if number >= (prediction.first_step or 0) else Prediction()
+            step = Comparison(self.ranks, self.setup, number, position, due)
+            problems = [*self._unmet(prediction, step)] if number == first_wrong else []
+            if problems := problems + step.surprises():
+                return self.brief(problems, number)
+        return ""
+
+    def against_float64(self, wide: Evidence) -> str:
+        for number, (seen, right) in enumerate(zip(self.ranks[0].evidence.steps, wide.steps, strict=True)):
+            if problems := list(compare.wrong_gradients(seen, right, TOLERANCE_FP64[self.setup.dtype])):
+                return self.brief([f"{problem} against float64" for problem in problems], number)
+        return ""
 
 
 def _what_matched(seen: Evidence, reference: Evidence) -> str:
-    detail = f"{len(seen.gradients)} gradients match the reference"
-    if not reference.updates:
+    last = seen.steps[-1]
+    detail = f"{len(last.gradients)} gradients match the reference"
+    if not any(step.updates for step in reference.steps):
         detail += ", which takes no step to compare the updates with"
     else:
-        detail += ", as do the updates" + (" and the buffers" if seen.buffers else "")
-    for (name, shard), value in reference.notes.items():
+        detail += ", as do the updates" + (" and the buffers" if last.buffers else "")
+    if len(seen.steps) > 1:
+        detail += f", in each of {len(seen.steps)} steps"
+    for (name, shard), value in reference.steps[-1].notes.items():
         if shard == 0 and not hasattr(value, "shape"):
             detail += f"; {name}={value!r}"
     return detail
 
 
-def judge(signatures: Sequence[Signature], setup: Setup, ranks: Sequence[Testimony]) -> Verdict:
-    """`reproduced` for one of `signatures`, `clean` for a sound step like the reference, else `error`."""
-    steps = [rank.evidence for rank in ranks]
-    if any(step.raised for step in steps):
-        return _judge_exception(ranks)
-    for reference in (*ranks[0].together.values(), ranks[0].float64):
-        if reference is not None and reference.raised:
+def _unusable(ranks: Sequence[Testimony]) -> Verdict | None:
+    references = [each for each in (*ranks[0].together.values(), ranks[0].float64) if each]
+    for reference in references:
+        if reference.raised:
             return Verdict("error", f"a reference raised {reference.raised}", reference.raised.traceback)
+    others = [(f"rank {number}", rank.evidence) for number, rank in enumerate(ranks)]
+    taken = len(ranks[0].evidence.steps)
+    for who, evidence in others + [("a reference", each) for each in references]:
+        if len(evidence.steps) != taken:
+            return Verdict("error", f"the number of steps is {taken} on rank 0, and {len(evidence.steps)} on {who}")
+    return None
 
-    sound, *failures = (
-        _Comparison(ranks, position, prediction, TOLERANCE[setup.dtype])
-        for position, prediction in enumerate(predictions(signatures))
-    )
-    differences = sound.differences()
-    unpredicted = min((failure.surprises() for failure in failures), key=len) if differences and failures else None
-    if unpredicted == []:
-        return Verdict("reproduced", f"no error, but {_brief(differences)}")
-    # NaN is unequal even to itself, so that ranks disagree on it would be no news.
-    problems = _by_rank(map(defects.non_finite, steps)) or list(defects.disagreements(steps))
-    problems += [*_by_rank(map(defects.idle, steps)), *differences]
-    if not problems and ranks[0].float64 is not None:
-        wide = compare.wrong_gradients(steps[0], ranks[0].float64, TOLERANCE_FP64[setup.dtype])
-        problems = [f"{problem} against float64" for problem in wide]
-    if unpredicted:
-        return Verdict("error", f"{_brief(problems)}. Nor is it the predicted failure: {_brief(unpredicted)}")
-    if problems:
-        return Verdict("error", _brief(problems))
-    return Verdict("clean", _what_matched(steps[0], sound.together))
+
+def judge(failures: Sequence[Fails], setup: Setup, ranks: Sequence[Testimony]) -> Verdict:
+    """`reproduced` for one of `failures`, `clean` for sound steps like the reference's, else `error`."""
+    if any(rank.evidence.raised for rank in ranks):
+        return _judge_exception(ranks)
+    if verdict := _unusable(ranks):
+        return verdict
+
+    training = _Training(ranks, setup)
+    number, flaws, differences = training.first_wrong()
+    unpredicted = []
+    if number is not None and differences:
+        silent = list(enumerate(predictions(failures, setup)))[SOUND + 1 :]
+        unpredicted = [training.surprises(position, prediction, number) for position, prediction in silent]
+    if "" in unpredicted:
+        return Verdict("reproduced", f"no error, but {training.brief(flaws + differences, number)}")
+    if problems := [*flaws, *training.idle(), *differences]:
+        nor = f". Nor is it the predicted failure: {min(unpredicted, key=len)}" if unpredicted else ""
+        return Verdict("error", training.brief(problems, number) + nor)
+    if ranks[0].float64 and (wide := training.against_float64(ranks[0].float64)):
+        return Verdict("error", wide)
+    return Verdict("clean", _what_matched(ranks[0].evidence, ranks[0].together[SOUND]))

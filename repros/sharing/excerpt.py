@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import importlib.util
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,10 +27,33 @@ def module_source(name: str) -> Source:
 
 def _uses(statement: ast.stmt) -> set[str]:
     """The names that a statement may take from its file, which leaves out a function's own arguments."""
+    if isinstance(statement, ast.ClassDef):
+        parts = [*statement.bases, *statement.keywords, *statement.decorator_list]
+        return {name for part in parts for name in used_by(part)}.union(*map(_uses, statement.body))
     if isinstance(statement, ast.FunctionDef):
         arguments = {node.arg for node in ast.walk(statement.args) if isinstance(node, ast.arg)}
         return used_by(statement) - arguments | used_by(statement.args)
     return used_by(statement)
+
+
+@dataclass(frozen=True)
+class Block:
+    """One top-level statement."""
+
+    path: Path
+    statement: ast.stmt = field(compare=False)
+    text: str
+
+
+def renamed(text: str, names: Mapping[str, str]) -> str:
+    """Code with other `names`. Only if it has one of them is it written anew, without its comments."""
+    tree, is_changed = ast.parse(text), False
+    for node in ast.walk(tree):
+        for slot in ("id", "name", "arg"):
+            if isinstance(node, ast.Name | ast.FunctionDef | ast.ClassDef | ast.arg) and vars(node).get(slot) in names:
+                setattr(node, slot, names[getattr(node, slot)])
+                is_changed = True
+    return ast.unparse(tree) if is_changed else text
 
 
 @dataclass
@@ -40,8 +63,7 @@ class Excerpt:
     read: Callable[[str], Source] = module_source
     given: frozenset[str] = frozenset()
     imports: dict[str, set[str]] = field(default_factory=dict)  # by module; "" holds plain imports
-    blocks: list[str] = field(default_factory=list)
-    _origins: dict[str, Path] = field(default_factory=dict)
+    blocks: list[Block] = field(default_factory=list)
 
     def add(self, source: Source, names: Iterable[str]) -> None:
         wanted = set(names)
@@ -52,11 +74,10 @@ class Excerpt:
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 self._add_import(statement, wanted)
                 continue
-            for name in defined_by(statement):
-                if self._origins.setdefault(name, source.path) != source.path:
-                    raise WrongCall(f"The script needs the name {name} for itself. Rename it in the case file.")
-            block = "\n".join(lines[at] for at in lines_of(statement))
-            if block not in self.blocks:
+            if taken := defined_by(statement) & self.given:
+                raise WrongCall(f"The script needs the name {min(taken)} for itself. Rename it in the case file.")
+            code = (lines[at].partition("  # type: ignore")[0] for at in lines_of(statement))
+            if (block := Block(source.path, statement, "\n".join(code))) not in self.blocks:
                 self.blocks.append(block)
 
     def _add_import(self, statement: ast.Import | ast.ImportFrom, wanted: set[str]) -> None:

@@ -3,46 +3,26 @@
 from __future__ import annotations
 
 import ast
-import re
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 from repros import catalog
-from repros.catalog.source import Source, used_by
+from repros.catalog.source import Source, defined_by, used_by
 from repros.catalog.trial import Trial
+from repros.errors import WrongCall
 from repros.harness.case import Fails
-from repros.harness.setups import Setup
-from repros.sharing.excerpt import Excerpt, lines_of, module_source
-from repros.sharing.launcher import call_of, launcher, needs_whole_step
+from repros.sharing.excerpt import Excerpt, module_source, renamed
+from repros.sharing.launcher import call_of, launcher
+from repros.sharing.trimming import methods_reached, trimmed
 from repros.text import one_line
 
-_RUN = "repros.harness.run"
+_RUN, _STANDALONE = "repros.harness.run", "repros.sharing.standalone"
 _DEVICES = {"cpu": "the CPU", "cuda": "CUDA"}
 _OWN_NAMES = frozenset({"SETUP", "Setup", "one_rank"})
-
-
-def _trimmed_run(setup: Setup, case_text: str) -> Source:
-    """`Run`, less the methods that the case never calls and the branches that the setup never takes."""
-    source = module_source(_RUN)
-    lines = source.text.split("\n")
-    dropped: set[int] = set()
-    for node in ast.walk(source.tree):
-        match node:
-            case ast.FunctionDef(name=name) if name != "__init__" and not re.search(rf"\.{name}\b", case_text):
-                dropped.update(lines_of(node), [lines_of(node).start - 1])
-            case ast.If(test=test) if ast.unparse(test).startswith("self.setup."):
-                if not eval(ast.unparse(test), {"self": SimpleNamespace(setup=setup)}):
-                    dropped.update(lines_of(node))
-            case ast.Expr(value=ast.Constant(value=str())) if node.col_offset:  # docstrings are for case authors
-                dropped.update(lines_of(node))
-                if not lines[lines_of(node).stop]:
-                    dropped.add(lines_of(node).stop)
-    kept = [line for at, line in enumerate(lines) if at not in dropped]
-    return Source.parse(source.path, "\n".join(kept))
+_CANDIDATE = "A script like this one showed that on a GPU. This very code has not run on one."
 
 
 def _failures(trial: Trial) -> dict[str, list[Fails]]:
@@ -52,7 +32,7 @@ def _failures(trial: Trial) -> dict[str, list[Fails]]:
 
 
 def _expectations(failures: Sequence[Fails]) -> list[str]:
-    return [f"Fails on {each.releases}: {each.signature}" for each in failures] or ["Expected to run without error."]
+    return [f"Fails on {each.releases}: {each.expectation}" for each in failures] or ["Expected to run without error."]
 
 
 def _header(trial: Trial) -> list[str]:
@@ -64,34 +44,53 @@ def _header(trial: Trial) -> list[str]:
         texts += _expectations(failures["cpu"])
     else:
         texts += [f"On {_DEVICES[device]}: {text}" for device in failures for text in _expectations(failures[device])]
+    if trial.variant.candidate:
+        texts.append(_CANDIDATE)
     wrap = partial(textwrap.wrap, width=110, break_long_words=False, break_on_hyphens=False)
     return [f"# {line}".rstrip() for text in texts for line in wrap(one_line(text)) or [""]]
 
 
-def script(trial: Trial) -> str:
-    source = catalog.read(trial.path).source
-    signatures = [fails.signature for on_device in _failures(trial).values() for fails in on_device]
-    compares = not signatures or any(signature.prediction for signature in signatures)
-    whole_step = compares and needs_whole_step(trial)
-    trainings = [trial.variant.train, trial.reference] if compares else [trial.variant.train]
+def _excerpt(trial: Trial, ending: str) -> tuple[Excerpt, dict[str, str]]:
+    """All that `ending` needs, and new names for those of ours that the case uses for its own ends."""
+    source, called = catalog.read(trial.path).source, used_by(ast.parse(ending))
+    trainings = [trial.variant.train, trial.reference] if "run.check(" in ending else [trial.variant.train]
     names = used_by(ast.parse("\n".join(call_of(training, "run") for training in trainings))) - {"run"}
+    own = Excerpt(lambda module: Source.parse(Path(module), ""), _OWN_NAMES)  # the case's code alone
+    own.add(source, names)
 
-    draft = Excerpt(lambda module: Source.parse(Path(module), ""), _OWN_NAMES)  # the case's own code alone
-    draft.add(source, names)
-    run = _trimmed_run(trial.setup, "\n".join(draft.blocks))
-    excerpt = Excerpt(lambda module: run if module == _RUN else module_source(module), _OWN_NAMES)
-    excerpt.add(run, ["Run"])
+    runs = {module: module_source(module) for module in (_RUN, _STANDALONE)}
+    reached = methods_reached(runs.values(), "\n".join([*(block.text for block in own.blocks), ending]), trial.setup)
+    runs = {module: trimmed(each, reached, trial.setup) for module, each in runs.items()}
+    excerpt = Excerpt(lambda module: runs.get(module) or module_source(module), _OWN_NAMES)
+    excerpt.add(runs[_RUN], ["Run"])
     excerpt.add(source, names)
-    if whole_step:
-        excerpt.add(module_source("repros.sharing.whole_step"), ["WholeStepRun"])
-    excerpt.imports.setdefault("", set()).update(["torch", "tempfile"] if trial.setup.ranks else ["torch"])
+    excerpt.add(runs[_STANDALONE], called - names)
+    excerpt.imports.setdefault("", set()).update(called & {"torch", "tempfile", "faulthandler"})
     excerpt.imports.setdefault("types", set()).add("SimpleNamespace as Setup")
+    if "partial" in called:
+        excerpt.imports.setdefault("functools", set()).add("partial")
 
+    taken = {name for block in own.blocks for name in defined_by(block.statement)}
+    taken |= {alias.split()[-1] for aliases in own.imports.values() for alias in aliases}
+    ours = {name for block in excerpt.blocks if block.path != source.path for name in defined_by(block.statement)}
+    if clash := taken & ours & called - names:
+        raise WrongCall(f"The script needs the name {min(clash)} for itself. Rename it in the case file.")
+    return excerpt, {name: f"{name}_of_the_harness" for name in taken & ours}
+
+
+def _spaced(statements: Sequence[str]) -> Iterator[str]:
+    was_constant = False
+    for text in statements:
+        is_constant = isinstance(ast.parse(text).body[0], ast.Assign | ast.AnnAssign)
+        yield ("\n" if was_constant and is_constant else "\n\n\n") + text
+        was_constant = is_constant
+
+
+def script(trial: Trial) -> str:
+    ending = launcher(trial, [fails.signature for on_device in _failures(trial).values() for fails in on_device])
+    excerpt, names = _excerpt(trial, "\n".join(ending))
     imports = excerpt.import_lines()
     standard = [line for line in imports if line.split()[1].partition(".")[0] in sys.stdlib_module_names]
-    text = "\n".join([*_header(trial), "", *standard, "", *(line for line in imports if line not in standard)])
-    previous = ""
-    for block in (*excerpt.blocks, launcher(trial, compares, whole_step)):
-        both_constants = all(re.match(r"\w+ = ", each) for each in (previous, block))
-        text, previous = text + ("\n" if both_constants else "\n\n\n") + block, block
-    return re.sub(r"  # type: ignore\S*", "", text)
+    opening = "\n".join([*_header(trial), "", *standard, "", *(line for line in imports if line not in standard)])
+    code = [block.text if block.path == trial.path else renamed(block.text, names) for block in excerpt.blocks]
+    return "".join([opening, *_spaced([*code, *ending]), "\n"])

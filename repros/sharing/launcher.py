@@ -1,59 +1,19 @@
-"""The end of an exported script: take a device, start the ranks, train, and compare with the reference."""
+"""The end of an exported script: the calls that take a device, start the ranks, train, and compare."""
 
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Sequence
 from functools import partial
 
 from repros.catalog.declaration import Named
 from repros.catalog.trial import Trial
 from repros.errors import WrongCall
 from repros.harness.case import Training
-from repros.judging.tolerances import FLOOR, TOLERANCE
+from repros.harness.signatures import Hangs, Signature
+from repros.judging.tolerances import TOLERANCE
 
-_DEVICE = """\
-gpus = torch._C._cuda_getDeviceCount() if torch.cuda.is_available() else 0  # NVML counts too many under MIG
-device = torch.device(f"cuda:{rank % gpus}" if gpus else "cpu")
-torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-torch.backends.cudnn.deterministic = True
-"""
-_NEEDS_CUDA = """\
-if not gpus:
-    raise SystemExit("This script needs CUDA, and torch finds no GPU.")
-"""
-_JOIN = """\
-if gpus:
-    torch.cuda.set_device(device)
-backend = "nccl" if gpus >= SETUP.ranks else "gloo"
-torch.distributed.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=SETUP.ranks)
-"""
-_LEAVE = """\
-torch.distributed.barrier()
-torch.distributed.destroy_process_group()
-"""
-_COMPARE = """
-# The same mathematics in one process, with no DDP and no checkpoint.
-right = {run}(Setup(**dict(vars(SETUP), ranks=0, checkpoint="none")), device, range(SETUP.ranks or 1))
-{right}
-pairs = zip(run.models.named_parameters(), right.models.parameters())
-checks = [(f"gradient of {{name}}", p.grad, q.grad) for (name, p), q in pairs if q.grad is not None]
-floor = {floor} * sum(wanted.float().norm() ** 2 for _, _, wanted in checks) ** 0.5
-checks += [(key[0], run.notes.get(key), wanted) for key, wanted in right.notes.items() if key[1] == rank]
-for name, seen, wanted in checks:
-    if torch.is_tensor(seen):
-        gap, size = (seen - wanted).float().norm(), wanted.float().norm()
-        assert gap <= {tolerance} * max(size, floor), f"{{name}} is {{gap / size:.1%}} off"
-    else:
-        assert seen is not None and seen == wanted, f"{{name}} is {{seen}}"
-"""
-_COMPARE_UPDATES = "run.check_updates(right)\n"
-_COMPARE_BUFFERS = "run.check_buffers(right)\n"
-_COMPARE_RANK_0S_BUFFERS = """\
-if rank == 0:  # its statistics are of its own shard, or under SyncBatchNorm of all
-    alone = Run(right.setup, device, [0])
-    {alone}
-    run.check_buffers(alone, right)
-"""
+HANG_SECONDS = 10
 _START = {
     0: "one_rank(0)",
     1: "with tempfile.TemporaryDirectory() as folder:\n        one_rank(0, folder)",
@@ -81,37 +41,50 @@ def call_of(training: Training, run: str | None) -> str:
     return f"{bound.func}({', '.join(arguments)})" if run else f"partial({', '.join([repr(bound.func), *arguments])})"
 
 
-def needs_whole_step(trial: Trial) -> bool:
+def _needs_whole_step(trial: Trial) -> bool:
     """Whether the fault may lie in an update or a buffer. Other scripts are spared the lines that check those."""
     variants = trial.variant, trial.case.variant("reported")
     predictions = (fails.signature.prediction for variant in variants for fails in variant.fails)
-    return any(prediction and prediction.train for prediction in predictions)
+    return any(each and (each.train or each.skipped or each.rate_share != 1) for each in predictions)
 
 
-def _comparison(trial: Trial, whole_step: bool) -> str:
-    text = _COMPARE + _COMPARE_UPDATES if whole_step else _COMPARE
+def _checks(trial: Trial, whole_step: bool) -> list[str]:
+    reference = trial.reference
+    name = repr(reference) if isinstance(reference, Named) else call_of(reference, None)
+    arguments = f"{name}, tolerance={TOLERANCE[trial.setup.dtype]}"
+    checks = [f"run.check({arguments})"]
     if whole_step and trial.compares_buffers:
-        text += _COMPARE_RANK_0S_BUFFERS if trial.setup.ranks > 1 else _COMPARE_BUFFERS
-    calls = {run: call_of(trial.reference, run) for run in ("right", "alone")}
-    run = "WholeStepRun" if whole_step else "Run"
-    return text.format(**calls, run=run, floor=FLOOR, tolerance=TOLERANCE[trial.setup.dtype])
+        checks += ["if rank == 0:", f"    run.check_buffers({arguments})"]
+    return checks
 
 
-def launcher(trial: Trial, compares: bool, whole_step: bool) -> str:
+def _body(trial: Trial, signatures: Sequence[Signature]) -> list[str]:
     setup = trial.setup
-    run, verdict = "Run(SETUP, device, [rank])", "the gradient matches the reference" if compares else "no error"
-    if whole_step:
-        run = f"WholeStepRun(SETUP, device, [rank], tolerance={TOLERANCE[setup.dtype]})"
-        verdict = "the step matches the reference"
-    training = f"run = {run}\n{call_of(trial.variant.train, 'run')}\n"
-    body = _DEVICE + _NEEDS_CUDA if trial.variant.cuda_only else _DEVICE
-    body += _JOIN + training + _LEAVE if setup.ranks else training
+    compares = not signatures or any(signature.prediction for signature in signatures)
+    whole_step = compares and _needs_whole_step(trial)
+    hangs = any(isinstance(signature, Hangs) for signature in signatures)
+    run = "WholeStepRun" if whole_step else "CheckedRun" if compares else "Run"
+    training = [f"run = {run}(SETUP, device, [rank])", call_of(trial.variant.train, "run")]
     if compares:
-        body += _comparison(trial, whole_step)
-    body += f'print(f"torch {{torch.__version__}} on {{device}}: {verdict}")'
-    parts = [
+        training.append("run.finish()")
+    if hangs:
+        training.insert(0, f"faulthandler.dump_traceback_later({HANG_SECONDS}, exit=True)  # to show where it waits")
+    elif any(signature.ends_process for signature in signatures):
+        training.insert(0, "faulthandler.enable()  # to show where it dies")
+    if setup.ranks:
+        group = "in_process_group(rank, SETUP.ranks, folder, device" + (', "gloo")' if hangs else ")")
+        training = [f"with {group}:", *(f"    {line}" for line in training)]
+    lines = ["require_gpu()"] if trial.variant.cuda_only else []
+    lines += ["device = device_of_rank(rank)", *training, *(_checks(trial, whole_step) if compares else ())]
+    verdict = f"the {'step' if whole_step else 'gradient'} matches the reference" if compares else "no error"
+    return [*lines, f'print(f"torch {{torch.__version__}} on {{device}}: {verdict}")']
+
+
+def launcher(trial: Trial, signatures: Sequence[Signature]) -> list[str]:
+    """Top-level statements. `signatures` are the failures that the script may meet."""
+    setup, body = trial.setup, "\n".join(_body(trial, signatures))
+    return [
         f"SETUP = {setup!r}".replace("'", '"'),
         f"def one_rank({'rank, folder' if setup.ranks else 'rank'}):\n{textwrap.indent(body, '    ')}",
-        f'if __name__ == "__main__":\n    {_START[min(2, setup.ranks)]}\n',
+        f'if __name__ == "__main__":\n    {_START[min(2, setup.ranks)]}',
     ]
-    return "\n\n\n".join(parts)

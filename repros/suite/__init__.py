@@ -112,6 +112,7 @@ class Suite:
             fails = variant.expected_failure(trial.setup, machine.device, machine.packages)
             expected = "reproduced" if fails else "clean"
             result = Result(trial.case.name, variant.name, variant.role, trial.setup, "error", expected, str(error))
+            result = replace(result, candidate=variant.candidate)
             if processes == "kept":
                 return self.run(trial, explain=explain, processes="fresh").overruling(result)
         return replace(result, rerun=f"{self._rerun} {catalog.arguments_for(trial, machine.device)}")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from repros import catalog, explain
+from repros import Explanation, catalog, explain, files
 from repros.catalog import declaration
 from repros.execution.rank import Seat
 from repros.harness.setups import Setup
@@ -25,35 +26,36 @@ class Part:
     variant: str
     setup: Setup
     failures: Sequence[int]  # positions in the variant's `fails`: those that would count as reproduced
-    explain: bool
-
-
-@dataclass(frozen=True)
-class Reply:
-    testimony: Testimony
-    findings: list[dict[str, Any]] = field(default_factory=list)
+    findings: Path | None  # run under `explain`, and keep what it finds in this folder
 
 
 @contextlib.contextmanager
-def _observed(explaining: bool) -> Iterator[list[dict[str, Any]]]:
-    if not explaining:
-        yield []
-        return
-    told: list[dict[str, Any]] = []
+def _explained(path: Path) -> Iterator[None]:
+    """Each finding goes to the file at once, since this rank may hang or die."""
+
+    def keep(explanation: Explanation) -> None:
+        warnings = ({**each, "is_warning": True} for each in explanation.warnings)
+        files.write_text(path, json.dumps([*explanation.findings, *warnings]))
+
     with explain(quiet=True) as explanation:
-        yield told
-    told += [*explanation.findings, *({**each, "is_warning": True} for each in explanation.warnings)]
+        explanation.on_change = keep
+        yield
+    keep(explanation)
 
 
-def play(part: Part, seat: Seat) -> Reply:
+def findings_in(folder: Path) -> list[dict[str, Any]]:
+    return [finding for path in sorted(folder.glob("rank*.json")) for finding in json.loads(path.read_bytes())]
+
+
+def play(part: Part, seat: Seat) -> Testimony:
     try:
         case = declaration.imported(catalog.parse(part.path, part.text).source)
         variant = case.variant(part.variant)
         seat.join()  # after the import, which may set variables that the group reads
     except Exception as error:
         # Never the case's own failure, whatever it says.
-        return Reply(Testimony(Evidence(replace(Raised.of(error), types=(f"{type(error).__name__} before training",)))))
+        return Testimony(Evidence(replace(Raised.of(error), types=(f"{type(error).__name__} before training",))))
     witness = Witness(case, variant, part.setup, seat.device, seat.rank)
-    with _observed(part.explain) as findings:
+    with _explained(part.findings / f"rank{seat.rank:03}.json") if part.findings else contextlib.nullcontext():
         evidence = witness.train()
-    return Reply(witness.testify(evidence, [variant.fails[position].signature for position in part.failures]), findings)
+    return witness.testify(evidence, [variant.fails[position] for position in part.failures])

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from repros import compat
 from repros.catalog.trial import Trial
 from repros.execution.machine import Machine
 from repros.execution.placement import place
-from repros.execution.processes import Ending
+from repros.execution.processes import Ending, Stall
 from repros.execution.ranks import Ranks
-from repros.harness.signatures import Signature
+from repros.harness.signatures import Hangs
 from repros.judging.verdict import Verdict, judge
 from repros.messages import machine_trouble
 from repros.results import Result
 from repros.versions import installed, within
-from repros.worker.rank import Part, Reply, play
+from repros.worker.endings import Endings
+from repros.worker.rank import Part, findings_in, play
+
+_STALL_SECONDS = 1.0
+_EXPLAINED_STALL_SECONDS = 2.5  # `explain` compares the ranks once they have been quiet for a second
 
 
 @dataclass(frozen=True)
@@ -37,17 +43,17 @@ def _skip_reason(trial: Trial, machine: Machine, packages: Mapping[str, str]) ->
     for package in trial.variant.needs:
         if package.name not in packages or not within(packages[package.name], package.since):
             return f"needs {package} (found {packages.get(package.name, 'none')})"
+    if reason := compat.missing_to_wrap(trial.setup.fsdp, trial.setup.compile != "none"):
+        return reason
     if machine.device == "cpu":
         return compat.missing_on_cpu(trial.setup.dtype, trial.setup.scaler)
     if trial.setup.dtype == "bfloat16" and not machine.bfloat16:
         return "needs a GPU with bfloat16"
     if machine.exclusive and trial.setup.ranks > machine.gpus:
         return f"needs {trial.setup.ranks} GPUs, because one in exclusive-process mode takes a single rank"
+    if trial.setup.fsdp and trial.setup.ranks > machine.gpus:
+        return f"needs {trial.setup.ranks} GPUs, because FSDP2 on CUDA is made for NCCL"
     return None
-
-
-def _is_decisive(reply: Reply) -> bool:
-    return reply.testimony.is_unforeseen
 
 
 def _errors(endings: Sequence[Ending]) -> Iterable[tuple[str, str]]:
@@ -55,7 +61,7 @@ def _errors(endings: Sequence[Ending]) -> Iterable[tuple[str, str]]:
     for ending in endings:
         if ending.is_lost:
             yield ending.detail, ending.log
-        elif ending.how == "finished" and not (testimony := ending.value.testimony).is_foreseen:
+        elif ending.how == "finished" and not (testimony := ending.value).is_foreseen:
             runs = [testimony.evidence, *testimony.together.values(), *testimony.apart.values(), testimony.float64]
             yield from ((run.raised.message, run.raised.traceback) for run in runs if run and run.raised)
 
@@ -67,18 +73,37 @@ def _no_answer(endings: Sequence[Ending]) -> Verdict | None:
     return None
 
 
-def _verdict(endings: Sequence[Ending], signatures: Sequence[Signature], trial: Trial) -> Verdict:
-    for how in ("died", "raised", "hung"):  # the earlier ones cause the later ones
-        for rank, ending in enumerate(endings):
-            if ending.how == how:
-                return Verdict("error", f"rank {rank} {ending.detail}", ending.log)
-    return judge(signatures, trial.setup, [each.value.testimony for each in endings if each.how == "finished"])
+def _run(job: Job, ranks: Ranks, processes: str, failures: Sequence[int], folder: Path) -> tuple[Verdict, str]:
+    """The verdict, and the backend. `failures` are the positions in the variant's `fails` that would count."""
+    trial, machine = job.trial, job.machine
+    counting = [trial.variant.fails[position] for position in failures]
+    lost, stall = Endings(trial.path, job.text, counting), None
+    placement = place(trial.setup.ranks, machine.gpus, job.slot, machine.exclusive)
+    if any(isinstance(fails.signature, Hangs) for fails in counting):
+        stall = Stall(_EXPLAINED_STALL_SECONDS if job.explain else _STALL_SECONDS, lost.is_the_hang)
+        placement = replace(placement, backend=placement.backend and "gloo")  # a rank that waits for NCCL spins
+    endings = ranks.run(
+        partial(
+            play, Part(trial.path, job.text, trial.variant.name, trial.setup, failures, folder if job.explain else None)
+        ),
+        placement,
+        keep=processes == "kept",
+        modules=trial.libraries,
+        timeout=job.timeout,
+        is_decisive=lambda testimony: testimony.is_unforeseen,
+        stall=stall,
+    )
+    testimonies = [each.value for each in endings if each.how == "finished"]
+    verdict = _no_answer(endings) or lost.verdict(endings) or judge(counting, trial.setup, testimonies)
+    return verdict, placement.backend or ""
 
 
 def _attempt(job: Job, ranks: Ranks, processes: str) -> Result:
     trial, machine = job.trial, job.machine
     variant, setup = trial.variant, trial.setup
-    result = partial(Result, trial.case.name, variant.name, variant.role, setup, processes=processes)
+    result = partial(
+        Result, trial.case.name, variant.name, variant.role, setup, processes=processes, candidate=variant.candidate
+    )
     names = [package.name for package in variant.needs] + [fails.package for fails in variant.fails]
     packages = {name: version for name in names if (version := machine.packages.get(name) or installed(name))}
     if reason := _skip_reason(trial, machine, packages):
@@ -91,28 +116,20 @@ def _attempt(job: Job, ranks: Ranks, processes: str) -> Result:
         for position, fails in enumerate(variant.fails)
         if (fails is expected if expected else fails.covers(setup, machine.device))
     ]
-    placement = place(setup.ranks, machine.gpus, job.slot, machine.exclusive)
     start = time.perf_counter()
-    endings = ranks.run(
-        partial(play, Part(trial.path, job.text, variant.name, setup, failures, job.explain)),
-        placement,
-        keep=processes == "kept",
-        modules=trial.libraries,
-        timeout=job.timeout,
-        is_decisive=_is_decisive,
-    )
-    unanswered = _no_answer(endings)
-    verdict = unanswered or _verdict(endings, [variant.fails[position].signature for position in failures], trial)
+    with tempfile.TemporaryDirectory() as folder:
+        verdict, backend = _run(job, ranks, processes, failures, Path(folder))
+        findings = findings_in(Path(folder))
     return result(
         verdict.outcome,
         "reproduced" if expected else "clean",
         verdict.detail,
         seconds=round(time.perf_counter() - start, 3),
-        signature=str(expected.signature) if expected else "",
-        backend=placement.backend or "",
+        signature=expected.expectation if expected else "",
+        backend=backend,
         traceback=verdict.traceback,
-        findings=[finding for each in endings if each.how == "finished" for finding in each.value.findings],
-        unanswered=unanswered is not None,
+        findings=findings,
+        unanswered=verdict.outcome == "skipped",
     )
 
 

@@ -67,13 +67,13 @@ def test_a_script_starts_its_own_ranks(cli, device):
     if not within(installed("torch"), since="2.12"):
         assert "[4]] is at version" in error
     else:
-        assert "gradient of 0.projection.weight is " + ("28.7% off" if device == "cpu" else "") in error
+        assert "gradient of 0.projection.weight is " + ("28.67% off" if device == "cpu" else "") in error
 
 
 def test_a_failure_that_lies_past_the_gradients_shows_in_the_script(tmp_path):
     (trial,) = catalog.select([f"{Path(__file__).parents[1]}/judging/whole_step_case.py:predicted-ascent"])
-    assert str(run_exported(trial, tmp_path)) == "update of 0.first.weight is 200.0% off"
-    assert "running_mean is 90.0% off" in str(run_exported(catalog.select(["batchnorm-stats-twice"])[0], tmp_path))
+    assert str(run_exported(trial, tmp_path)) == "in step 0, the update of 0.first.weight is 200.00% off"
+    assert "running_mean is 90.00% off" in str(run_exported(catalog.select(["batchnorm-stats-twice"])[0], tmp_path))
 
 
 def with_template(tmp_path, old, new):
@@ -100,7 +100,7 @@ def test_every_trial_exports_to_short_code_with_no_loose_name(tmp_path):
     for trial in catalog.select():
         text = script(trial)
         assert "repros" not in text
-        assert text.count("\n") < 230, trial.id
+        assert text.count("\n") < 380, trial.id
         (tmp_path / f"{trial.case.name}-{trial.id}.py").write_text(text)
     check = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select", "F", tmp_path]
     done = subprocess.run(check, capture_output=True, text=True)

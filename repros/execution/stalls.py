@@ -1,0 +1,53 @@
+"""Tell a process that waits from one that is slow, and find where it waits.
+
+A slow process is running, or queueing for a core, a disk or its memory. The kernel shows that, where a clock cannot.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections import Counter, deque
+from pathlib import Path
+
+SAMPLE_SECONDS = 0.05
+Frames = tuple[tuple[str, int], ...]  # each file and line, the innermost first
+
+_STATE = re.compile(r"^State:\s+(\w)", re.MULTILINE)
+_SWITCHES = re.compile(r"ctxt_switches:\s+(\d+)")
+_DUMP = re.compile(r"^(?:Current thread|Thread) 0x", re.MULTILINE)
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
+
+
+class Sleep:
+    """Call `sample` every SAMPLE_SECONDS."""
+
+    def __init__(self, pid: int, seconds: float) -> None:
+        self._pid = pid
+        self._awake: deque[list[str]] = deque(maxlen=round(seconds / SAMPLE_SECONDS))  # the threads, for each sample
+        self._switches: list[str] = []
+
+    def sample(self) -> None:
+        statuses = {}
+        with contextlib.suppress(OSError):  # the process has gone
+            for thread in Path(f"/proc/{self._pid}/task").iterdir():
+                with contextlib.suppress(OSError):  # this thread has
+                    statuses[thread.name] = (thread / "status").read_text(errors="replace")
+        main = statuses.get(str(self._pid), "")
+        self._awake.append([thread for thread, status in statuses.items() if _STATE.findall(status) != ["S"]])
+        switches = _SWITCHES.findall(main)
+        if switches != self._switches or _STATE.findall(main) != ["S"]:
+            self._awake.clear()
+        self._switches = switches
+
+    @property
+    def is_sound(self) -> bool:
+        """Its main thread has not stirred in all that time, and the others only to poll, as gloo's does."""
+        times_awake = Counter(thread for threads in self._awake for thread in threads)
+        return len(self._awake) == self._awake.maxlen and max(times_awake.values(), default=0) < len(self._awake) / 2
+
+
+def frames_in(output: str) -> Frames:
+    """Those that `faulthandler` printed, of one thread after another. It escapes what is not ASCII."""
+    first = _DUMP.search(output)
+    return tuple((file, int(line)) for file, line in _FRAME.findall(output, first.start())) if first else ()
