@@ -23,6 +23,7 @@ def pytest_addoption(parser):
     add("--device", choices=DEVICES, default="auto", help="auto takes CUDA when there is a GPU")
     add("--size", choices=SIZES, default="small", help="reported uses the reports' own tensor sizes")
     add("--processes", choices=PROCESSES, default="auto", help="as for `repros run`")
+    add("--candidates", action="store_true", help="also run the variants that have never run on their device")
     add("--explain", action="store_true", help="print what `repros explain` finds in each case test")
     add("--json", type=Path, metavar="FILE", help="write the cases' results for `repros report`")
     add("--setup-timeout", type=float, default=DEFAULT_TIMEOUT, metavar="SECONDS", help="limit for one setup")
@@ -56,7 +57,9 @@ def other_release(config, stack):
     given = config.option
     environments = Environments(Options(given.device, given.named, given.index, given.pre, given.torch_backend))
     release = environments.one_torch(given.torch)
-    built = stack.enter_context(environments.open(environments.recipe(release, Cases(catalog.select()).needs)))
+    built = stack.enter_context(
+        environments.open(environments.recipe(release, Cases(catalog.select(candidates=given.candidates)).needs))
+    )
     given.device = built.device
     label, rerun = matrix.label(environments, release), matrix.rerun_prefix(environments, release)
     return Target(str(built.executable), built.variables, label, rerun, list(built.warnings))

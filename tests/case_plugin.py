@@ -22,7 +22,10 @@ def marks_of(trial):
     setup = trial.setup
     names = {
         trial.variant.role: True,
-        "ddp": setup.ranks,
+        "ddp": setup.ranks and not setup.fsdp,
+        "fsdp": setup.fsdp,
+        "compiled": setup.compile != "none",
+        "candidate": trial.variant.candidate,
         "fp16": setup.dtype == "float16",
         "bf16": setup.dtype == "bfloat16",
         "checkpoint": setup.checkpoint != "none",
@@ -33,8 +36,15 @@ def marks_of(trial):
 
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("case"):
-        trials = by_group(catalog.select(marker.args, metafunc.config.option.size))
+        trials = by_group(catalog.select(marker.args, metafunc.config.option.size, candidates=True))
         metafunc.parametrize("trial", [pytest.param(t, id=t.id, marks=marks_of(t)) for t in trials])
+
+
+def pytest_collection_modifyitems(config, items):
+    """Nobody has run a candidate on its device, so it may not turn a run red unasked."""
+    if not config.option.candidates:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("candidate")])
+        items[:] = [item for item in items if not item.get_closest_marker("candidate")]
 
 
 @pytest.fixture
@@ -66,10 +76,11 @@ def check_cause(trial, suite, result, run_or_skip, request):
     """Run the trial again under `explain`: a reproduced failure must be `kind`, on a `# FAULT` line.
 
     By default `kind` is the `finding` that the case declares. None means that `explain` must raise no alarm.
+    Where it cannot see the line, as in compiled code, `blames=False` asks only that it accuses no other.
     """
     expected = trial.variant.expected_failure(trial.setup, suite.machine.device, suite.machine.packages)
 
-    def check(kind=expected and expected.finding):
+    def check(kind=expected and expected.finding, blames=True):
         __tracebackhide__ = True
         if not within(suite.machine.packages["torch"], since=OLDEST_TORCH_TO_EXPLAIN):
             request.node.stash[RECORD]["unexplained"] = True
@@ -85,7 +96,11 @@ def check_cause(trial, suite, result, run_or_skip, request):
         told = explanation.findings + warnings
         assert {finding["kind"] for finding in told} == wanted, str(explanation)
         for finding in told:
-            assert ["# FAULT" in place["source"] for place in finding["places"][:1]] == [True], describe(finding)
+            sources = [place["source"] for place in finding["places"]]
+            if blames:
+                assert sources and "# FAULT" in sources[0], describe(finding)
+            else:
+                assert all("# SAVED" in each or "# FAULT" in each for each in sources), describe(finding)
 
     return check
 

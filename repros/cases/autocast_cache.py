@@ -54,7 +54,7 @@ CASE = Case(
     report="https://github.com/pytorch/pytorch/issues/65766",
     reference=reference,
     compare_buffers=True,
-    clues=["autocast"],
+    tell="a layer runs under no_grad and then with gradients, inside one autocast block",
     variants=[
         failure(
             "reported",

@@ -43,7 +43,8 @@ CASE = Case(
     reference=train,
     well_conditioned=True,
     compare_buffers=True,
-    clues=["checkpoint"],
+    tell="one block, or one tied weight, runs in two reentrant checkpoints",
+    frequency=3,
     variants=[
         failure(
             "reported",

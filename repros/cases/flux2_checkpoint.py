@@ -116,6 +116,7 @@ def train_diffusers(run: Run, default_checkpoint: bool = False) -> None:
 
 FREED = Raises("RuntimeError", "Trying to backward through the graph a second time")
 BF16_REENTRANT = Setup("bfloat16", checkpoint="reentrant")
+FSDP_REENTRANT = Setup(ranks=2, fsdp=True, checkpoint="reentrant")
 DIFFUSERS = Package("diffusers", since="0.36", module="diffusers.models.transformers.transformer_flux2")
 
 CASE = Case(
@@ -125,13 +126,14 @@ CASE = Case(
     reference=train,
     well_conditioned=True,
     compare_buffers=True,
-    clues=["checkpoint", "flux"],
+    clues=["CheckpointFunction", "utils/checkpoint.py", "flux"],
+    tell="the traceback has a backward inside torch/utils/checkpoint.py, and a block takes a tuple, list or dict",
     variants=[
         failure(
             "reported",
             "Two reentrant blocks share one tuple of modulation tensors.",
             train,
-            [REENTRANT, BF16_REENTRANT, FULL_REENTRANT],
+            [REENTRANT, BF16_REENTRANT, FULL_REENTRANT, FSDP_REENTRANT],
             [Fails(FREED, finding="hidden-checkpoint-input")],
         ),
         failure(
@@ -147,7 +149,7 @@ CASE = Case(
             "split-inside",
             "Upstream's fix: pass one tensor and split it inside the block. Training is unchanged.",
             partial(train, build=SplitInside),
-            [REENTRANT, BF16_REENTRANT, FULL_REENTRANT],
+            [REENTRANT, BF16_REENTRANT, FULL_REENTRANT, FSDP_REENTRANT],
         ),
         fix(
             "non-reentrant",
@@ -162,6 +164,12 @@ CASE = Case(
             [NON_REENTRANT],
             reference=train_diffusers,
             needs=[DIFFUSERS],
+        ),
+        control(
+            "compiled",
+            "torch.compile hides it: it traces the checkpoint into one graph, with no backward inside.",
+            train,
+            [Setup(checkpoint="reentrant", compile="aot_eager")],
         ),
         control("no-checkpoint", "The same tuples with no checkpoint.", train, [PLAIN]),
         control(

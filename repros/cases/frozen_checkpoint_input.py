@@ -59,7 +59,9 @@ CASE = Case(
     reference=train,
     well_conditioned=True,
     compare_buffers=True,
-    clues=["checkpoint", "peft", "lora"],
+    clues=["gradient_checkpointing", "utils/checkpoint.py", "peft", "lora"],
+    tell="a reentrant checkpoint has frozen inputs, as under LoRA, and warned that none requires a gradient",
+    frequency=2,
     variants=[
         failure(
             "reported",

@@ -16,7 +16,20 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from repros.harness import BF16, FULL, FULL_REENTRANT, PLAIN, Case, Fails, Notes, Raises, control, failure, fix
+from repros.harness import (
+    BF16,
+    FULL,
+    FULL_FSDP,
+    FULL_REENTRANT,
+    PLAIN,
+    Case,
+    Fails,
+    Notes,
+    Raises,
+    control,
+    failure,
+    fix,
+)
 from repros.harness.run import Run
 
 LABELS = ("100x200", "200x300")  # of x and w
@@ -194,12 +207,13 @@ CASE = Case(
     reference=reference,
     compare_buffers=True,
     clues=["saved_tensors", "in backward"],
+    tell="a backward reads the attribute from a saved tensor, while hooks, offloading or a checkpoint are on",
     variants=[
         failure(
             "reported",
             "The unpack hook sees the attribute and backward does not, on a leaf (fp32) or a cast of it.",
             train,
-            [PLAIN, BF16, FULL, FULL_REENTRANT],
+            [PLAIN, BF16, FULL, FULL_REENTRANT, FULL_FSDP],
             [LOST],
         ),
         failure(
@@ -220,7 +234,7 @@ CASE = Case(
             "table",
             "Have the unpack hook record the value by address, in a table that backward empties.",
             partial(train, build=InTable),
-            [PLAIN, FULL],
+            [PLAIN, FULL, FULL_FSDP],
         ),
         fix(
             "wrapper-subclass",

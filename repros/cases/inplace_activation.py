@@ -80,6 +80,8 @@ CASE = Case(
     reference=partial(train, add=masked),
     compare_buffers=True,
     clues=["ReluBackward", "SigmoidBackward", "TanhBackward", "SoftmaxBackward"],
+    tell="the tensor is the output of an activation, and += or inplace=True follows it",
+    frequency=3,
     variants=[
         failure(
             "reported",

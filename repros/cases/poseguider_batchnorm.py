@@ -17,7 +17,9 @@ from torch import Tensor, nn
 
 from repros.compat import no_buffer_sync
 from repros.harness import (
+    FSDP,
     FULL,
+    FULL_FSDP,
     FULL_REENTRANT,
     ONE_RANK,
     PLAIN,
@@ -192,7 +194,10 @@ def scale_by_hand(run: Run, sync: bool = True, backward_reads: str = "its own") 
 
 
 REPORTED = Fails(Overwritten((128,), version=3, expected=2, dtype="float32"), before="2.12", finding="overwritten")
-SCALE_RAISES = Fails(Overwritten((4,), dtype="float32"), before="2.12", finding="overwritten")
+SCALE_FAILS = [
+    Fails(Overwritten((4,), dtype="float32"), before="2.12", finding="overwritten"),
+    Fails(WrongValues(partial(scale_by_hand, backward_reads="rank 0's")), since="2.12", finding="overwritten"),
+]
 BF16_TWO_RANKS = Setup("bfloat16", ranks=2)
 TORCHVISION = Package("torchvision", module="torchvision")
 RESNET = partial(train, build=resnet, forward=two_augmented_views)
@@ -205,6 +210,8 @@ CASE = Case(
     reference=train,
     compare_buffers=True,
     clues=["BatchNorm", "DistributedDataParallel", "torch.distributed"],
+    tell="the tensor is a buffer, with no operator named, and a DDP model runs twice before one backward",
+    frequency=2,
     variants=[
         failure(
             "reported",
@@ -218,12 +225,7 @@ CASE = Case(
             "A running scale that backward reads: every rank's first backward gets rank 0's.",
             train_scale,
             [TWO_RANKS, FULL],
-            [
-                SCALE_RAISES,
-                Fails(
-                    WrongValues(partial(scale_by_hand, backward_reads="rank 0's")), since="2.12", finding="overwritten"
-                ),
-            ],
+            SCALE_FAILS,
             reference=scale_by_hand,
         ),
         failure(
@@ -234,6 +236,14 @@ CASE = Case(
             [Fails(Overwritten((512,)), before="2.12", finding="overwritten")],
             reference=RESNET,
             needs=[TORCHVISION],
+        ),
+        failure(
+            "clone-compiled",
+            "torch.compile undoes the fix that clones the scale: it drops the copy, and saves the buffer itself.",
+            partial(train_scale, clone=True),
+            [Setup(ranks=2, compile="aot_eager")],
+            SCALE_FAILS,
+            reference=scale_by_hand,
         ),
         fix(
             "no-buffer-sync",
@@ -272,6 +282,14 @@ CASE = Case(
             reference=partial(scale_by_hand, sync=False),
         ),
         control("no-ddp", "Two forwards without DDP: nothing broadcasts.", train, [PLAIN]),
+        control("fsdp", "FSDP2 broadcasts no buffers, so no release fails.", train, [FSDP, FULL_FSDP]),
+        control(
+            "silent-buffer-fsdp",
+            "Under FSDP2 each rank's scale follows its own data, as with the broadcast off.",
+            train_scale,
+            [FSDP],
+            reference=partial(scale_by_hand, sync=False),
+        ),
         control(
             "one-forward",
             "DDP with one forward per backward: the broadcast comes before anything is saved.",

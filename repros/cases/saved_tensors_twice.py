@@ -63,6 +63,7 @@ CASE = Case(
     well_conditioned=True,
     compare_buffers=True,
     clues=["saved_tensors"],
+    tell="a custom Function reads ctx.saved_tensors twice, inside a non-reentrant checkpoint",
     variants=[
         failure(
             "reported",

@@ -2,7 +2,8 @@
 That backward still needs the critic's old weights, which the step has overwritten.
 
 The for-loop and foreach optimizers bump the version counter, so autograd raises. A fused one writes
-without bumping it, and the generator gets its gradient through the new weights.
+without bumping it, and the generator gets its gradient through the new weights. So it does under FSDP2,
+with any optimizer: the step changes the shards, and backward gathers them again into the memory that was saved.
 """
 
 from functools import partial
@@ -11,7 +12,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from repros.harness import FULL, PLAIN, Case, Fails, Overwritten, Package, WrongValues, control, failure, fix
+from repros.harness import (
+    COMPILED,
+    FSDP,
+    FULL,
+    FULL_FSDP,
+    PLAIN,
+    Case,
+    Fails,
+    Overwritten,
+    Package,
+    WrongValues,
+    control,
+    failure,
+    fix,
+)
 from repros.harness.run import Run
 
 
@@ -64,6 +79,7 @@ def reference(run: Run, scored_by: str = "old", propagated_by: str = "old", cast
 
 
 RAISES = Fails(Overwritten((2, 1), node="AsStrided", dtype="float32"), finding="overwritten")
+SILENT = Fails(WrongValues(partial(reference, propagated_by="new")), finding="overwritten")
 FOREACH, FUSED = Package("torch", since="1.12"), Package("torch", since="2.4")
 
 CASE = Case(
@@ -73,28 +89,33 @@ CASE = Case(
     reference=reference,
     compare_buffers=True,
     clues=["AddmmBackward", "discriminator", "critic", "gan"],
+    tell="the tensor has the shape of a weight or its transpose, and an optimizer steps between forward and backward",
+    frequency=2,
     variants=[
         failure("reported", "Adam steps the critic between the two backwards.", train, [PLAIN, FULL], [RAISES]),
         failure("foreach", "foreach is loud too.", partial(train, foreach=True), [PLAIN], [RAISES], needs=[FOREACH]),
         failure(
-            "fused",
-            "The fused kernel is silent.",
-            partial(train, fused=True),
-            [PLAIN, FULL],
-            [Fails(WrongValues(partial(reference, propagated_by="new")), finding="overwritten")],
-            needs=[FUSED],
+            "fused", "The fused kernel is silent.", partial(train, fused=True), [PLAIN, FULL], [SILENT], needs=[FUSED]
+        ),
+        failure("fsdp", "Under FSDP2 even the for-loop optimizer is silent.", train, [FSDP, FULL_FSDP], [SILENT]),
+        failure(
+            "compiled",
+            "A compiled critic saves the weight itself and not its transpose, so the message names no operator.",
+            train,
+            [COMPILED],
+            [Fails(Overwritten((1, 2)), finding="overwritten")],
         ),
         fix(
             "step-last",
             "Step after both backwards. The generator trains against the old critic.",
             partial(train, order="step last"),
-            [PLAIN, FULL],
+            [PLAIN, FULL, FSDP, FULL_FSDP],
         ),
         fix(
             "score-again",
             "Run the critic again. The generator trains against the new critic.",
             partial(train, order="score again"),
-            [PLAIN, FULL],
+            [PLAIN, FULL, FULL_FSDP],
             reference=partial(reference, scored_by="new", propagated_by="new"),
         ),
         control(

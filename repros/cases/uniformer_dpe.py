@@ -16,8 +16,10 @@ from torch.nn import functional as F
 
 from repros.harness import (
     BF16,
+    COMPILED,
     FP16,
     FULL,
+    FULL_FSDP,
     FULL_REENTRANT,
     NON_REENTRANT,
     PLAIN,
@@ -25,6 +27,8 @@ from repros.harness import (
     Fails,
     Overwritten,
     Package,
+    Raises,
+    Setup,
     WrongValues,
     control,
     failure,
@@ -143,6 +147,14 @@ RAISES = [
     Fails(Overwritten(shape, version=1, expected=0, node="AsStrided"), where={"size": size}, finding="overwritten")
     for size, shape in VIDEO.items()
 ]
+FAILS_TO_COMPILE = [
+    Fails(
+        Raises("BackendCompilerFailed", f"{list(shape)}], which is output 0 of"),
+        where={"size": size},
+        finding="overwritten",
+    )
+    for size, shape in VIDEO.items()
+]
 SILENT = WrongValues(partial(train, mix=add_with_spoiled_input))
 TIMM = Package("timm", since="1.0.12", module="timm.utils")  # earlier, NativeScaler takes no device
 
@@ -154,12 +166,14 @@ CASE = Case(
     well_conditioned=True,
     compare_buffers=True,
     clues=["ConvolutionBackward", "timm"],
+    tell="the tensor is a view, such as AsStrided, of something that a slice assignment changes later",
+    frequency=2,
     variants=[
         failure(
             "reported",
             "The tokens are updated in place after dpe saved them.",
             train,
-            [PLAIN, FP16, BF16, FULL, FULL_REENTRANT],
+            [PLAIN, FP16, BF16, FULL, FULL_REENTRANT, FULL_FSDP],
             RAISES,
         ),
         failure(
@@ -178,11 +192,18 @@ CASE = Case(
             [NON_REENTRANT, FULL],
             [Fails(SILENT, finding="overwritten")],
         ),
+        failure(
+            "compiled",
+            "torch.compile meets the error as it traces, in the forward. There a checkpoint does not silence it.",
+            partial(train, checkpointed="block and head"),
+            [COMPILED, Setup(checkpoint="non-reentrant", compile="aot_eager")],
+            FAILS_TO_COMPILE,
+        ),
         fix(
             "clone",
             "Upstream's fix: give dpe a clone. Training is unchanged, for one more copy of the tokens.",
             partial(train, mix=clone_then_assign),
-            [PLAIN, BF16, FULL, FULL_REENTRANT],
+            [PLAIN, BF16, FULL, FULL_REENTRANT, FULL_FSDP, COMPILED],
         ),
         fix(
             "out-of-place",

@@ -83,8 +83,13 @@ def find(selector: str) -> tuple[CaseFile, str | None]:
     return found, variant or None
 
 
-def select(selectors: Sequence[str] = (), size: str = "small", setup: str | None = None) -> list[Trial]:
-    """Every trial that `selectors` name, each once. No selector means every built-in case."""
+def select(
+    selectors: Sequence[str] = (), size: str = "small", setup: str | None = None, candidates: bool = False
+) -> list[Trial]:
+    """Every trial that `selectors` name, each once. No selector means every built-in case.
+
+    Without `candidates`, a candidate has to be named: as a variant, or as a case whose reported failure is one.
+    """
     chosen = [find(selector) for selector in selectors] or [(found, None) for found in built_in()]
     paths: dict[str, Path] = {}
     trials = {}
@@ -92,8 +97,9 @@ def select(selectors: Sequence[str] = (), size: str = "small", setup: str | None
         path, case = found.source.path, found.case
         if paths.setdefault(case.name, path) != path:
             raise WrongCall(f"{paths[case.name]} and {path} both name their case {case.name}. Rename one.")
+        takes_candidates = candidates or bool(selectors and case.is_candidate)
         for variant in case.variants:
-            if name in (None, variant.name):
+            if name == variant.name or (name is None and (takes_candidates or not variant.candidate)):
                 for each in variant.setups:
                     trials[path, variant.name, each.id] = Trial(path, case, variant, replace(each, size=size))
     kept = [trial for trial in trials.values() if setup in (None, trial.setup.id)]

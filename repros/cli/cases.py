@@ -38,8 +38,8 @@ def list_cases(
     if not (found := matches(text, cases)):
         if match != "-" and os.path.isfile(match):
             raise WrongCall(f"--match takes text. To match that file: repros list --match - < {shlex.quote(match)}")
-        raise NoAnswer("No case matches that text. `repros explain YOUR_SCRIPT` may still name the line at fault.")
-    case_text.print_matches(out, [(each.case, each.variant, each.reason) for each in found])
+        raise NoAnswer("No case matches that text. `repros list` shows them all, and `repros new` starts one.")
+    case_text.print_matches(out, [(each.case, each.variant, each.reason) for each in found], found[0].can_explain)
 
 
 def show(case: Selector) -> None:
@@ -54,11 +54,14 @@ def show(case: Selector) -> None:
 def new(
     name: Annotated[str, typer.Argument(metavar="NAME", help="Such as stale-mask.")],
     folder: Annotated[Path, typer.Option("--in", metavar="FOLDER", help="Where to write it.")] = Path(),
+    like: Annotated[
+        str | None, typer.Option(metavar="CASE", help="Start from this built-in case, such as a hang.")
+    ] = None,
 ) -> None:
     """Write a working case file to start from."""
     from repros.sharing.new import write_case
 
-    path = write_case(name, folder)
+    path = write_case(name, folder, like)
     print(f"Wrote {path}. Run it with: repros run {shlex.quote(str(path))}")
 
 

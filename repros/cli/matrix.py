@@ -26,6 +26,7 @@ def matrix(
     json: options.Json = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume an interrupted run.")] = False,
     processes: options.Processes = options.ProcessKinds.auto,
+    candidates: options.Candidates = False,
     named: options.With = None,
     index: options.Index = None,
     pre: options.Pre = False,
@@ -44,9 +45,11 @@ def matrix(
     from repros.suite import DEFAULT_TIMEOUT
 
     command = options.command_in(context, bool(selectors), match, timeout, explain)
-    trials = [] if command else catalog.select(selectors or (), size.value, setup)
+    trials = [] if command else catalog.select(selectors or (), size.value, setup, candidates)
     if command and processes != options.ProcessKinds.auto:
         raise WrongCall("--processes is for cases; a command starts its own. Leave it out.")
+    if command and candidates:
+        raise WrongCall("--candidates is for cases, and a command has none. Leave it out.")
     subject = command or Cases(trials, timeout or DEFAULT_TIMEOUT, processes.value)
     files.check_writable(json, inputs=subject.paths)
     saved_at = 0.0

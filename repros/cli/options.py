@@ -53,6 +53,9 @@ Processes = Annotated[
     ProcessKinds,
     typer.Option(help="Ranks that live from trial to trial, or new ones for each. auto keeps them for built-in cases."),
 ]
+Candidates = Annotated[
+    bool, typer.Option("--candidates", help="Also run the variants that have never run on the device that they need.")
+]
 SetupId = Annotated[str | None, typer.Option("--setup", metavar="ID", help="Only this setup, such as fp32-1rank.")]
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the results here.")]
 Timeout = Annotated[

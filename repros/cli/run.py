@@ -29,6 +29,7 @@ def run(
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show every setup.")] = False,
     workers: Annotated[str, typer.Option("--workers", "-n", metavar="N|auto", help="Workers side by side.")] = "auto",
     processes: options.Processes = options.ProcessKinds.auto,
+    candidates: options.Candidates = False,
 ) -> None:
     """Reproduce the failures and verify their fixes on the installed torch."""
     from repros import catalog, files
@@ -39,7 +40,7 @@ def run(
     from repros.suite.side_by_side import run_side_by_side, workers_for
 
     asked = _worker_count(workers)
-    trials = catalog.select(selectors or (), size.value, setup)
+    trials = catalog.select(selectors or (), size.value, setup, candidates)
     files.check_writable(json, inputs={trial.path for trial in trials})
     with Suite(device.value, timeout=timeout or DEFAULT_TIMEOUT, processes=processes.value) as suite, status() as show:
         show("importing torch")

@@ -17,6 +17,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
+
 from repros import files
 from repros.execution.stalls import SAMPLE_SECONDS, Frames, Sleep, frames_in
 from repros.execution.wire import dumps, loads
@@ -77,6 +79,8 @@ def _serve(parent: Connection, inherited: Sequence[Connection], log: Path) -> No
     print_to(log)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     gc.enable()
+    # torch rebuilds its thread pool on first use after a fork, and aborts if two of autograd's threads do that at once.
+    torch.set_num_threads(torch.get_num_threads())
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     with contextlib.suppress(EOFError, ConnectionError):

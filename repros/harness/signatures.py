@@ -170,7 +170,7 @@ class WrongValues(Signature):
 class NoGradient(Signature):
     """No error, and exactly these parameters are left without a gradient."""
 
-    parameters: tuple[str, ...]
+    parameters: Sequence[str]  # by name, or by a pattern such as "encoder.*"
     warning: str | None = None  # part of a warning that must come with it
 
     def __post_init__(self) -> None:

@@ -57,7 +57,8 @@ class _RecordedRun(Run):
     def prepare(self, model: nn.Module, **options: Any) -> nn.Module:
         index = len(self.models)
         prepared = super().prepare(model.double() if self.dtype == torch.float64 else model, **options)
-        self._initial |= copied(stored([*model.named_parameters(str(index)), *model.named_buffers(str(index))]))
+        named = stored([*model.named_parameters(str(index)), *model.named_buffers(str(index))])
+        self._initial = copied(named) | self._initial  # after a restart, the first job's are the beginning
         (syncs_buffers,) = no_buffer_sync()  # the option's name in this release
         if self.setup.fsdp:
             self._sharded |= dict(model.named_parameters(str(index)))

@@ -47,7 +47,9 @@ def _held_back(
     index: Index, wanted: Requirement, date: datetime | None, installed: Mapping[str, str], python: tuple[int, int]
 ) -> Iterator[str]:
     version = installed.get(canonicalize_name(wanted.name))
-    if version is None or wanted.url or wanted.name in (*_UNDECLARED, "torchvision"):  # torch has its say in those
+    if (
+        version is None or wanted.url or wanted.name in (*_UNDECLARED, "torchvision", "triton")
+    ):  # torch has its say in those
         return
     for newest in reversed(_until(selection.eligible(index.releases(wanted.name), pre=False), date)):
         if newest.version in wanted.specifier and newest.runs_on(python):

@@ -13,6 +13,7 @@ from repros.harness.case import Case, Variant
 from repros.report.terminal import say, table
 from repros.text import one_line
 
+_CANDIDATE = "A candidate needs a GPU and has never run on one. It runs only when named, or with --candidates."
 _HEADINGS = {"failure": "Failures", "fix": "Fixes", "control": "Controls"}
 
 
@@ -23,16 +24,24 @@ def affected(case: Case) -> str:
 def print_list(console: Console, cases: Sequence[Case]) -> None:
     listing = table("case", "affects", "fault")
     listing.columns[0].no_wrap = listing.columns[1].no_wrap = True
-    for case in cases:
-        listing.add_row(Text(case.name, "bold"), Text(affected(case)), Text(one_line(case.title)))
+    for case in sorted(cases, key=lambda case: case.is_candidate):
+        releases = Text("candidate", "dim") if case.is_candidate else Text(affected(case))
+        listing.add_row(Text(case.name, "bold"), releases, Text(one_line(case.title)))
     console.print(listing)
+    if any(case.is_candidate for case in cases):
+        say(console, f"\n{_CANDIDATE}", "dim")
 
 
-def print_matches(console: Console, matches: Sequence[tuple[Case, Variant, str]]) -> None:
+def print_matches(console: Console, matches: Sequence[tuple[Case, Variant, str]], can_explain: bool) -> None:
+    """`can_explain` is about the first."""
     for case, variant, reason in matches:
-        say(console, case.name if variant.name == "reported" else f"{case.name}:{variant.name}", "bold")
+        name = case.name if variant.name == "reported" else f"{case.name}:{variant.name}"
+        say(console, f"{name} (candidate)" if variant.candidate else name, "bold")
         _indented(console, f"{case.title}: {reason}.", 2)
-    say(console, f"\nNext: repros show {matches[0][0].name}, or repros explain YOUR_SCRIPT for the line.", "dim")
+        if case.tell and (len(matches) > 1 or case.symptoms):
+            _indented(console, f"Likely if {case.tell}.", 2)
+    explain = ", or repros explain YOUR_SCRIPT for the line" if can_explain else ""
+    say(console, f"\nNext: repros show {matches[0][0].name}{explain}.", "dim")
 
 
 def _indented(console: Console, text: str, indent: int, style: str = "") -> None:
@@ -40,12 +49,13 @@ def _indented(console: Console, text: str, indent: int, style: str = "") -> None
 
 
 def _print_variant(console: Console, variant: Variant) -> None:
-    needs = [*map(str, variant.needs), *["CUDA"] * variant.cuda_only]
-    _indented(console, variant.name + (f" (needs {', '.join(needs)})" if needs else ""), 2, "cyan")
+    needs = [*map(str, variant.needs), *(["CUDA"] if variant.cuda_only else [])]
+    marks = ["candidate" if variant.candidate else "", f"needs {', '.join(needs)}" if needs else ""]
+    _indented(console, variant.name + (f" ({'; '.join(filter(None, marks))})" if any(marks) else ""), 2, "cyan")
     _indented(console, variant.summary, 4)
     for fails in variant.fails:
         where = "".join(f", {name}={value}" for name, value in fails.where.items())
-        _indented(console, f"{fails.releases}{where}: {fails.signature}", 4, "yellow")
+        _indented(console, f"{fails.releases}{where}: {fails.expectation}", 4, "yellow")
     _indented(console, "setups: " + ", ".join(setup.id for setup in variant.setups), 4, "dim")
 
 
@@ -53,6 +63,8 @@ def print_case(console: Console, found: CaseFile, only: str | None) -> None:
     case = found.case
     say(console, f"{case.name}: {case.title}", "bold")
     say(console, f"Report:  {case.report}\nAffects: {affected(case)}\n")
+    if any(variant.candidate for variant in case.variants):
+        say(console, f"{_CANDIDATE}\n", "yellow")
     say(console, "Cause", "bold")
     for paragraph in found.story.split("\n\n"):
         _indented(console, paragraph, 2)

@@ -86,6 +86,14 @@ def count(number: int, noun: str) -> str:
 
 
 def tally(results: Sequence[Result]) -> str:
+    """Candidates are counted apart."""
+    counted, candidates = ([each for each in results if each.candidate == apart] for apart in (False, True))
+    if counted and candidates:
+        return f"{_tally(counted)}; candidates: {_tally(candidates)}"
+    return f"candidates: {_tally(candidates)}" if candidates else _tally(counted)
+
+
+def _tally(results: Sequence[Result]) -> str:
     outcomes = Counter(result.status for result in results)
     parts = [f"{outcomes[name]} {name}" for name in ("reproduced", "clean", "skipped") if outcomes[name]]
     if outcomes["untested"]:
@@ -103,9 +111,10 @@ def _reuse(batch: Batch) -> Iterator[str]:
 
 
 def _row(result: Result) -> str:
-    """Fixes and controls share the row of `reported`; every other failure has its own."""
-    return (
-        f"{result.case}:{result.variant}" if result.role == "failure" and result.variant != "reported" else result.case
+    """Fixes and controls share the row of `reported`; every other failure has its own. Candidates stay apart."""
+    has_own = result.role == "failure" and result.variant != "reported"
+    return (f"{result.case}:{result.variant}" if has_own else result.case) + (
+        " (candidate)" if result.candidate else ""
     )
 
 

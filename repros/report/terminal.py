@@ -55,17 +55,23 @@ def _summary(results: Sequence[Result], role: str) -> Text:
     return Text(", ").join(parts) or Text("-", "dim")
 
 
+def _case_label(result: Result) -> str:
+    return f"{result.case} (candidate)" if result.candidate else result.case
+
+
 def print_summary(console: Console, results: Sequence[Result]) -> None:
     for result in results:
         if result.surprise:
             print_surprise(console, result)
     summary = table("case", "failures", "fixes", "controls")
-    for case, group in groupby(sorted(results, key=lambda r: r.case), lambda r: r.case):
+    for case, group in groupby(sorted(results, key=lambda r: (r.candidate, r.case)), _case_label):
         of_case = list(group)
         summary.add_row(Text(case), *(_summary(of_case, role) for role in ("failure", "fix", "control")))
     console.print("", summary, "")
     gone = dict.fromkeys(
-        r.case for r in results if (r.variant, r.outcome, r.expected) == ("reported", "clean", "clean")
+        r.case
+        for r in results
+        if (r.variant, r.outcome, r.expected) == ("reported", "clean", "clean") and not r.candidate
     )
     if gone:
         say(console, f"Reported failure not expected on this release: {', '.join(gone)}", "dim")

@@ -16,6 +16,15 @@ _OPENING = re.compile(r"\b\w+(?:Error|Exception|Warning):")  # a class, and not 
 _TOKEN = re.compile(r"\w+|\S")
 _CLOCK = re.compile(r"\d+:\d\d:\d\d(?:[.,]\d+)?|\d+\.\d{3,}")
 _DECORATION = re.compile(r"\\[nr]|[^!-~]")  # PyTorch's messages are ASCII, and a box round them is not
+_TORCH = re.compile(
+    r"(?<![\w-])(?:py)?torch(?:[ _.]{0,3}version_{0,2}(?: is)?)?[\s\"':=(-]{1,40}v?([12]\.\d{1,2}\.\d{1,2})\b",
+    re.IGNORECASE,
+)
+# Warnings speak of other releases: "deprecated since PyTorch 2.4.0", "In PyTorch 1.1.0 and later".
+_BEFORE_ANOTHER = re.compile(
+    r"\b(in|since|from|of|to|until|before|after|than|for|requires?|needs?|install) $", re.IGNORECASE
+)
+_AFTER_ANOTHER = re.compile(r" (and|or) (later|newer|above|higher|earlier|older)|\+(?!\w)")
 _PREFIX_CHARACTERS = 300
 _MESSAGE_LINES = 150  # enough for eight ranks that wrap the same message at once
 _MESSAGE_CHARACTERS = 2000
@@ -71,6 +80,16 @@ def _usual_prefix(lines: Sequence[str]) -> re.Pattern[str]:
             break
         usual = list(start)
     return re.compile("".join(usual))
+
+
+def torch_version(log: str) -> str | None:
+    """The one that the log says it ran on. None if it names none, or several."""
+    log, named = printable(log), set()
+    for found in _TORCH.finditer(log):
+        before = log[max(0, found.start() - 12) : found.start()]
+        if not _BEFORE_ANOTHER.search(before) and not _AFTER_ANOTHER.match(log, found.end()):
+            named.add(found[1])
+    return named.pop() if len(named) == 1 else None
 
 
 def read(log: str) -> tuple[Message, list[Message]]:

@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from repros import files
-from repros.harness.case import Case, Variant
-from repros.harness.signatures import NoGradient, Overwritten, Raises, Signature
+from repros.harness.case import Case, Fails, Variant
+from repros.harness.signatures import Crashes, NoGradient, Overwritten, Raises, Signature
 from repros.messages import IN_PLACE
 from repros.sharing import logs
+from repros.versions import OLDEST_TORCH_TO_EXPLAIN, within
 
 SIZE_LIMIT = 16 * files.MIB
 _SHORTEST_PHRASE = 20
 Likeness = Callable[[Signature, str, Overwritten | None], tuple[int, str] | None]
+_SYMPTOM = 15, "a message that it can lead to"
 _VIEWS = ("AsStrided", "T", "Transpose", "Permute", "View", "Slice", "Select", "Squeeze", "Unsqueeze", "ReshapeAlias")
 
 
@@ -24,6 +26,8 @@ class Match:
     variant: Variant
     score: int
     reason: str
+    can_explain: bool  # `repros explain` finds this failure
+    is_absent: bool  # the torch in the log does not have it
 
 
 def _family(error: Overwritten) -> str:
@@ -52,6 +56,8 @@ def _same_error(signature: Signature, text: str, seen: Overwritten | None) -> tu
     match signature:
         case Raises(text=phrase) if _has(text, phrase):
             return 20, "the same message"
+        case Crashes(text=phrase) if phrase and _has(text, phrase):
+            return 20, "the same last words"
         case Overwritten() if seen is not None and _family(seen) == _family(signature):
             alike = [
                 len(seen.shape) == len(signature.shape),
@@ -66,35 +72,50 @@ def _same_error(signature: Signature, text: str, seen: Overwritten | None) -> tu
     return None
 
 
-def _prominence(variant: Variant) -> int:
-    """A case that is about this message comes before one that meets it in passing."""
-    return 1 if variant.name == "reported" else -4 if variant.role == "control" else 0
+def _match(case: Case, variant: Variant, fails: Fails, like: tuple[int, str], torch: str | None) -> Match:
+    score = like[0] - (4 if variant.role == "control" else 0)  # which meets the message only in passing
+    is_absent = torch is not None and fails.package == "torch" and not fails.affects({"torch": torch})
+    reason = f"{like[1]}, but only on {fails.releases}, and the log has {torch}" if is_absent else like[1]
+    can_explain = fails.finding is not None and (torch is None or within(torch, since=OLDEST_TORCH_TO_EXPLAIN))
+    return Match(case, variant, score, reason, can_explain and not is_absent, is_absent)
 
 
-def _matches_in(messages: Sequence[logs.Message], cases: Sequence[Case], likeness: Likeness) -> Iterator[Match]:
+def _matches_in(
+    messages: Sequence[logs.Message], cases: Sequence[Case], likeness: Likeness, torch: str | None
+) -> Iterator[Match]:
     for reading in (reading for message in messages for reading in message.readings):
         text, seen = reading.lower(), Overwritten.parse(reading)
         for case in cases:
             for variant in case.variants:
                 for fails in variant.fails:
                     if like := likeness(fails.signature, text, seen):
-                        yield Match(case, variant, like[0] + _prominence(variant), like[1])
+                        yield _match(case, variant, fails, like, torch)
+            if likeness is _same_error and any(_has(text, symptom) for symptom in case.symptoms):
+                reported = case.variant("reported")
+                yield from (_match(case, reported, fails, _SYMPTOM, torch) for fails in reported.fails)
+
+
+def _rank(match: Match) -> tuple[bool, int, bool, int, bool]:
+    """What the log itself says comes before how common a cause is."""
+    is_reported = match.variant.name == "reported"
+    return not match.is_absent, match.score, not match.variant.candidate, match.case.frequency, is_reported
 
 
 def matches(log: str, cases: Sequence[Case]) -> list[Match]:
     """Each case's closest variant, best first. The last error that any case knows outranks all before it."""
-    whole, messages = logs.read(log)
-    errors = [found for each in (whole, *messages) if (found := list(_matches_in([each], cases, _same_error)))]
+    (whole, messages), torch = logs.read(log), logs.torch_version(log)
+    errors = [found for each in (whole, *messages) if (found := list(_matches_in([each], cases, _same_error, torch)))]
     last = errors[-1] if errors else []
-    warnings = list(_matches_in([whole, *messages], cases, _same_warning))
+    warnings = list(_matches_in([whole, *messages], cases, _same_warning, torch))
     text = whole.readings[-1].lower()
     ranked = []
     for case in cases:
         is_current = not last or any(match.case is case for match in last)
         considered = last if is_current else [match for found in errors for match in found]
         if own := [match for match in (*considered, *warnings) if match.case is case]:
-            best = max(own, key=lambda match: match.score)
+            best = max(own, key=_rank)
             clues = min(3, sum(logs.squeezed(clue).lower() in text for clue in case.clues))
             reason = best.reason if is_current else f"{best.reason}, though not the log's last error"
             ranked.append((is_current, replace(best, score=best.score + 2 * clues, reason=reason)))
-    return [match for _, match in sorted(ranked, key=lambda each: (not each[0], -each[1].score))]
+    ranked.sort(key=lambda each: (not each[1].is_absent, each[0], _rank(each[1])), reverse=True)
+    return [match for _, match in ranked]

@@ -1,4 +1,4 @@
-"""Start a case file from the template."""
+"""Start a case file from the template, or from a built-in case."""
 
 from __future__ import annotations
 
@@ -6,11 +6,21 @@ import importlib.util
 from pathlib import Path
 
 from repros import catalog, files
+from repros.catalog.trial import CASES
 from repros.errors import WrongCall
 from repros.harness.case import NAME
 
 
-def write_case(name: str, folder: Path) -> Path:
+def _starting_point(like: str | None) -> catalog.CaseFile:
+    if like is None:
+        return catalog.read(Path(__file__).with_name("template.py"))
+    found, variant = catalog.find(like)
+    if variant or found.source.path.parent != CASES:
+        raise WrongCall("--like takes the name of a whole built-in case. `repros list` shows them.")
+    return found
+
+
+def write_case(name: str, folder: Path, like: str | None = None) -> Path:
     name = name.removesuffix(".py").replace("_", "-")
     if not NAME.fullmatch(name) or len(name) > 80:
         raise WrongCall(f"{name!r} cannot name a case. Use up to 80 lower-case letters, digits and hyphens.")
@@ -21,6 +31,6 @@ def write_case(name: str, folder: Path) -> Path:
         raise WrongCall(f"{path} exists already. Choose another name, or move that file.")
     if importlib.util.find_spec(path.stem) is not None:
         raise WrongCall(f"{path} would hide the module {path.stem} from scripts beside it. Choose another name.")
-    template = Path(__file__).with_name("template.py").read_text(encoding="utf-8")
-    files.write_text(path, template.replace('"new-case"', f'"{name}"'))
+    start = _starting_point(like)
+    files.write_text(path, start.source.text.replace(f'"{start.case.name}"', f'"{name}"'))
     return path

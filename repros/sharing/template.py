@@ -44,12 +44,13 @@ class Model(nn.Module):
 
 
 def train(run: Run, activation: Callable[[Tensor], Tensor] = in_place) -> None:
-    model = run.prepare(Model(run, activation))  # on the device, and under DDP if the setup has ranks
-    for batch in run.batches(6, 4):
-        with run.autocast():
-            loss = model(batch).float().square().mean()
-        run.backward(loss)
-    run.step()
+    model = run.prepare(Model(run, activation))  # on the device, and under DDP, FSDP2 or compile as the setup says
+    for _ in run.steps(2):  # each has new data, and each is judged
+        for batch in run.batches(6, 4):
+            with run.autocast():
+                loss = model(batch).float().square().mean()
+            run.backward(loss)
+        run.step()
 
 
 CASE = Case(
@@ -64,7 +65,8 @@ CASE = Case(
             "The failure as it was reported.",
             train,
             [PLAIN, FULL_REENTRANT],
-            # Or Raises, WrongValues, NoGradient or Notes. Add since= and before= once `repros bisect` has spoken.
+            # Or Raises, Hangs, Crashes, WrongValues, NoGradient, NonFinite, ReplicasPart, SkippedStep, SmallStep...
+            # Add since= and before= once `repros bisect` has spoken.
             [Fails(Overwritten((6, 8), node="Sigmoid"), finding="overwritten")],
         ),
         fix(

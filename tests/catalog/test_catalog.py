@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -20,11 +21,21 @@ def test_a_built_in_case_is_complete(found):
     assert found.story and case.report.startswith("https://")
     assert any("# FAULT" in line for line in found.marked_lines.values())
     assert {variant.role for variant in case.variants} == {"failure", "fix", "control"}
-    assert not case.variant("reported").needs
+    assert {package.name for package in case.variant("reported").needs} <= {"torch", "triton"}
     assert case.compare_buffers
     for variant in case.variants:
-        if variant.role == "fix" or variant.name == "reported":
+        assert variant.candidate == case.is_candidate
+        if variant.candidate:  # it keeps to the one setup that a script was seen to fail in
+            assert variant.role != "failure" or all(fails.seen_on for fails in variant.fails)
+        elif variant.role == "fix" or variant.name == "reported":
             assert {setup.full_stack for setup in variant.setups} == {True, False}, variant.name
+
+
+def test_every_case_that_explain_names_exists():
+    text = "".join(path.read_text() for path in (catalog.CASES.parent / "explainer" / "detectors").rglob("*.py"))
+    lines = [line for line in text.splitlines() if re.search(r"case=|_CASES =", line)]
+    named = {name for line in lines for name in re.findall(r'"([a-z0-9]+(?:-[a-z0-9]+)+)"', line)}
+    assert len(named) > 10 and named <= {found.case.name for found in CASES}
 
 
 def test_version_numbers_are_pinned_only_where_a_report_gives_them():
@@ -56,7 +67,7 @@ def test_reading_a_declaration_agrees_with_importing_it(found):
         ("uniformer-dep", "Did you mean uniformer-dpe?"),
         ("Flux2", "Did you mean flux2-checkpoint?"),
         ("uniformer-dpe:clon", "Did you mean clone"),
-        ("zzz", "Choose from: autocast-cache"),
+        ("zzz", "Choose from: adapter-switched"),
         ("absent.py", "Cannot read"),
     ],
 )

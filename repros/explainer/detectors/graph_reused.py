@@ -107,5 +107,6 @@ class Detector:
             "pass, or add the losses and call backward once. retain_graph=True is right only if both passes are meant "
             f"to go through it. Otherwise it hides the error, sends gradients where they do not belong and keeps the "
             f"graph in memory.{unseen}",
+            case="second-backward",
         )
         audience.report(finding)

@@ -130,5 +130,6 @@ class Detector:
             "the parameters that it was built with, and those are no longer used.",
             advice="Build the optimizer once the model has its final parameters, or give it the new ones with "
             "add_param_group.",
+            case="stale-optimizer",
         )
         self._runtime.audience().report(finding)

@@ -17,6 +17,7 @@ from repros.messages import READY_TWICE
 
 _INDEX = re.compile(r"Parameter at index (\d+)")
 _UNSEEN = "DDP looks for unused parameters in the graph of its forward's output, and marks those ready at once."
+_CASES = {"hidden": "find-unused-checkpoint", "twice": "ddp-ready-twice"}
 _WORDS = {
     "hidden": (
         f"{_UNSEEN} A reentrant checkpoint hides its parameters from that search, and then gives them a gradient.",
@@ -121,6 +122,6 @@ class Detector:
             parameters=named,
             cause=f"The parameter is {named[0]}. {cause}" if named else cause,
             advice=advice if advice and uses else f"{advice} {audience.closely}".strip(),
-            case="ddp-ready-twice" if checkpoints else None,
+            case=_CASES.get(why),
         )
         audience.report(finding)

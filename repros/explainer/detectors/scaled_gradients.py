@@ -134,5 +134,6 @@ def _judge(audience: Audience, clip: _Clip, unscaled: Site | None, is_scale_know
             cause=f"They were {scale:g} times their true size when they were cut down to {limit}. They were then "
             f"divided by the scale, so the limit in effect is {scale:g} times too small.",
             advice="Call scaler.unscale_(optimizer) before clipping.",
+            case="clip-before-unscale",
         )
         audience.report(finding)

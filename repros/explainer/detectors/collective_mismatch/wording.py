@@ -63,4 +63,5 @@ def finding(clash: Clash, by_rank: Mapping[int, Page], meeting: str, waited: flo
         meeting=meeting,
         cause=f"{opening}, {'; '.join(accounts)}.",
         advice=f"{_SLOW} {_SAME_WAY}" if waited else _SAME_WAY,
+        case=None if waited else "rank-skips-batch",
     )

@@ -26,8 +26,16 @@ _WORDS = {  # the cause, the fix and the case
         "Call torch.clear_autocast_cache() after this block, or pass cache_enabled=False.",
         "autocast-cache",
     ),
-    "no_grad": ("Gradients were off from here, so no history was recorded.", "Run this part with gradients on.", None),
-    "detach": ("The values go on from here without their history.", "Use the tensor itself, not a detached one.", None),
+    "no_grad": (
+        "Gradients were off from here, so no history was recorded.",
+        "Run this part with gradients on.",
+        "graph-cut",
+    ),
+    "detach": (
+        "The values go on from here without their history.",
+        "Use the tensor itself, not a detached one.",
+        "graph-cut",
+    ),
     "rewrapped": (
         "A tensor was made anew here from another's values, without their history.",
         "Use the tensor itself, and do not wrap it in Parameter or Variable.",
@@ -42,7 +50,7 @@ _WORDS = {  # the cause, the fix and the case
     "integer": (
         "The result here is of integers or booleans, which have no gradient.",
         "Train on the scores themselves, or on a soft form such as softmax or sigmoid.",
-        None,
+        "graph-cut",
     ),
     "operator": ("This operator gave a result without history.", "Use an operator that has a derivative.", None),
 }
@@ -132,4 +140,5 @@ def of_unused(unused: Sequence[names.Named], use: Made | None, forward: Site | N
         advice="Remove or freeze them before DDP is built, or add their output to the loss. "
         "find_unused_parameters=True is right only if they are used in some steps. Otherwise it hides that they "
         "never train, and slows every step.",
+        case="ddp-unused-parameter",
     )

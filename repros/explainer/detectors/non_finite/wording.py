@@ -50,6 +50,14 @@ def _account(origin: Origin) -> tuple[str, str]:
     return (cause, "Keep its input in range, by a clamp or an epsilon. If it grows each step, lower the learning rate.")
 
 
+def _case(origin: Origin) -> str | None:
+    if origin.made.op is None or origin.mask:
+        return None
+    if origin.is_gradient:
+        return "sqrt-of-zero"
+    return "fp16-attention-overflow" if origin.dtype is torch.float16 and not origin.is_nan else None
+
+
 def is_known(origin: Origin | None) -> bool:
     """A gradient that no node made came from another rank, or from a hook."""
     return origin is not None and origin.made.site is not None
@@ -73,4 +81,5 @@ def finding(audience: Audience, harm: str, origin: Origin | None, backward: Site
         at=[*at, ("backward", names.place(backward))],
         cause=f"{cause} {harm}",
         advice=f"{advice} {_NOT_HIDDEN}" if at else advice,
+        case=_case(origin) if origin and at else None,
     )

@@ -173,6 +173,7 @@ class Detector:
             model=replica.name,
             cause=f"They differ {when} this step, in {names.listed(parameters) or 'some parameters'}. {cause}",
             advice=advice,
+            case="replicas-part",
         )
         if why in ("unsynced", "bypassed"):  # local SGD looks the same, until it averages
             self._held[replica] = step, finding

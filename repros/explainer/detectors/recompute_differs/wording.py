@@ -30,6 +30,7 @@ def of_difference(difference: Difference, checkpoint: Site | None, raised: bool)
         at=[("differs", names.place(difference.site, difference.op)), ("checkpoint", names.place(checkpoint))],
         cause=f"{difference.op} {difference.account}. So backward does not go by the values that made the loss.",
         advice=f"{advice} {_NOT_THE_FLAG}" if raised else advice,
+        case=None if difference.is_random else "checkpoint-cache-grows" if raised else "adapter-switched",
     )
 
 
