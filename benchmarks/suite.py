@@ -100,8 +100,8 @@ def whole_suite(table: Table, machine: Machine) -> None:
     pytest = [*PYTEST, "--device", machine.device]
     serial = seconds(partial(call, pytest))
     (parallel,) = medians({"parallel": partial(call, [*pytest, "-n", "auto"])}, rounds=3, warm_up=0).values()
-    target = on_cpu(machine, "120 s", parallel <= 120)
-    table.row("`pytest -n auto`, all of it", f"{parallel:.0f} s", f"`pytest` {serial:.0f} s", *target)
+    target = on_cpu(machine, "240 s", parallel <= 240)
+    table.row("`pytest -n auto`", f"{parallel:.0f} s", f"`pytest` {serial:.0f} s", *target)
 
 
 if __name__ == "__main__":

@@ -79,6 +79,11 @@ def lazy_modules() -> list[str]:
     return ["torch._dynamo"] if torch_since("2.1") else []
 
 
+def compiler_modules() -> list[str]:
+    """Most of a first compilation's time goes to importing these. In old releases that starts a pool of processes."""
+    return ["torch._inductor.lowering", "torch._inductor.pattern_matcher"] if torch_since("2.9") else []
+
+
 # The rest serves `repros explain`, from torch 2.1. It is private API, which has no public equivalent.
 
 

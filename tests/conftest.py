@@ -38,6 +38,13 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_collection_modifyitems(config, items):
+    """Most of these start several Pythons that each import torch."""
+    if config.args_source != pytest.Config.ArgsSource.ARGS and "slow" not in config.option.markexpr:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
 class Process(subprocess.Popen):
     """A command that hangs fails its test, and does not stall the whole run."""
 

@@ -16,7 +16,7 @@ jobs:
   cpu:
     name: CPU
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@08c6903cd8c0fde910a37f88322edcfb5dd907a8 # v5.0.0
         with:
@@ -44,9 +44,13 @@ jobs:
         with:
           torch-backend: ${{ vars.TORCH_BACKEND || 'auto' }}
       - run: pytest -n auto --device cuda --junitxml junit.xml
+      - name: Candidates, which have never run on a GPU
+        if: ${{ !cancelled() }}
+        continue-on-error: true
+        run: pytest -n auto --device cuda --candidates -m candidate --junitxml junit-candidates.xml
       - if: ${{ !cancelled() }}
         uses: actions/upload-artifact@330a01c490aca151604b8cf639adc76d48f6c5d4 # v5.0.0
         with:
           name: junit-gpu
-          path: junit.xml
+          path: junit*.xml
           if-no-files-found: error

@@ -40,9 +40,9 @@ class Source:
 
     def needed_for(self, names: Iterable[str], uses: Callable[[ast.stmt], set[str]] | None = None) -> list[ast.stmt]:
         """The statements that define `names` and all that those use, in the file's order."""
-        wanted = set(names)
+        wanted, defined = set(names), {statement: defined_by(statement) for statement in self.tree.body}
         while True:
-            kept = [statement for statement in self.tree.body if defined_by(statement) & wanted]
+            kept = [statement for statement, own in defined.items() if own & wanted]
             more = {name for statement in kept for name in (uses or used_by)(statement)} - wanted
             if not more:
                 return kept

@@ -100,10 +100,10 @@ class Variant:
 
     def __post_init__(self) -> None:
         _check_name(self.name)
-        if not self.setups or len({setup.id for setup in self.setups}) < len(self.setups):
-            raise ValueError(f"variant {self.name} needs a list of setups, each named once")
         for setup in self.setups:
             setup.check()
+        if not self.setups or len({setup.id for setup in self.setups}) < len(self.setups):
+            raise ValueError(f"variant {self.name} needs a list of setups, each named once")
         if not all(isinstance(fails, Fails) for fails in self.fails):
             raise ValueError(f"variant {self.name} must wrap each signature in Fails(...)")
         for fails, setup in itertools.product(self.fails, self.setups):

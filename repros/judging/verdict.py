@@ -140,12 +140,13 @@ def judge(failures: Sequence[Fails], setup: Setup, ranks: Sequence[Testimony]) -
 
     training = _Training(ranks, setup)
     number, flaws, differences = training.first_wrong()
-    unpredicted = []
+    silent, unpredicted = list(enumerate(predictions(failures, setup)))[SOUND + 1 :], []
     if number is not None and differences:
-        silent = list(enumerate(predictions(failures, setup)))[SOUND + 1 :]
         unpredicted = [training.surprises(position, prediction, number) for position, prediction in silent]
     if "" in unpredicted:
-        return Verdict("reproduced", f"no error, but {training.brief(flaws + differences, number)}")
+        prediction = silent[unpredicted.index("")][1]
+        told = flaws if prediction.apart or prediction.non_finite else differences
+        return Verdict("reproduced", f"no error, but {training.brief(told, number)}")
     if problems := [*flaws, *training.idle(), *differences]:
         nor = f". Nor is it the predicted failure: {min(unpredicted, key=len)}" if unpredicted else ""
         return Verdict("error", training.brief(problems, number) + nor)

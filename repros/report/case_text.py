@@ -24,12 +24,10 @@ def affected(case: Case) -> str:
 def print_list(console: Console, cases: Sequence[Case]) -> None:
     listing = table("case", "affects", "fault")
     listing.columns[0].no_wrap = listing.columns[1].no_wrap = True
-    for case in sorted(cases, key=lambda case: case.is_candidate):
-        releases = Text("candidate", "dim") if case.is_candidate else Text(affected(case))
+    for case in cases:
+        releases = Text("GPU candidate", "dim") if case.is_candidate else Text(affected(case))
         listing.add_row(Text(case.name, "bold"), releases, Text(one_line(case.title)))
     console.print(listing)
-    if any(case.is_candidate for case in cases):
-        say(console, f"\n{_CANDIDATE}", "dim")
 
 
 def print_matches(console: Console, matches: Sequence[tuple[Case, Variant, str]], can_explain: bool) -> None:

@@ -15,11 +15,17 @@ from repros.results import OUTCOMES, Batch, Result
 
 SIZE_LIMIT = 64 * files.MIB
 _JSON_TYPES: dict[str, Any] = {"str": str, "int": int, "float": (int, float), "bool": bool, "list": list, "dict": dict}
+# Programs compare a stored setup as a whole, so one that uses none of these keeps the shape that it always had.
+_ONLY_IF_SET = {"fsdp": False, "compile": "none", "candidate": False}
 T = TypeVar("T", Batch, Result, Setup)
 
 
+def _entry(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in pairs if name not in _ONLY_IF_SET or value != _ONLY_IF_SET[name]}
+
+
 def save(path: Path, batches: Sequence[Batch]) -> None:
-    files.write_json(path, {"runs": [asdict(batch) for batch in batches]})
+    files.write_json(path, {"runs": [asdict(batch, dict_factory=_entry) for batch in batches]})
 
 
 def _checked(kind: type[T], entry: object) -> dict[str, Any]:

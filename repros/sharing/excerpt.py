@@ -6,6 +6,7 @@ import ast
 import importlib.util
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from repros.catalog.source import Source, defined_by, used_by
@@ -18,6 +19,7 @@ def lines_of(statement: ast.stmt) -> range:
     return range(first - 1, statement.end_lineno or first)
 
 
+@cache
 def module_source(name: str) -> Source:
     spec = importlib.util.find_spec(name)
     if spec is None or spec.origin is None:
@@ -25,6 +27,7 @@ def module_source(name: str) -> Source:
     return Source.read(Path(spec.origin))
 
 
+@cache
 def _uses(statement: ast.stmt) -> set[str]:
     """The names that a statement may take from its file, which leaves out a function's own arguments."""
     if isinstance(statement, ast.ClassDef):

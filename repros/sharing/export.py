@@ -60,7 +60,7 @@ def _excerpt(trial: Trial, ending: str) -> tuple[Excerpt, dict[str, str]]:
 
     runs = {module: module_source(module) for module in (_RUN, _STANDALONE)}
     reached = methods_reached(runs.values(), "\n".join([*(block.text for block in own.blocks), ending]), trial.setup)
-    runs = {module: trimmed(each, reached, trial.setup) for module, each in runs.items()}
+    runs = {module: trimmed(each, frozenset(reached), trial.setup) for module, each in runs.items()}
     excerpt = Excerpt(lambda module: runs.get(module) or module_source(module), _OWN_NAMES)
     excerpt.add(runs[_RUN], ["Run"])
     excerpt.add(source, names)

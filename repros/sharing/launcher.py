@@ -13,7 +13,7 @@ from repros.harness.case import Training
 from repros.harness.signatures import Hangs, Signature
 from repros.judging.tolerances import TOLERANCE
 
-HANG_SECONDS = 10
+HANG_SECONDS = 30  # ample for a slow machine to get that far
 _START = {
     0: "one_rank(0)",
     1: "with tempfile.TemporaryDirectory() as folder:\n        one_rank(0, folder)",

@@ -107,7 +107,7 @@ def matches(log: str, cases: Sequence[Case]) -> list[Match]:
     errors = [found for each in (whole, *messages) if (found := list(_matches_in([each], cases, _same_error, torch)))]
     last = errors[-1] if errors else []
     warnings = list(_matches_in([whole, *messages], cases, _same_warning, torch))
-    text = whole.readings[-1].lower()
+    text = " ".join(whole.readings).lower()
     ranked = []
     for case in cases:
         is_current = not last or any(match.case is case for match in last)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator
+from functools import cache
 from types import SimpleNamespace
 
 from repros.catalog.source import Source, used_by
@@ -44,7 +45,8 @@ def methods_reached(sources: Iterable[Source], callers: str, setup: Setup) -> se
     return reached
 
 
-def trimmed(source: Source, reached: set[str], setup: Setup) -> Source:
+@cache
+def trimmed(source: Source, reached: frozenset[str], setup: Setup) -> Source:
     """Less the other methods, the branches that `setup` never takes, and the docstrings meant for case authors."""
     lines = source.text.split("\n")
     dropped: set[int] = set()

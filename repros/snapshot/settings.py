@@ -179,8 +179,11 @@ def _seeds(device: torch.device) -> Iterator[Setting]:
 
 
 def _python_threads() -> int:
-    """Not autograd's own thread for each GPU, which Python may come to know of through a hook."""
-    return sum(type(thread).__name__ != "_DummyThread" for thread in threading.enumerate())
+    """Not autograd's own thread for each GPU, which Python may come to know of through a hook.
+
+    Nor tqdm's, which the compiler starts, and which only redraws progress bars.
+    """
+    return sum(type(thread).__name__ not in ("_DummyThread", "TMonitor") for thread in threading.enumerate())
 
 
 def _process() -> Iterator[Setting]:

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -69,10 +69,11 @@ class Suite:
             self._machine = Machine(**reply)
         return self._machine
 
-    def preload(self, trials: Iterable[Trial]) -> None:
+    def preload(self, trials: Sequence[Trial]) -> None:
         """Import now what `trials` need, so that each `fork` has it."""
         libraries = sorted({library for trial in trials for library in trial.libraries})
-        request = {"preload": libraries, "device": self.machine.device}
+        compiles = any(trial.setup.compile != "none" for trial in trials)
+        request = {"preload": libraries, "compiles": compiles, "device": self.machine.device}
         with self._linked() as link:
             link.send(request)
 

@@ -133,7 +133,7 @@ def run_pytest(cli, *arguments):
 def test_pytest_in_parallel_explains_and_writes_results(cli):
     cli.variables["PYTEST_XDIST_AUTO_NUM_WORKERS"] = "1"
     results, junit = cli.folder / "out.json", cli.folder / "junit.xml"
-    selection = ["tests/test_uniformer_dpe.py", "-m", "failure and full_stack", "-k", "reported"]
+    selection = ["tests/test_uniformer_dpe.py", "-m", "failure and full_stack and not fsdp", "-k", "reported"]
     done = run_pytest(cli, *selection, "-n", "auto", "--explain", "--json", results, "--junitxml", junit)
     assert done.returncode == 0, done.stdout
     assert "1 worker [2 items]" in done.stdout

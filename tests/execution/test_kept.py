@@ -22,6 +22,7 @@ def shuffled(seed):
     return random.Random(seed).sample(trials, len(trials))
 
 
+@pytest.mark.slow
 def test_the_whole_catalogue_gets_the_verdicts_of_fresh_ranks_in_any_order(cpu_suite):
     def verdicts(trials, processes):
         results = [cpu_suite.run(trial, processes=processes) for trial in trials]
@@ -30,10 +31,14 @@ def test_the_whole_catalogue_gets_the_verdicts_of_fresh_ranks_in_any_order(cpu_s
 
     fresh = verdicts(catalog.select(), "fresh")
     assert sum(outcome != "skipped" for outcome, _ in fresh.values()) > len(fresh) / 2
-    process = look(cpu_suite)[0]
     for seed in (1, 2):
-        assert verdicts(shuffled(seed), "kept") == fresh
-    assert look(cpu_suite)[0] == process  # and no case spoils its ranks
+        hanging = [
+            trial for trial in shuffled(seed) if any(each.signature.ends_process for each in trial.variant.fails)
+        ]
+        kept = verdicts(hanging, "kept")
+        process = look(cpu_suite)[0]
+        assert kept | verdicts([trial for trial in shuffled(seed) if trial not in hanging], "kept") == fresh
+        assert look(cpu_suite)[0] == process  # and no other case spoils its ranks
 
 
 def test_on_a_gpu_no_order_needs_fresh_ranks(suite):

@@ -9,6 +9,8 @@ import repros
 from repros.compat import torch_since
 from tests.explainer.marks import assert_marked, leaf
 
+pytestmark = pytest.mark.slow
+
 
 class Wrapped(torch.Tensor):
     """It does not say what it wraps, as a traceable subclass would."""

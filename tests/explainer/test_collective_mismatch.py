@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from tests.explainer.marks import assert_quiet, assert_told, fit, needs_groups
 from tests.explainer.ranks import on_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def train(steps):
     model = DistributedDataParallel(nn.Linear(4, 1))

@@ -3,6 +3,8 @@ import signal
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 FAULTY = """\
 import os, sys, torch
 y = torch.ones(2, requires_grad=True).exp()

@@ -13,6 +13,8 @@ import repros
 from repros.explainer.detectors.overwritten.trail import Mark
 from tests.explainer.marks import Descent, assert_marked, leaf, spoil
 
+pytestmark = pytest.mark.slow
+
 # Each of these waits for a GPU's stream.
 READS = {"aten::_local_scalar_dense", "aten::equal", "aten::nonzero", "aten::is_nonzero", "tolist"}
 

@@ -10,6 +10,8 @@ import pytest
 import repros
 from tests.explainer.marks import assert_marked
 
+pytestmark = pytest.mark.slow
+
 FAULTY = """\
 import os, sys, time, torch
 y = torch.ones(2, requires_grad=True).exp()  # SAVED

@@ -9,6 +9,8 @@ from repros import compat
 from tests.explainer.marks import assert_quiet, watch
 from tests.explainer.ranks import on_ranks
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 import torch, torch.distributed as dist
 from torch import nn

@@ -4,9 +4,12 @@ import collections
 import contextlib
 import random
 
+import pytest
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
+
+pytestmark = pytest.mark.slow
 
 VIEWS = ["{}[1:]", "{}[:-1]", "{}[::2]", "{}.t()", "{}[:, :2]", "{}[:, -1:]", "{}.view_as({})", "{}.detach()"]
 SAVES = [

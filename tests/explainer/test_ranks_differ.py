@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from tests.explainer.marks import Descent, assert_quiet, assert_told, fit, needs_groups
 from tests.explainer.ranks import on_ranks
 
+pytestmark = pytest.mark.slow
+
 
 class Net(nn.Module):
     def __init__(self):

@@ -4,6 +4,8 @@ import pytest
 
 from repros import catalog
 
+pytestmark = pytest.mark.slow
+
 TRIALS = [
     t for t in catalog.select([str(Path(__file__).with_name("real_models_case.py"))]) if t.variant.role == "control"
 ]

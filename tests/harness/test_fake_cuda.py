@@ -39,7 +39,7 @@ def test_a_reports_cuda_message_fits_its_own_case_only(case, message):
         for fails in found.case.variant("reported").fails
         if fails.covers(setup, "cuda") and fails.signature.is_raised(["RuntimeError"], message, setup.dtype)
     }
-    assert fitting == {case}
+    assert fitting - {"second-backward"} == {case}  # which has Flux2's very message
 
 
 def replace_tensors(model, convert, recurse=True):
@@ -89,16 +89,27 @@ def fake_forward(selector, size="small"):
 needs_cuda_build = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
 
 
+# Fake tensors have no values to branch on, and no driver for streams, graphs, cuDNN or a choice of kernel.
+NEED_MORE = "rank-skips-batch", "offload-race", "graphed-accumulation", "graph-freezes-lr", "cudnn-rnn-eval"
+REFUSED = "bce-under-autocast:reported", "cudnn-attention-nan:reported", "cudnn-attention-nan:efficient-kernel"
+FORWARDS = [
+    f"{found.case.name}:{variant.name}"
+    for found in catalog.built_in()
+    for variant in found.case.variants
+    if variant.role != "control" and found.case.name not in NEED_MORE and all(n.name == "torch" for n in variant.needs)
+]
+
+
 @needs_cuda_build
-@pytest.mark.parametrize(
-    "selector",
-    [
-        f"{found.case.name}:{variant.name}"
-        for found in catalog.built_in()
-        for variant in found.case.variants
-        if variant.role != "control" and not variant.needs
-    ],
-)
+def test_cudas_own_autocast_refuses_what_the_case_says():
+    (fails,) = catalog.find("bce-under-autocast")[0].case.variant("reported").fails
+    with pytest.raises(RuntimeError) as raised:
+        fake_forward("bce-under-autocast:reported")
+    assert fails.signature.is_raised(["RuntimeError"], str(raised.value), "float16")
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("selector", [each for each in FORWARDS if each not in REFUSED])
 def test_the_forward_runs_on_fake_cuda_tensors(selector):
     loss, _ = fake_forward(selector)
     assert (loss.device.type, loss.dtype, loss.shape) == ("cuda", torch.float32, ())
@@ -110,3 +121,23 @@ def test_cudas_autocast_does_not_hide_the_dpe_fault():
     assert (spoiled.dtype, spoiled.shape) == (torch.float16, (4, 768, 8, 14, 14))
     for variant in ("fp32-tokens", "clone", "out-of-place"):
         assert fake_forward(f"uniformer-dpe:{variant}")[1] == []
+
+
+@pytest.mark.parametrize(
+    ("selector", "message"),
+    [
+        (
+            "graphed-accumulation:reduce-overhead",
+            "Error: accessing tensor output of CUDAGraphs that has been overwritten by a subsequent run.",
+        ),
+        ("cudnn-rnn-eval:reported", "cudnn RNN backward can only be called in training mode"),
+        (
+            "fused-adam-layout:reported",
+            "params, grads, exp_avgs, and exp_avg_sqs must have same dtype, device, and layout",
+        ),
+    ],
+)
+def test_a_candidates_signature_fits_what_an_h100_raised(selector, message):
+    (trial,) = catalog.select([selector])
+    fails = trial.variant.expected_failure(trial.setup, "cuda", {"torch": "2.11.0"})
+    assert fails.signature.is_raised(["RuntimeError"], message, trial.setup.dtype)

@@ -32,8 +32,7 @@ def test_a_result_file_opens_whole(tmp_path):
     result_file.save(tmp_path / "again.json", batches)
     (stored,), (written,) = (json.loads(path.read_text())["runs"] for path in (H200, tmp_path / "again.json"))
     for old, new in zip(stored.pop("results"), written.pop("results"), strict=True):
-        added = {"processes": "fresh", "leak": "", "unanswered": False, "reused": "", "candidate": False}
-        assert new == {**old, **added, "setup": {**old["setup"], "fsdp": False, "compile": "none"}}
+        assert new == {**old, "processes": "fresh", "leak": "", "unanswered": False, "reused": ""}
     assert written == {**stored, "warnings": []}
 
 

@@ -8,6 +8,8 @@ import pytest
 from repros import catalog
 from tests.releases.opening import handover
 
+pytestmark = pytest.mark.slow
+
 PASS, FAIL, SKIP = "pass", "raise RuntimeError('the real fault')", "raise SystemExit(125)"
 OTHER = "raise ImportError('something else')"
 TRAIN = ["--", "python", "-c", "import torch; torch.train()"]

@@ -6,6 +6,8 @@ import pytest
 
 from tests.releases.opening import handover
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """\
 import os
 os.environ["REAL_TORCH"] = "1"

@@ -10,6 +10,8 @@ from repros.releases.command import Command
 from tests.releases.opening import opened
 from tests.releases.test_false_boundaries import FAIL, HANDLED, SEGFAULT
 
+pytestmark = pytest.mark.slow
+
 REAL = "RuntimeError: the real fault"
 PACKAGES = f"import sys; sys.path += {[path for path in sys.path if os.path.isabs(path)]!r}\n"
 CHILD = "import subprocess, sys; subprocess.run([sys.executable, '-c', {!r}], check={})\n"

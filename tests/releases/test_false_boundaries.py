@@ -5,6 +5,8 @@ from functools import partial
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 PASS, FAIL = "pass", "raise RuntimeError('the real fault')"
 TRAIN = ["--", "python", "-c", "import torch; torch.train()"]
 KILLED, SEGFAULT = "import os; os.kill(os.getpid(), 9)", "import os; os.kill(os.getpid(), 11)"

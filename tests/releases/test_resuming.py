@@ -3,6 +3,8 @@ import signal
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SUBJECT = """\
 import pathlib, time, torch
 with open("{0}/ran", "a") as log:

@@ -7,6 +7,8 @@ import pytest
 from repros.harness.case import Package
 from tests.releases.opening import contents, opened
 
+pytestmark = pytest.mark.slow
+
 NEEDS = [Package("torchvision"), Package("diffusers")]
 
 

@@ -1,4 +1,6 @@
 import multiprocessing
+import re
+import signal
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -10,8 +12,10 @@ from repros import catalog
 from repros.errors import WrongCall
 from repros.judging.evidence import Raised
 from repros.sharing.export import script
+from repros.sharing.new import write_case
 from repros.versions import installed, within
 
+TESTS = Path(__file__).parents[1]
 # A fork of a process that has imported torch, in which this project cannot be imported.
 RUN = """\
 import gc, os, runpy, sys
@@ -46,21 +50,75 @@ def run_script(path, device):
         return pool.submit(exec, RUN, {"path": str(path), "variables": hiding_gpus(device)}).exception()
 
 
-@pytest.mark.parametrize("name", [found.case.name for found in catalog.built_in()])
-def test_the_exported_failure_fails_and_a_fix_passes(name, device, tmp_path):
-    trials = catalog.select([name])
-    reported = next(trial for trial in trials if trial.variant.name == "reported")
-    expected = reported.variant.expected_failure(reported.setup, device, {"torch": installed("torch")})
-    error = run_exported(reported, tmp_path, device)
+def check_exported(trial, folder, device):
+    expected = trial.variant.expected_failure(trial.setup, device, {"torch": installed("torch")})
+    error = run_exported(trial, folder, device)
     if expected is None:
         assert error is None
     elif expected.signature.prediction is None:
-        assert expected.signature.is_raised(Raised.of(error).types, str(error), reported.setup.dtype), error
+        assert expected.signature.is_raised(Raised.of(error).types, str(error), trial.setup.dtype), error
     else:
-        assert isinstance(error, AssertionError)
-    assert run_exported(next(trial for trial in trials if trial.variant.role == "fix"), tmp_path, device) is None
+        assert f"AssertionError: in step {expected.step or 0}, " in f"{type(error).__name__}: {error}"
 
 
+ORDINARY = [found.case for found in catalog.built_in() if not found.case.is_candidate]
+
+
+@pytest.mark.parametrize("name", [case.name for case in ORDINARY if case.name != "rank-skips-batch"])
+def test_the_exported_failure_fails_and_a_fix_passes(name, device, tmp_path):
+    trials = catalog.select([name])
+    if missing := [need for need in trials[0].variant.needs if not installed(need.name)]:
+        pytest.skip(f"needs {missing[0]}")
+    check_exported(trials[0], tmp_path, device)
+    check_exported(next(trial for trial in trials if trial.variant.role == "fix"), tmp_path, device)
+
+
+@pytest.mark.parametrize(
+    "selector",
+    [
+        "judging/steps_case.py:resumed",
+        "judging/steps_case.py:small-rate",
+        "judging/steps_case.py:nan",
+        "fused-adam-layout:restride",
+        "checkpoint-cuda-rng:state-not-kept",
+        pytest.param("step-before-backward:fsdp", marks=pytest.mark.slow),
+        pytest.param("step-before-backward:compiled", marks=pytest.mark.slow),
+    ],
+)
+def test_steps_shards_and_the_compiler_export_too(selector, tmp_path):
+    check_exported(catalog.select([f"{TESTS}/{selector}" if "/" in selector else selector])[0], tmp_path, "cpu")
+
+
+@pytest.mark.slow
+def test_an_exported_hang_ends_by_itself_and_shows_where_it_waited(cli):
+    text = script(catalog.select_variant("rank-skips-batch")[0])
+    assert "rank 0 waits in `run.backward(`, rank 1 waits in `dist.barrier()`" in text
+    # Forked ranks, and less patience, only to save time.
+    text = text.replace("later(30,", "later(3,").replace("spawn(one_rank,", "start_processes(one_rank,")
+    path = cli.write(
+        "hang.py", "import torch._dynamo\n" + text.replace("SETUP.ranks)\n", 'SETUP.ranks, start_method="fork")\n')
+    )
+    variables = cli.variables | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run([sys.executable, path], env=variables, capture_output=True, text=True, timeout=120)
+    lines = path.read_text().split("\n")
+    waits = [lines[int(number) - 1] for number in re.findall(r'hang.py", line (\d+) in train', done.stderr)]
+    assert done.returncode == 1 and waits
+    assert all("run.backward(" in line or "dist.barrier()" in line for line in waits), done.stderr
+
+
+def test_an_exported_crash_shows_its_line(cli):
+    path = cli.write("crash.py", script(catalog.select([f"{TESTS}/judging/endings_case.py:segfault"])[0]))
+    done = subprocess.run([sys.executable, path], env=cli.variables, capture_output=True, text=True, timeout=120)
+    assert done.returncode == -signal.SIGSEGV and " in die\n" in done.stderr
+
+
+def test_a_case_may_use_the_names_that_the_comparison_has(tmp_path):
+    path = with_template(tmp_path, "written_out", "size")
+    Path(path).write_text(Path(path).read_text().replace("out_of_place", "distance"))
+    assert run_exported(catalog.select_variant(f"{path}:out-of-place")[0], tmp_path) is None
+
+
+@pytest.mark.slow
 def test_a_script_starts_its_own_ranks(cli, device):
     assert cli("export", "poseguider-batchnorm:silent-buffer", "-o", "bug.py").returncode == 0
     error = str(run_script(cli.folder / "bug.py", device))
@@ -71,7 +129,7 @@ def test_a_script_starts_its_own_ranks(cli, device):
 
 
 def test_a_failure_that_lies_past_the_gradients_shows_in_the_script(tmp_path):
-    (trial,) = catalog.select([f"{Path(__file__).parents[1]}/judging/whole_step_case.py:predicted-ascent"])
+    (trial,) = catalog.select([f"{TESTS}/judging/whole_step_case.py:predicted-ascent"])
     assert str(run_exported(trial, tmp_path)) == "in step 0, the update of 0.first.weight is 200.00% off"
     assert "running_mean is 90.00% off" in str(run_exported(catalog.select(["batchnorm-stats-twice"])[0], tmp_path))
 
@@ -97,10 +155,10 @@ def test_a_script_that_needs_cuda_says_so_and_does_not_pass_without_it(tmp_path)
 
 
 def test_every_trial_exports_to_short_code_with_no_loose_name(tmp_path):
-    for trial in catalog.select():
+    for trial in catalog.select(candidates=True):
         text = script(trial)
         assert "repros" not in text
-        assert text.count("\n") < 380, trial.id
+        assert text.count("\n") < (380 if "run.check(" in text else 200), trial.name
         (tmp_path / f"{trial.case.name}-{trial.id}.py").write_text(text)
     check = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select", "F", tmp_path]
     done = subprocess.run(check, capture_output=True, text=True)
@@ -119,6 +177,17 @@ def test_a_new_case_runs_and_exports_as_it_is(cli, cpu_suite):
     for arguments in (["new", "stale-mask"], ["new", "../up"], ["new", "uniformer-dpe"], ["export", path, "-o", path]):
         assert cli(*arguments).returncode == 2
     assert path.read_text().endswith("# my work\n")
+
+
+def test_a_new_case_can_start_from_any_built_in_one(cli, cpu_suite):
+    assert cli("new", "my-hang", "--like", "rank-skips-batch").returncode == 0
+    result = cpu_suite.run(catalog.select_variant(str(cli.folder / "my_hang.py"))[0])
+    assert (result.case, result.outcome) == ("my-hang", "reproduced")
+    for number, found in enumerate(catalog.built_in()):
+        assert catalog.read(write_case(f"mine-{number}", cli.folder, found.case.name)).case.name == f"mine-{number}"
+    for like, message in {"rank-skips": "Did you mean", "rank-skips-batch:agree": "whole built-in case"}.items():
+        with pytest.raises(WrongCall, match=message):
+            write_case("other", cli.folder, like)
 
 
 def test_a_lambda_cannot_be_exported(tmp_path):

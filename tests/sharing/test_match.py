@@ -137,13 +137,100 @@ def test_other_shapes_dtypes_and_devices(text, case):
     assert best(text) == case
 
 
-@pytest.mark.parametrize("name", [case.name for case in CASES])
-def test_a_cases_real_error_finds_it_first(name, suite, run_or_skip):
+LOUD = [
+    c
+    for c in CASES
+    if not c.is_candidate and isinstance(c.variant("reported").fails[0].signature, Raises | Overwritten)
+]
+
+
+@pytest.mark.parametrize("name", [case.name for case in LOUD])
+def test_a_cases_real_traceback_finds_it_first(name, suite, run_or_skip):
     trial = catalog.select_variant(name)[0]
-    expected = trial.variant.expected_failure(trial.setup, suite.machine.device, suite.machine.packages)
-    if expected is None or not isinstance(expected.signature, Raises | Overwritten):
+    if trial.variant.expected_failure(trial.setup, suite.machine.device, suite.machine.packages) is None:
         pytest.skip("it raises nothing on this release")
-    assert best(run_or_skip(trial).detail) == name
+    log = run_or_skip(trial).traceback.replace(str(trial.path), "train.py")
+    if name == "find-unused-checkpoint":  # only the job's settings tell it from ddp-ready-twice
+        log = f"ddp_find_unused_parameters=True\n{log}"
+    assert best(log) == name
+
+
+FREED = "RuntimeError: Trying to backward through the graph a second time (or directly access saved tensors)\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "names"),
+    [
+        (FREED, ["second-backward", "flux2-checkpoint"]),
+        (f"saving a checkpoint\n{FREED}", ["second-backward", "flux2-checkpoint"]),
+        (f'File "torch/utils/checkpoint.py", line 3, in backward\n{FREED}', ["flux2-checkpoint", "second-backward"]),
+        (NO_HISTORY, ["graph-cut", "frozen-checkpoint-input", "autocast-cache"]),
+        (
+            "RuntimeError: Expected to have finished reduction in the prior iteration before starting a new one.",
+            ["ddp-unused-parameter", "graph-cut"],
+        ),
+        (
+            "torch.utils.checkpoint.CheckpointError: torch.utils.checkpoint: Recomputed values for the following "
+            "tensors have different metadata than during the forward pass.",
+            ["checkpoint-cache-grows"],
+        ),
+        (
+            "CheckpointError: torch.utils.checkpoint: A different number of tensors was saved during the original "
+            "forward and recomputation.",
+            ["checkpoint-cache-grows"],
+        ),
+        (
+            "[E ProcessGroupNCCL.cpp:563] [Rank 1] Watchdog caught collective operation timeout: Work",
+            ["rank-skips-batch"],
+        ),
+        ("RuntimeError: Timed out waiting 1800000ms for recv operation to complete", ["rank-skips-batch"]),
+        (
+            "RuntimeError: Function 'SqrtBackward0' returned nan values in its 0th output.",
+            ["sqrt-of-zero", "fp16-attention-overflow", "cudnn-attention-nan"],
+        ),
+        ("RuntimeError: cudnn RNN backward can only be called in training mode", ["cudnn-rnn-eval"]),
+        ("RuntimeError: The size of tensor a (3) must match the size of tensor b (4)", []),
+    ],
+    ids=range(12),
+)
+def test_causes_of_one_message_come_most_common_first(log, names):
+    found = matches(log, CASES)
+    assert [match.case.name for match in found] == names
+    assert len(found) < 2 or all(match.case.tell for match in found)
+
+
+@pytest.mark.parametrize(
+    ("lead", "is_gone"),
+    [
+        ("PyTorch version: 2.12.0+cu130", True),
+        ("torch==2.13.0", True),
+        ("Python-3.11.7 torch-2.12.1+cu130 CUDA:0", True),
+        ('{"torch_version": "2.14.1"}', True),
+        ("torchvision 0.27.0\ntorch            2.12.0\npytorch-lightning 2.5.0", True),
+        ("torch 2.11.0", False),
+        ("pytorch-lightning 2.12.0", False),
+        ("FutureWarning: this will be removed in PyTorch 2.14.0", False),
+        ("PyTorch 2.12.0 or later is recommended", False),
+        ("torch>=2.12.0", False),
+        ("torch 2.11.0 was replaced: torch 2.12.0", False),
+    ],
+)
+def test_a_case_that_the_logs_torch_no_longer_has_comes_last(lead, is_gone):
+    found = matches(f"{lead}\n{BUFFER}", CASES)
+    match = found[-1 if is_gone else 0]
+    assert (match.case.name, match.is_absent) == ("poseguider-batchnorm", is_gone)
+    assert ("only on torch<2.12" in match.reason) == is_gone
+
+
+@pytest.mark.parametrize(
+    ("log", "points"),
+    [(FREED, True), (f"torch 1.13.1\n{FREED}", False), ("ValueError: Attempting to unscale FP16 gradients.", False)],
+    ids=["it finds it", "too old a torch", "no detector"],
+)
+def test_explain_is_offered_only_for_what_it_can_find(cli, log, points):
+    printed = cli("list", "--match", log).stdout
+    assert ("repros explain" in printed) == points
+    assert ("Likely if two backward calls" in printed) == (FREED in log)
 
 
 def test_the_command_reads_standard_input(cli):
@@ -159,4 +246,4 @@ def test_the_command_reads_standard_input(cli):
 def test_the_command_says_when_it_cannot_help(cli, stdin, code, message):
     done = cli("list", "--match", "-", stdin=stdin)
     assert done.returncode == code
-    assert message in done.stderr
+    assert message in done.stderr and "explain" not in done.stderr
