@@ -29,10 +29,12 @@ def missing_on_cpu(dtype: str, scaler: bool) -> str | None:
     return None
 
 
-def missing_to_wrap(fsdp: bool, compiles: bool) -> str | None:
+def missing_to_wrap(device: str, fsdp: bool, compiles: bool) -> str | None:
     """What this release lacks to shard a model, or to compile it."""
     if fsdp and not torch_since("2.6"):
         return "needs torch 2.6 or later for FSDP2"
+    if fsdp and device == "cpu" and not torch_since("2.7"):
+        return "needs torch 2.7 or later for FSDP2 on the CPU"
     if compiles and not torch_since("2.1"):
         return "needs torch 2.1 or later for torch.compile"
     if compiles and not importlib.import_module("torch._dynamo").is_dynamo_supported():

@@ -73,8 +73,9 @@ def train_llama(run: Run, use_cache: bool = True) -> None:
         layer.forward = partial(checkpointed, layer.forward)
     model = run.prepare(llama)
     for batch in run.batches(2, 6, 16):
+        words = (10 * batch[..., 0]).long() % 32
         with run.autocast():
-            hidden = model((10 * batch[..., 0]).long() % 32, use_cache=use_cache).last_hidden_state
+            hidden = model(words, torch.ones_like(words), use_cache=use_cache).last_hidden_state
         run.backward((hidden.float() - batch).square().mean())
     run.step()
 

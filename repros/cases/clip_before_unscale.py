@@ -30,7 +30,7 @@ class Regressor(nn.Module):
 def accumulate(run: Run, model: nn.Module) -> None:
     for x in run.micro_batches(model, MICRO_BATCHES, 16, 6):
         with run.autocast():
-            loss = F.mse_loss(model(x).float(), x[:, :1] - x[:, 1:2])
+            loss = F.mse_loss(model(x).to(x.dtype), x[:, :1] - x[:, 1:2])
         run.backward(loss / MICRO_BATCHES)
 
 

@@ -43,7 +43,7 @@ def _skip_reason(trial: Trial, machine: Machine, packages: Mapping[str, str]) ->
     for package in trial.variant.needs:
         if package.name not in packages or not within(packages[package.name], package.since):
             return f"needs {package} (found {packages.get(package.name, 'none')})"
-    if reason := compat.missing_to_wrap(trial.setup.fsdp, trial.setup.compile != "none"):
+    if reason := compat.missing_to_wrap(machine.device, trial.setup.fsdp, trial.setup.compile != "none"):
         return reason
     if machine.device == "cpu":
         return compat.missing_on_cpu(trial.setup.dtype, trial.setup.scaler)
