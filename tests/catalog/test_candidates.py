@@ -3,6 +3,8 @@
 import json
 import sys
 from dataclasses import replace
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +16,8 @@ from repros.harness.run import Run
 from repros.judging import defects
 from repros.judging.optimizers import History
 from repros.judging.recording import Recording, record
+from repros.judging.references import Witness
+from repros.judging.verdict import judge
 from repros.report import grid
 from repros.results import Batch, Result
 from tests.conftest import ROOT, Process
@@ -106,3 +110,37 @@ def test_a_prediction_is_as_wrong_as_an_h100_was(name, seen):
 
 def test_the_frozen_rate_moves_the_weights_as_it_did_on_an_h100():
     assert after("graph-freezes-lr", predicted=True)[0].mean().item() == pytest.approx(-5 * 0.1, rel=1e-3)
+
+
+@pytest.fixture
+def in_order(monkeypatch):
+    """Stand-ins for streams, events and graphs under which all happens at once, on the CPU. No race can show."""
+    for name in ("Stream", "Event", "current_stream", "stream", "synchronize", "_sleep"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock(**{"return_value.__exit__.return_value": False}))
+    monkeypatch.setattr(torch.cuda, "make_graphed_callables", lambda model, _: model)
+    monkeypatch.setattr(torch, "compile", lambda model, mode: model)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor, raising=False)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None, raising=False)
+    monkeypatch.setattr(torch, "empty", lambda *size, pin_memory=None, make=torch.empty, **rest: make(*size, **rest))
+    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+@pytest.mark.parametrize(
+    "trial",
+    [t for t in TRIALS if t.case.name in ("offload-race", "pinned-buffer-refilled", "graphed-accumulation")],
+    ids=lambda trial: trial.name,
+)
+def test_with_everything_in_order_a_variant_is_its_reference(trial, in_order):
+    case = declaration.imported(catalog.read(trial.path).source)
+    witness = Witness(case, case.variant(trial.variant.name), trial.setup, CPU, 0)
+    verdict = judge([], trial.setup, [witness.testify(witness.train(), [])])
+    assert verdict.outcome == "clean", verdict
+
+
+def test_a_fused_attention_kernel_meets_what_is_asked_of_the_efficient_one():
+    case = declaration.imported(catalog.find("cudnn-attention-nan")[0].source)
+    variant = case.variant("efficient-kernel")
+    on_the_cpu = replace(variant, train=partial(variant.train, backend="FLASH_ATTENTION"))
+    witness = Witness(case, on_the_cpu, variant.setups[0], CPU, 0)
+    verdict = judge([], variant.setups[0], [witness.testify(witness.train(), [])])
+    assert verdict.outcome == "clean" and "query_gradient_is_finite=True" in verdict.detail
