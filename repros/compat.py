@@ -33,8 +33,8 @@ def missing_to_wrap(device: str, fsdp: bool, compiles: bool) -> str | None:
     """What this release lacks to shard a model, or to compile it."""
     if fsdp and not torch_since("2.6"):
         return "needs torch 2.6 or later for FSDP2"
-    if fsdp and device == "cpu" and not torch_since("2.7"):
-        return "needs torch 2.7 or later for FSDP2 on the CPU"
+    if fsdp and device == "cpu" and not torch_since("2.9"):  # 2.7 and 2.8 run, but sum what they should average
+        return "needs torch 2.9 or later for FSDP2 on the CPU"
     if compiles and not torch_since("2.1"):
         return "needs torch 2.1 or later for torch.compile"
     if compiles and not importlib.import_module("torch._dynamo").is_dynamo_supported():

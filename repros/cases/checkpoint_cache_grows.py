@@ -81,7 +81,10 @@ def train_llama(run: Run, use_cache: bool = True) -> None:
 
 
 OTHER_SHAPES = Raises("CheckpointError", "Recomputed values for the following tensors have different metadata")
-MASK_TOO_SHORT = Raises("RuntimeError", "The size of tensor a (12) must match the size of tensor b (6)")
+INVALID_GRADIENT = Raises("RuntimeError", "got [2, 5, 10] but expected shape compatible with [2, 5, 5]")
+MASK_TOO_SHORT = Raises(
+    "RuntimeError", "tensor a (12) must match the size of tensor b (6) at non-singleton dimension 3"
+)
 TRANSFORMERS = Package("transformers", since="4.48", module="transformers.models.llama.modeling_llama")
 UNCACHED_LLAMA = partial(train_llama, use_cache=False)
 
@@ -96,6 +99,7 @@ CASE = Case(
     symptoms=[
         "A different number of tensors was saved during the original forward and recomputation",
         "trying to save more tensors during recomputation than during the original forward",
+        ("must match the size of tensor b", "torch/utils/checkpoint.py", "backward"),
     ],
     tell="the checkpointed code changes something outside itself; with a cache, a recomputed length has doubled",
     frequency=3,
@@ -105,7 +109,7 @@ CASE = Case(
             "A checkpointed attention layer appends to the list that it is given.",
             train,
             [NON_REENTRANT, FULL],
-            [Fails(OTHER_SHAPES, finding="recompute-differs")],
+            [Fails(OTHER_SHAPES, since="2.1", finding="recompute-differs"), Fails(INVALID_GRADIENT, before="2.1")],
         ),
         failure(
             "silent-reentrant",

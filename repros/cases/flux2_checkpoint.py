@@ -170,6 +170,7 @@ CASE = Case(
             "torch.compile hides it: it traces the checkpoint into one graph, with no backward inside.",
             train,
             [Setup(checkpoint="reentrant", compile="aot_eager")],
+            needs=[Package("torch", since="2.3")],  # earlier, Dynamo itself fails on a checkpoint
         ),
         control("no-checkpoint", "The same tuples with no checkpoint.", train, [PLAIN]),
         control(

@@ -6,6 +6,7 @@ make_graphed_callables raises nothing, and the sum is twice the last micro-batch
 reduce-overhead mode keeps track of that memory, and raises.
 """
 
+import copy
 import os
 from functools import partial
 from typing import Any
@@ -32,10 +33,12 @@ def own_gradients(model: nn.Module) -> None:
 
 def train(run: Run, preallocate: bool = False, count: int = 2) -> None:
     model = run.prepare(network())
+    eager = copy.deepcopy(model)  # it runs in between, as it did when this was seen
     graphed: Any = torch.cuda.make_graphed_callables(model, (torch.randn(16, 32, device=run.device),))
     if preallocate:
         own_gradients(model)
     for batch in run.micro_batches(model, count, 16, 32):
+        eager(batch).square().mean().backward()
         run.backward(graphed(batch).square().mean())  # FAULT: the replay overwrites .grad, and is then added to it
     run.step()
 
@@ -50,10 +53,11 @@ def reference(run: Run, weights: tuple[int, ...] = (1, 1)) -> None:
 def train_compiled(run: Run, preallocate: bool = False) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     model = run.prepare(two_matrices())
-    compiled = torch.compile(model, mode="reduce-overhead")
+    eager, compiled = copy.deepcopy(model), torch.compile(model, mode="reduce-overhead")
     if preallocate:
         own_gradients(model)
     for batch in run.micro_batches(model, 4, 16, 64):
+        eager(batch).square().mean().backward()
         torch.compiler.cudagraph_mark_step_begin()
         run.backward(compiled(batch).square().mean())  # FAULT: .grad lives in the graph's pool
     run.step()

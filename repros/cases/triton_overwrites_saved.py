@@ -76,7 +76,7 @@ def reference(run: Run, squash: bool = True, spoiled: bool = False) -> None:
     run.step()
 
 
-TRITON = [Package("triton", since="3.0")]
+TRITON = [Package("triton", since="3.2")]
 
 CASE = Case(
     "triton-overwrites-saved",

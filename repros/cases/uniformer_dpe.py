@@ -198,6 +198,7 @@ CASE = Case(
             partial(train, checkpointed="block and head"),
             [COMPILED, Setup(checkpoint="non-reentrant", compile="aot_eager")],
             FAILS_TO_COMPILE,
+            needs=[Package("torch", since="2.3")],  # earlier, Dynamo itself fails on a checkpoint
         ),
         fix(
             "clone",

@@ -127,7 +127,7 @@ class _StallWatch:
         pending = {child: sleep for child, sleep in self._sleeps.items() if child not in endings}
         for sleep in pending.values():
             sleep.sample()
-        if not all(sleep.is_sound for sleep in pending.values()):
+        if not all(sleep.is_deep for sleep in pending.values()):
             return {}
         stuck = _interrupted(list(pending), "stuck")
         return stuck if self._stall.fits([(endings | stuck)[child] for child in self._sleeps]) else {}

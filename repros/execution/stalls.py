@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections import Counter, deque
+from collections.abc import Iterator
 from pathlib import Path
 
 SAMPLE_SECONDS = 0.05
@@ -19,6 +20,16 @@ _DUMP = re.compile(r"^(?:Current thread|Thread) 0x", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
 
 
+def _statuses(pid: str) -> Iterator[tuple[str, str]]:
+    """Of each thread of a process and of its descendants, such as a data loader's workers."""
+    with contextlib.suppress(OSError):  # the process has gone
+        for thread in Path("/proc", pid, "task").iterdir():
+            with contextlib.suppress(OSError):  # this thread has
+                yield thread.name, (thread / "status").read_text(errors="replace")
+                for child in (thread / "children").read_text().split():
+                    yield from _statuses(child)
+
+
 class Sleep:
     """Call `sample` every SAMPLE_SECONDS."""
 
@@ -28,20 +39,16 @@ class Sleep:
         self._switches: list[str] = []
 
     def sample(self) -> None:
-        statuses = {}
-        with contextlib.suppress(OSError):  # the process has gone
-            for thread in Path(f"/proc/{self._pid}/task").iterdir():
-                with contextlib.suppress(OSError):  # this thread has
-                    statuses[thread.name] = (thread / "status").read_text(errors="replace")
+        statuses = dict(_statuses(str(self._pid)))
         main = statuses.get(str(self._pid), "")
-        self._awake.append([thread for thread, status in statuses.items() if _STATE.findall(status) != ["S"]])
+        self._awake.append([thread for thread, each in statuses.items() if _STATE.findall(each) not in (["S"], ["Z"])])
         switches = _SWITCHES.findall(main)
         if switches != self._switches or _STATE.findall(main) != ["S"]:
             self._awake.clear()
         self._switches = switches
 
     @property
-    def is_sound(self) -> bool:
+    def is_deep(self) -> bool:
         """Its main thread has not stirred in all that time, and the others only to poll, as gloo's does."""
         times_awake = Counter(thread for threads in self._awake for thread in threads)
         return len(self._awake) == self._awake.maxlen and max(times_awake.values(), default=0) < len(self._awake) / 2

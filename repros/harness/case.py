@@ -135,7 +135,8 @@ class Case:
     well_conditioned: bool = False  # also judge against float64
     clues: Sequence[str] = ()  # words in a traceback that point to this case
     compare_buffers: bool = False  # they must always be finite; this also compares them with the reference's
-    symptoms: Sequence[str] = ()  # parts of other messages that this fault leads to, such as a watchdog's
+    # Parts of other messages that this fault leads to, such as a watchdog's. Those in a tuple must all be there.
+    symptoms: Sequence[str | tuple[str, ...]] = ()
     tell: str = ""  # how to know this cause from others with the same message
     frequency: int = 1  # among those causes: 1 is rare, 2 is common, 3 is the usual one
 

@@ -101,6 +101,8 @@ def wrong_values(
         elif isinstance(value, Tensor) and isinstance(right, Tensor):
             if not is_close(value, right, tolerance, floor):
                 yield f"{what} {_how_wrong(value, right)}"
+        elif isinstance(value, Tensor) and right is None:
+            yield f"{what} is there, unlike in the reference"
         elif isinstance(value, Tensor) or isinstance(right, Tensor) or value != right:
             yield f"{what} is {value!r}, not {right!r}"
 

@@ -28,7 +28,7 @@ def non_finite(step: Step) -> Iterator[str]:
 def idle(steps: Sequence[Step]) -> Iterator[str]:
     """Over the whole training, since a sound one may leave out a step, or train its models in turn."""
     if not any(gradient is not None and gradient.any() for step in steps for gradient in step.gradients.values()):
-        yield "every gradient is zero or missing, which proves nothing"
+        yield "every gradient is zero or missing, which proves nothing (a step should zero them first, not last)"
     for model in steps[-1].unmoved:
         if all(model in step.unmoved for step in steps):
             yield f"the optimizer did not step {model}"

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
@@ -22,6 +22,11 @@ from repros.harness.signatures import Prediction
 from repros.judging.evidence import Evidence, Raised, Step, matching
 from repros.judging.moments import Moment, copied, numbers, step_to, stored
 from repros.judging.optimizers import History, Optimizers
+
+_NO_GRAPH = (
+    "torch.compile made no graph, so this setup would prove nothing. Call what `run.prepare` returns, and under DDP "
+    "give the model a forward of your own, since Dynamo skips those of torch.nn there"
+)
 
 
 @dataclass(frozen=True)
@@ -159,10 +164,10 @@ class _RecordedRun(Run):
         self._is_in_step = False
 
     def _steps(self) -> Iterator[Step]:
-        start = self._initial
+        before = self._initial
         for moment in self._moments:
-            yield step_to(moment, start, self._shown, self._how.buffers)
-            start = self._initial | moment.parameters | moment.buffers
+            yield step_to(moment, before, self._shown, self._how.buffers)
+            before = self._initial | moment.parameters | moment.buffers
 
     @property
     def last_step(self) -> int | None:
@@ -177,7 +182,10 @@ class _RecordedRun(Run):
         return Evidence(None, tuple(self._steps()), warned, last_step)
 
 
-def record(train: Training, setup: Setup, device: torch.device, shards: Sequence[int], how: Recording) -> Evidence:
+def start(
+    train: Training, setup: Setup, device: torch.device, shards: Sequence[int], how: Recording
+) -> Evidence | Callable[[], Evidence]:
+    """The evidence if it raised. Otherwise the way to gather it, which under FSDP2 every rank must take together."""
     graphs = compiled_graph_count() if setup.compile != "none" else None
     run = None
     with warnings.catch_warnings(record=True) as caught:
@@ -186,8 +194,13 @@ def record(train: Training, setup: Setup, device: torch.device, shards: Sequence
             run = _RecordedRun(setup, device, shards, how)
             with run.optimizers.noticing(), run.starting_at_backward():
                 train(run)
-            if graphs is not None and graphs == compiled_graph_count():
-                raise RuntimeError("torch.compile made no graph, so this setup would prove nothing")
         except (Exception, SystemExit) as error:
             return Evidence(Raised.of(error), last_step=run.last_step if run else None)
-    return run.evidence(tuple(str(warning.message) for warning in caught))
+    if graphs is not None and graphs == compiled_graph_count():
+        return Evidence(Raised(("Nothing was compiled",), _NO_GRAPH, ""))
+    return functools.partial(run.evidence, tuple(str(warning.message) for warning in caught))
+
+
+def record(train: Training, setup: Setup, device: torch.device, shards: Sequence[int], how: Recording) -> Evidence:
+    started = start(train, setup, device, shards, how)
+    return started if isinstance(started, Evidence) else started()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from repros.harness.setups import AS_REFERENCE, Setup
 from repros.harness.signatures import Prediction
 from repros.judging.evidence import Evidence
 from repros.judging.optimizers import History
-from repros.judging.recording import Recording, record
+from repros.judging.recording import Recording, record, start
 from repros.judging.tolerances import TOLERANCE
 
 SOUND = 0  # the position of the reference itself among the predictions
@@ -60,8 +60,8 @@ class Witness:
     def _recording(self) -> Recording:
         return Recording(self.history, self.case.compares_buffers_in(self.variant))
 
-    def train(self) -> Evidence:
-        return record(self.variant.train, self.setup, self.device, [self.rank], self._recording)
+    def train(self) -> Evidence | Callable[[], Evidence]:
+        return start(self.variant.train, self.setup, self.device, [self.rank], self._recording)
 
     def _reference(
         self, prediction: Prediction, shards: Sequence[int], follow_always: bool = False, **changes: Any

@@ -36,7 +36,9 @@ def print_matches(console: Console, matches: Sequence[tuple[Case, Variant, str]]
         name = case.name if variant.name == "reported" else f"{case.name}:{variant.name}"
         say(console, f"{name} (candidate)" if variant.candidate else name, "bold")
         _indented(console, f"{case.title}: {reason}.", 2)
-        if case.tell and (len(matches) > 1 or case.symptoms):
+        if variant.role == "control":  # it meets another fault than the case's
+            _indented(console, variant.summary, 2)
+        elif case.tell and (len(matches) > 1 or case.symptoms):
             _indented(console, f"Likely if {case.tell}.", 2)
     explain = ", or repros explain YOUR_SCRIPT for the line" if can_explain else ""
     say(console, f"\nNext: repros show {matches[0][0].name}{explain}.", "dim")

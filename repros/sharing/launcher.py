@@ -66,7 +66,7 @@ def _body(trial: Trial, signatures: Sequence[Signature]) -> list[str]:
     run = "WholeStepRun" if whole_step else "CheckedRun" if compares else "Run"
     training = [f"run = {run}(SETUP, device, [rank])", call_of(trial.variant.train, "run")]
     if compares:
-        training.append("run.finish()")
+        training.append("run.keep()")
     if hangs:
         training.insert(0, f"faulthandler.dump_traceback_later({HANG_SECONDS}, exit=True)  # to show where it waits")
     elif any(signature.ends_process for signature in signatures):

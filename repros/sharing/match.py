@@ -46,6 +46,15 @@ def _has(text: str, phrase: str) -> bool:
     return wanted in text or (len(text) >= _SHORTEST_PHRASE and text in wanted)
 
 
+def _shows(text: str, symptom: str | tuple[str, ...], log: str) -> bool:
+    if isinstance(symptom, tuple):
+        return _has(text, symptom[0]) and all(each in log for each in symptom[1:])
+    if not _has(text, symptom):
+        return False
+    # `text` has no spaces, so there "loss: nan" is also the start of "loss: nanoGPT".
+    return len(symptom) >= _SHORTEST_PHRASE or bool(re.search(rf"{re.escape(symptom)}\b", log, re.IGNORECASE))
+
+
 def _same_warning(signature: Signature, text: str, seen: Overwritten | None) -> tuple[int, str] | None:
     if isinstance(signature, NoGradient) and signature.warning and _has(text, signature.warning):
         return 24, "the same warning"  # which tells apart the cases that go on to raise the same error
@@ -81,7 +90,7 @@ def _match(case: Case, variant: Variant, fails: Fails, like: tuple[int, str], to
 
 
 def _matches_in(
-    messages: Sequence[logs.Message], cases: Sequence[Case], likeness: Likeness, torch: str | None
+    messages: Sequence[logs.Message], cases: Sequence[Case], likeness: Likeness, log: str, torch: str | None
 ) -> Iterator[Match]:
     for reading in (reading for message in messages for reading in message.readings):
         text, seen = reading.lower(), Overwritten.parse(reading)
@@ -90,7 +99,7 @@ def _matches_in(
                 for fails in variant.fails:
                     if like := likeness(fails.signature, text, seen):
                         yield _match(case, variant, fails, like, torch)
-            if likeness is _same_error and any(_has(text, symptom) for symptom in case.symptoms):
+            if likeness is _same_error and any(_shows(text, symptom, log) for symptom in case.symptoms):
                 reported = case.variant("reported")
                 yield from (_match(case, reported, fails, _SYMPTOM, torch) for fails in reported.fails)
 
@@ -104,9 +113,11 @@ def _rank(match: Match) -> tuple[bool, int, bool, int, bool]:
 def matches(log: str, cases: Sequence[Case]) -> list[Match]:
     """Each case's closest variant, best first. The last error that any case knows outranks all before it."""
     (whole, messages), torch = logs.read(log), logs.torch_version(log)
-    errors = [found for each in (whole, *messages) if (found := list(_matches_in([each], cases, _same_error, torch)))]
+    errors = [
+        found for each in (whole, *messages) if (found := list(_matches_in([each], cases, _same_error, log, torch)))
+    ]
     last = errors[-1] if errors else []
-    warnings = list(_matches_in([whole, *messages], cases, _same_warning, torch))
+    warnings = list(_matches_in([whole, *messages], cases, _same_warning, log, torch))
     text = " ".join(whole.readings).lower()
     ranked = []
     for case in cases:

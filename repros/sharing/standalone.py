@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import nn
 from repros.harness.run import Run
 from repros.harness.setups import AS_REFERENCE
 from repros.judging.compare import wrong_values
-from repros.judging.measures import floor_among, portable, size
+from repros.judging.measures import difference, floor_among, portable, size
 
 
 def gpu_total() -> int:
@@ -35,68 +35,76 @@ def in_process_group(rank: int, ranks: int, folder: str, device: torch.device, b
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend = backend or ("nccl" if gpu_total() >= ranks else "gloo")
-    torch.distributed.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=ranks)
+    store = torch.distributed.FileStore(f"{folder}/store", ranks)
+    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks)
     yield
-    torch.distributed.barrier()
+    store.set(f"done{rank}", "yes")  # a barrier could meet a collective that another rank is stuck in
+    store.wait([f"done{each}" for each in range(ranks)])
     torch.distributed.destroy_process_group()
 
 
-class CheckedRun(Run):
-    """Keeps the gradients and notes of each step, to compare with a reference's."""
+def copies(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: portable(tensor).clone() for name, tensor in named if tensor is not None}
 
-    def __init__(self, *args: Any) -> None:
+
+class CheckedRun(Run):
+    """Keeps what each step leaves behind, to compare with a reference's."""
+
+    def __init__(self, *args: Any, leader: Any = None) -> None:
         super().__init__(*args)
-        self.kept: list[dict[str, dict[Any, Any]]] = []
+        self.leader = leader  # a reference starts each step from that run's weights, so that rounding cannot add up
+        self.kept: dict[int, dict[str, Any]] = {}
+        self.number = 0
 
     def steps(self, count: int) -> Iterator[int]:
         for number in super().steps(count):
-            yield number
-            self.keep()
-
-    def finish(self) -> None:
-        if not self.kept:
+            self.number = number
+            weights = self.leader.kept.get(self.number - 1, {}).get("weights", {}) if self.leader else {}
+            for name, parameter in self.models.named_parameters():
+                if name in weights and weights[name].shape == parameter.shape:
+                    parameter.data.copy_(weights[name])
+            yield self.number
             self.keep()
 
     def keep(self) -> None:
-        parameters = self.models.named_parameters()
-        gradients = {f"the gradient of {n}": portable(p.grad).clone() for n, p in parameters if p.grad is not None}
-        self.kept.append({"gradients": gradients, "notes": dict(self.notes)})
+        parameters = list(self.models.named_parameters())
+        gradients = copies((f"the gradient of {name}", each.grad) for name, each in parameters)
+        self.kept[self.number] = {"weights": copies(parameters), "gradients": gradients, "notes": dict(self.notes)}
 
     def problems(self, number: int, right: Any, tolerance: float) -> Iterator[str]:
         seen, wanted = self.kept[number], right.kept[number]
-        floor = floor_among(wanted["gradients"].values())
-        yield from wrong_values(seen["gradients"], wanted["gradients"], tolerance, floor)
-        notes = [
-            {name: v for (name, shard), v in each["notes"].items() if shard == self.shard} for each in (seen, wanted)
-        ]
-        yield from wrong_values(notes[0], notes[1], tolerance)
+        gradients = dict.fromkeys(seen["gradients"]) | wanted["gradients"]
+        yield from wrong_values(seen["gradients"], gradients, tolerance, floor_among(gradients.values()))
+        for (name, shard), value in wanted["notes"].items():
+            if shard == self.shard:
+                yield from wrong_values({name: seen["notes"].get((name, shard))}, {name: value}, tolerance)
 
     def reference(self, train: Callable[[Run], None], shards: Sequence[int]) -> Any:
         """The same mathematics in one process, with no DDP, sharding, checkpoint or compiler."""
-        right = type(self)(type(self.setup)(**vars(self.setup) | AS_REFERENCE), self.device, shards)
+        right = type(self)(type(self.setup)(**vars(self.setup) | AS_REFERENCE), self.device, shards, leader=self)
         train(right)
-        right.finish()
+        right.keep()
         return right
 
     def check(self, train: Callable[[Run], None], tolerance: float) -> None:
         right = self.reference(train, range(self.setup.ranks or 1))
         assert len(self.kept) == len(right.kept), f"it took {len(self.kept)} steps, not {len(right.kept)}"
-        for number in range(len(self.kept)):
+        for number in self.kept:
             problem = next(self.problems(number, right, tolerance), None)
             assert problem is None, f"in step {number}, {problem}"
 
 
 class WholeStepRun(CheckedRun):
-    """Also keeps the updates, the optimizer's state and the buffers, since a fault may lie past the gradients."""
+    """Also compares the updates, the optimizer's state and the buffers, since a fault may lie past the gradients."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.weights: dict[str, Any] = {}
+    def __init__(self, *args: Any, leader: Any = None) -> None:
+        super().__init__(*args, leader=leader)
+        self.initial: dict[str, Any] = {}
         self.states: dict[Any, dict[str, Any]] = {}
 
     def prepare(self, model: nn.Module, **options: Any) -> nn.Module:
         prepared = super().prepare(model, **options)
-        self.weights = {name: portable(p).clone() for name, p in self.models.named_parameters()} | self.weights
+        self.initial = copies(self.models.named_parameters()) | self.initial
         return prepared
 
     def step(self, optimizer: Any = None, clip: float | None = None) -> None:
@@ -105,33 +113,37 @@ class WholeStepRun(CheckedRun):
 
     def keep(self) -> None:
         super().keep()
-        moves: dict[str, Any] = {}
+        kept, earlier = self.kept[self.number], (self.leader or self).kept.get(self.number - 1)
+        kept["buffers"] = copies((f"the buffer {name}", each) for name, each in self.models.named_buffers())
+        kept["moves"] = {}
         for name, p in self.models.named_parameters():
-            before, self.weights[name] = self.weights.get(name), portable(p).clone()
+            before = (earlier["weights"] if earlier else self.initial).get(name)
             if before is not None and before.shape == p.shape:
-                state = {k: v for k, v in self.states.get(p, {}).items() if getattr(v, "shape", None) == p.shape}
-                moves[name] = {"update": self.weights[name] - before} | {
-                    k: portable(v).clone() for k, v in state.items()
-                }
-        buffers = {f"the buffer {name}": portable(each).clone() for name, each in self.models.named_buffers()}
-        self.kept[-1] |= {"moves": moves, "buffers": buffers}
+                state = copies(
+                    item for item in self.states.get(p, {}).items() if getattr(item[1], "shape", 0) == p.shape
+                )
+                kept["moves"][name] = {"update": difference(kept["weights"][name], before), **state}
 
     def problems(self, number: int, right: Any, tolerance: float) -> Iterator[str]:
         yield from super().problems(number, right, tolerance)
+        if not any(moves["update"].any() for step in right.kept.values() for moves in step["moves"].values()):
+            return  # the reference takes no step
         seen, wanted = self.kept[number], right.kept[number]
-        for name, moves in wanted["moves"].items():
+        for name in filter(seen["moves"].__contains__, wanted["moves"]):
+            weight, moves = seen["weights"][name], (seen["moves"][name], wanted["moves"][name])
             ours, theirs = (each["gradients"].get(f"the gradient of {name}") for each in (seen, wanted))
-            if ours is not None and theirs is not None and name in seen["moves"] and moves["update"].any():
-                sure = torch.isclose(ours.to(theirs), theirs, tolerance, 0)  # Adam makes a full step of mere rounding
-                rounding = torch.finfo(self.weights[name].dtype).eps * size(self.weights[name]) / tolerance
-                for key in filter(seen["moves"][name].__contains__, moves):
-                    values = [{f"the {key} of {name}": each[key][sure]} for each in (seen["moves"][name], moves)]
-                    yield from wrong_values(values[0], values[1], tolerance, rounding if key == "update" else 0)
+            # Adam makes a full step of a gradient that is mere rounding.
+            sure = ... if ours is None or theirs is None else torch.isclose(ours.to(theirs), theirs, tolerance, 0)
+            rounding = torch.finfo(weight.dtype).eps * size(weight) / tolerance if weight.is_floating_point() else 0
+            for key in filter(moves[0].__contains__, moves[1]):
+                values = [{f"the {key} of {name}": each[key][sure]} for each in moves]
+                yield from wrong_values(values[0], values[1], tolerance, rounding if key == "update" else 0)
 
     def check_buffers(self, train: Callable[[Run], None], tolerance: float) -> None:
         """A rank's statistics are of its own shard, or under SyncBatchNorm of all."""
         references = [self.reference(train, shards).kept for shards in ([0], range(self.setup.ranks or 1))]
-        for number in range(len(self.kept) if self.setup.ranks < 2 else 1):  # later, the other shards move the weights
-            seen = self.kept[number]["buffers"]
-            problems = [next(wrong_values(seen, kept[number]["buffers"], tolerance), None) for kept in references]
+        for number, seen in self.kept.items():
+            problems = [
+                next(wrong_values(seen["buffers"], each[number]["buffers"], tolerance), None) for each in references
+            ]
             assert None in problems, f"in step {number}, {problems[0]}"

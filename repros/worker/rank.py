@@ -15,6 +15,7 @@ from repros.execution.rank import Seat
 from repros.harness.setups import Setup
 from repros.judging.evidence import Evidence, Raised
 from repros.judging.references import Testimony, Witness
+from repros.worker.finish_line import FinishLine
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Part:
     variant: str
     setup: Setup
     failures: Sequence[int]  # positions in the variant's `fails`: those that would count as reproduced
-    findings: Path | None  # run under `explain`, and keep what it finds in this folder
+    explain: bool
+    folder: Path  # this trial's own
 
 
 @contextlib.contextmanager
@@ -47,15 +49,24 @@ def findings_in(folder: Path) -> list[dict[str, Any]]:
     return [finding for path in sorted(folder.glob("rank*.json")) for finding in json.loads(path.read_bytes())]
 
 
+def _ready(part: Part, seat: Seat) -> Witness:
+    case = declaration.imported(catalog.parse(part.path, part.text).source)
+    variant = case.variant(part.variant)
+    seat.join()  # after the import, which may set variables that the group reads
+    return Witness(case, variant, part.setup, seat.device, seat.rank)
+
+
 def play(part: Part, seat: Seat) -> Testimony:
-    try:
-        case = declaration.imported(catalog.parse(part.path, part.text).source)
-        variant = case.variant(part.variant)
-        seat.join()  # after the import, which may set variables that the group reads
-    except Exception as error:
-        # Never the case's own failure, whatever it says.
-        return Testimony(Evidence(replace(Raised.of(error), types=(f"{type(error).__name__} before training",))))
-    witness = Witness(case, variant, part.setup, seat.device, seat.rank)
-    with _explained(part.findings / f"rank{seat.rank:03}.json") if part.findings else contextlib.nullcontext():
-        evidence = witness.train()
-    return witness.testify(evidence, [variant.fails[position] for position in part.failures])
+    finish_line = FinishLine(part.folder)
+    with finish_line.training(seat.rank):
+        try:
+            witness = _ready(part, seat)
+        except Exception as error:
+            # Never the case's own failure, whatever it says.
+            return Testimony(Evidence(replace(Raised.of(error), types=(f"{type(error).__name__} before training",))))
+        with _explained(part.folder / f"rank{seat.rank:03}.json") if part.explain else contextlib.nullcontext():
+            evidence = witness.train()
+    if not isinstance(evidence, Evidence):
+        finish_line.cross(seat.rank)
+        evidence = evidence()
+    return witness.testify(evidence, [witness.variant.fails[position] for position in part.failures])

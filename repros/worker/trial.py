@@ -21,6 +21,7 @@ from repros.messages import machine_trouble
 from repros.results import Result
 from repros.versions import installed, within
 from repros.worker.endings import Endings
+from repros.worker.finish_line import FinishLine
 from repros.worker.rank import Part, findings_in, play
 
 _STALL_SECONDS = 1.0
@@ -77,15 +78,13 @@ def _run(job: Job, ranks: Ranks, processes: str, failures: Sequence[int], folder
     """The verdict, and the backend. `failures` are the positions in the variant's `fails` that would count."""
     trial, machine = job.trial, job.machine
     counting = [trial.variant.fails[position] for position in failures]
-    lost, stall = Endings(trial.path, job.text, counting), None
+    lost, stall = Endings(trial.path, job.text, counting, FinishLine(folder)), None
     placement = place(trial.setup.ranks, machine.gpus, job.slot, machine.exclusive)
     if any(isinstance(fails.signature, Hangs) for fails in counting):
         stall = Stall(_EXPLAINED_STALL_SECONDS if job.explain else _STALL_SECONDS, lost.is_the_hang)
         placement = replace(placement, backend=placement.backend and "gloo")  # a rank that waits for NCCL spins
     endings = ranks.run(
-        partial(
-            play, Part(trial.path, job.text, trial.variant.name, trial.setup, failures, folder if job.explain else None)
-        ),
+        partial(play, Part(trial.path, job.text, trial.variant.name, trial.setup, failures, job.explain, folder)),
         placement,
         keep=processes == "kept",
         modules=trial.libraries,

@@ -133,7 +133,7 @@ def in_order(monkeypatch):
 def test_with_everything_in_order_a_variant_is_its_reference(trial, in_order):
     case = declaration.imported(catalog.read(trial.path).source)
     witness = Witness(case, case.variant(trial.variant.name), trial.setup, CPU, 0)
-    verdict = judge([], trial.setup, [witness.testify(witness.train(), [])])
+    verdict = judge([], trial.setup, [witness.testify(witness.train()(), [])])
     assert verdict.outcome == "clean", verdict
 
 
@@ -142,5 +142,5 @@ def test_a_fused_attention_kernel_meets_what_is_asked_of_the_efficient_one():
     variant = case.variant("efficient-kernel")
     on_the_cpu = replace(variant, train=partial(variant.train, backend="FLASH_ATTENTION"))
     witness = Witness(case, on_the_cpu, variant.setups[0], CPU, 0)
-    verdict = judge([], variant.setups[0], [witness.testify(witness.train(), [])])
+    verdict = judge([], variant.setups[0], [witness.testify(witness.train()(), [])])
     assert verdict.outcome == "clean" and "query_gradient_is_finite=True" in verdict.detail

@@ -1,6 +1,7 @@
 """Ranks that hang or die, and some that only look like it."""
 
 import ctypes
+import multiprocessing
 import os
 import signal
 import threading
@@ -10,7 +11,7 @@ from functools import partial
 import torch.distributed as dist
 from torch import nn
 
-from repros.harness import PLAIN, TWO_RANKS, Case, Crashes, Fails, Hangs, failure
+from repros.harness import FSDP, PLAIN, TWO_RANKS, Case, Crashes, Fails, Hangs, failure
 
 SLOW_SECONDS = 1.6  # longer than a hang takes to be recognised
 FOREVER = threading.Event().wait
@@ -26,6 +27,12 @@ def compute_in_a_thread():
     thread = threading.Thread(target=compute)
     thread.start()
     thread.join()
+
+
+def compute_in_a_child():
+    child = multiprocessing.get_context("fork").Process(target=compute)
+    child.start()
+    child.join()
 
 
 def doze():
@@ -62,6 +69,16 @@ def leave_early(run, error=False):
         raise RuntimeError("the real cause")
 
 
+def gather_alone(run):
+    model = run.prepare(nn.Linear(2, 4))
+    if run.shard == 0:
+        model.weight.full_tensor().sum().item()
+
+
+def wait_in_the_reference(run):
+    FOREVER()  # the reference is here
+
+
 def die(run, how="SIGSEGV"):
     if run.shard == max(0, run.setup.ranks - 1):
         if how == "SIGSEGV":
@@ -94,6 +111,10 @@ CASE = Case(
         failure("other-line", "", die, [PLAIN], [Fails(Crashes(signal.SIGSEGV, at="barrier"))]),
         failure("other-signal", "", die, [PLAIN], [Fails(Crashes("SIGABRT", at="string_at"))]),
         failure("other-words", "", partial(die, how="exit"), [PLAIN], [Fails(Crashes(7, text="out of memory"))]),
+        failure("child", "", partial(late, load=compute_in_a_child), [TWO_RANKS], ANYWHERE),
+        failure("gathers-alone", "", gather_alone, [FSDP], [Fails(Hangs({0: "full_tensor(", 1: None}))]),
+        failure("reference-hangs", "", step, [PLAIN], [Fails(Hangs({0: "reference is here"}))], wait_in_the_reference),
+        failure("reference-crashes", "", step, [PLAIN], SEGFAULT, die),
         failure("survives", "", step, [PLAIN], SEGFAULT),
     ],
 )

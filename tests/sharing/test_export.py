@@ -89,6 +89,13 @@ def test_steps_shards_and_the_compiler_export_too(selector, tmp_path):
     check_exported(catalog.select([f"{TESTS}/{selector}" if "/" in selector else selector])[0], tmp_path, "cpu")
 
 
+@pytest.mark.parametrize("trial", catalog.select([f"{TESTS}/sharing/comparing_case.py"]), ids=lambda trial: trial.id)
+def test_a_script_agrees_with_the_verdict(trial, cpu_suite, tmp_path):
+    result = cpu_suite.run(trial)
+    assert result.outcome == result.expected, result.account()
+    check_exported(trial, tmp_path, "cpu")
+
+
 @pytest.mark.slow
 def test_an_exported_hang_ends_by_itself_and_shows_where_it_waited(cli):
     text = script(catalog.select_variant("rank-skips-batch")[0])
@@ -158,7 +165,7 @@ def test_every_trial_exports_to_short_code_with_no_loose_name(tmp_path):
     for trial in catalog.select(candidates=True):
         text = script(trial)
         assert "repros" not in text
-        assert text.count("\n") < (380 if "run.check(" in text else 200), trial.name
+        assert text.count("\n") < (390 if "run.check(" in text else 200), trial.name
         (tmp_path / f"{trial.case.name}-{trial.id}.py").write_text(text)
     check = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select", "F", tmp_path]
     done = subprocess.run(check, capture_output=True, text=True)

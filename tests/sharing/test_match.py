@@ -190,8 +190,15 @@ FREED = "RuntimeError: Trying to backward through the graph a second time (or di
         ),
         ("RuntimeError: cudnn RNN backward can only be called in training mode", ["cudnn-rnn-eval"]),
         ("RuntimeError: The size of tensor a (3) must match the size of tensor b (4)", []),
+        (
+            'loss.backward()\n  File "torch/utils/checkpoint.py", line 9, in recompute_fn\nRuntimeError: The size of '
+            "tensor a (1024) must match the size of tensor b (512) at non-singleton dimension 3",
+            ["checkpoint-cache-grows"],
+        ),
+        ("step 7 | loss: nan | lr: 0.1", ["fp16-attention-overflow", "sqrt-of-zero"]),
+        ("loss: nanoGPT baseline 3.2", []),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_causes_of_one_message_come_most_common_first(log, names):
     found = matches(log, CASES)
