@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
 from repros.catalog import CaseFile
-from repros.harness.case import Case, Variant
+from repros.harness.case import Case, Fails, Variant
 from repros.report.terminal import say, table
 from repros.text import one_line
+from repros.versions import release
 
 _CANDIDATE = "A candidate needs a GPU and has never run on one. It runs only when named, or with --candidates."
 _HEADINGS = {"failure": "Failures", "fix": "Fixes", "control": "Controls"}
 
 
 def affected(case: Case) -> str:
-    return ", ".join(dict.fromkeys(fails.releases for fails in case.variant("reported").fails))
+    """Ranges that meet are one range, though the message changes between them."""
+    ranges: list[Fails] = []
+    for fails in sorted(case.variant("reported").fails, key=lambda each: (each.package, release(each.since or "0"))):
+        if ranges and fails.since and (ranges[-1].package, ranges[-1].before) == (fails.package, fails.since):
+            ranges[-1] = replace(ranges[-1], before=fails.before)
+        else:
+            ranges.append(fails)
+    return ", ".join(dict.fromkeys(each.releases for each in ranges))
 
 
 def print_list(console: Console, cases: Sequence[Case]) -> None:

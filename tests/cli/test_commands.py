@@ -7,6 +7,7 @@ import pytest
 
 from repros import catalog
 from repros.report import result_file
+from repros.report.case_text import affected
 from tests.execution.untidy import CASE as UNTIDY
 
 ROOT = Path(__file__).parent.parent.parent
@@ -23,6 +24,14 @@ def test_list_names_every_case(cli):
     assert [line.split()[0] for line in cli("list").stdout.splitlines()[1:]] == [
         f.case.name for f in catalog.built_in()
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "releases"),
+    [("checkpoint-cache-grows", "every torch"), ("saved-tensors-twice", "torch>=1.12,<1.13, torch>=2.1")],
+)
+def test_ranges_are_joined_only_where_they_meet(name, releases):
+    assert affected(catalog.find(name)[0].case) == releases
 
 
 def test_show_tells_the_whole_story(cli):
