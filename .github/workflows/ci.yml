@@ -44,6 +44,7 @@ jobs:
         with:
           torch-backend: ${{ vars.TORCH_BACKEND || 'auto' }}
       - run: pytest -n auto --device cuda --junitxml junit.xml
+      - run: pytest -n auto --device cuda -m slow --junitxml junit-slow.xml
       - name: Candidates, which have never run on a GPU
         if: ${{ !cancelled() }}
         continue-on-error: true

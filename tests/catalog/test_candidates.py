@@ -55,6 +55,7 @@ def test_list_and_show_mark_them(cli):
     assert "reported (candidate; needs CUDA)" in shown and "torch 2.11.0 (no other tried)" in shown
 
 
+@pytest.mark.slow
 def test_no_count_includes_them(repros_run, cli):
     done = repros_run("ddp-ready-twice:no-ddp", "checkpoint-cuda-rng", "--json", "out.json", "-n", "1")
     assert "checkpoint-cuda-rng (candidate)" in done.stdout

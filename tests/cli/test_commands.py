@@ -74,6 +74,7 @@ def test_a_case_file_is_never_overwritten_and_never_hides_a_module(cli):
     assert "would hide the module random" in cli("new", "random").stderr
 
 
+@pytest.mark.slow
 def test_run_writes_the_documented_json(cli):
     setup = "fp16-scaler"
     done = cli(
@@ -107,6 +108,7 @@ def test_run_writes_the_documented_json(cli):
     assert "HalfTensor [4, 768, 8, 14, 14]" in done.stdout
 
 
+@pytest.mark.slow
 def test_asking_for_a_missing_gpu_fails_at_once(cli):
     for command in (["run"], ["matrix", "--torch", "latest"], ["bisect", "uniformer-dpe"]):
         done = cli(*command, "--device", "cuda")
@@ -139,6 +141,7 @@ def run_pytest(cli, *arguments):
     return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_pytest_in_parallel_explains_and_writes_results(cli):
     cli.variables["PYTEST_XDIST_AUTO_NUM_WORKERS"] = "1"
     results, junit = cli.folder / "out.json", cli.folder / "junit.xml"
@@ -155,12 +158,14 @@ def test_pytest_in_parallel_explains_and_writes_results(cli):
     ("arguments", "message"),
     [(["--device", "cuda", "-n", "auto"], "finds no usable GPU"), (["-k", "sync-batchnorm"], "everything was skipped")],
 )
+@pytest.mark.slow
 def test_pytest_fails_when_it_has_no_answer(cli, arguments, message):
     done = run_pytest(cli, "tests/test_poseguider_batchnorm.py", *arguments)
     assert done.returncode == 3
     assert message in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_pytest_tells_of_no_answer_and_of_a_leak(cli):
     cli.write("pytest.ini", "[pytest]\nmarkers = case\n")
     variants = [f"{UNTIDY}:{name}" for name in ("unknown-to-us", "sound", "no-memory")]

@@ -69,6 +69,7 @@ def test_the_driver_is_asked_anew_each_time(driver, monkeypatch):
     assert visible_gpus() == []
 
 
+@pytest.mark.slow
 def test_a_shared_gpu(on_gpus, calls, tmp_path, subtests):
     suite = on_gpus(1)
     with subtests.test("a full card is no answer"):
@@ -110,6 +111,7 @@ def test_a_shared_gpu(on_gpus, calls, tmp_path, subtests):
         assert "the GPU ran out of memory" in result.detail
 
 
+@pytest.mark.slow
 def test_exclusive_gpus(on_gpus, calls, tmp_path, subtests):
     suite = on_gpus(4, STAND_IN_EXCLUSIVE="1")
     with subtests.test("workers share none of them"):

@@ -58,6 +58,7 @@ def test_a_wrong_option_runs_nothing(option, cli):
     assert option[0][2:] in done.stderr
 
 
+@pytest.mark.slow
 def test_the_command_hands_the_steps_on(explain_script):
     text = "import torch\nfor at in range(9):\n    (torch.ones(1, requires_grad=True) * (7 - at)).log().backward()"
     (finding,) = explain_script(text, "--closely", "7", "train.py").json["findings"]
@@ -132,6 +133,7 @@ ENDS = {
 
 
 @pytest.mark.parametrize("end", ENDS)
+@pytest.mark.slow
 def test_a_process_that_ends_with_no_exit_handlers_on_a_bad_loss_gets_no_all_clear(end, explain_script):
     text = f"import os, torch\ndef train(_):\n    torch.zeros(1, requires_grad=True).log().backward()\n{ENDS[end]}"
     told = explain_script(text).json

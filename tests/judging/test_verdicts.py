@@ -70,6 +70,7 @@ def test_ranks_listen_on_loopback_only(cpu_suite):
     assert result.detail == "the reported failure ['127.0.0.1']"
 
 
+@pytest.mark.slow
 def test_a_hang_or_a_dead_worker_costs_one_result(cpu_suite):
     with cpu_suite.fork(slot=0) as impatient:
         impatient.timeout = 2
@@ -83,6 +84,7 @@ def test_a_hang_or_a_dead_worker_costs_one_result(cpu_suite):
 
 
 @pytest.mark.parametrize(("number", "workers"), [(signal.SIGINT, 1), (signal.SIGKILL, 2)], ids=["SIGINT", "SIGKILL"])
+@pytest.mark.slow
 def test_an_interrupted_run_leaves_no_process_and_no_file(cli, eventually, is_gone, number, workers):
     hanging, scratch = cli.write("hanging", ""), cli.folder / "tmp"
     scratch.mkdir()

@@ -18,6 +18,7 @@ H200 = Path(__file__).parents[2] / "docs" / "h200-8d23f13.json"
 
 
 @pytest.mark.parametrize("name", [n for n in ARCHIVE.namelist() if n.endswith(".py") and "__init__" not in n])
+@pytest.mark.slow
 def test_a_case_file_runs_and_exports_unchanged(cpu_suite, tmp_path, name):
     trials = catalog.select([ARCHIVE.extract(name, tmp_path)])
     results = [cpu_suite.run(trial, processes="kept") for trial in trials]

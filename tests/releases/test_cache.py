@@ -8,6 +8,7 @@ from repros.releases.uv import Untestable
 from tests.host.variables import with_python_path
 from tests.releases.opening import opened
 
+pytestmark = pytest.mark.slow
 MB = 10**6
 
 

@@ -13,6 +13,8 @@ from repros.releases.environments import Environments, Options
 from repros.releases.uv import Untestable
 from tests.releases.opening import contents, opened
 
+pytestmark = pytest.mark.slow
+
 
 def test_companions_are_of_the_releases_day_unless_the_user_named_them(index):
     index.add("torch", "2.0.0", date="2023-01-01")

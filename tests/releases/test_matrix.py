@@ -3,6 +3,8 @@ from functools import partial
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_release_that_does_not_install_is_untested_and_the_exit_code_says_so(index, repros):
     index.add("torch", "2.0.0+cpu")

@@ -61,10 +61,11 @@ def check_exported(trial, folder, device):
         assert f"AssertionError: in step {expected.step or 0}, " in f"{type(error).__name__}: {error}"
 
 
-ORDINARY = [found.case for found in catalog.built_in() if not found.case.is_candidate]
+ORDINARY = {found.case.name for found in catalog.built_in() if not found.case.is_candidate}
+IN_ONE_PROCESS = sorted(ORDINARY - {"rank-skips-batch", "replicas-part"})
 
 
-@pytest.mark.parametrize("name", [case.name for case in ORDINARY if case.name != "rank-skips-batch"])
+@pytest.mark.parametrize("name", [*IN_ONE_PROCESS, pytest.param("replicas-part", marks=pytest.mark.slow)])
 def test_the_exported_failure_fails_and_a_fix_passes(name, device, tmp_path):
     trials = catalog.select([name])
     if missing := [need for need in trials[0].variant.needs if not installed(need.name)]:
@@ -113,6 +114,7 @@ def test_an_exported_hang_ends_by_itself_and_shows_where_it_waited(cli):
     assert all("run.backward(" in line or "dist.barrier()" in line for line in waits), done.stderr
 
 
+@pytest.mark.slow
 def test_an_exported_crash_shows_its_line(cli):
     path = cli.write("crash.py", script(catalog.select([f"{TESTS}/judging/endings_case.py:segfault"])[0]))
     done = subprocess.run([sys.executable, path], env=cli.variables, capture_output=True, text=True, timeout=120)
@@ -161,6 +163,7 @@ def test_a_script_that_needs_cuda_says_so_and_does_not_pass_without_it(tmp_path)
     assert "needs CUDA" in str(run_exported(trial, tmp_path))
 
 
+@pytest.mark.slow
 def test_every_trial_exports_to_short_code_with_no_loose_name(tmp_path):
     for trial in catalog.select(candidates=True):
         text = script(trial)
