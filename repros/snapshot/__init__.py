@@ -21,9 +21,12 @@ def _namespaces() -> list[Any]:
     return [*modules, torch.Tensor, torch.nn.Module, torch.nn.parallel.DistributedDataParallel]
 
 
-def _is_the_compilers(function: object) -> bool:
-    """On first use it wraps some of Module's methods for good, to count modules. They behave as before."""
-    return str(getattr(function, "__module__", "")).startswith("torch._dynamo")
+def _is_harmless(name: str, function: object) -> bool:
+    """What a library leaves on Module for good at its first use, and changes nothing that torch does."""
+    package = str(getattr(function, "__module__", ""))
+    counts_modules = package.startswith("torch._dynamo")
+    initializes_weights = package.startswith("transformers.") and name == "smart_apply"
+    return counts_modules or initializes_weights
 
 
 def _forget_imports_from(folders: set[str], known: set[str]) -> None:
@@ -79,5 +82,5 @@ class Snapshot:
             names = now.keys() | before.keys() if isinstance(owner, type) else before.keys()
             for name in names:
                 old, new = before.get(name), now.get(name)
-                if new is not old and (callable(old) or callable(new)) and not _is_the_compilers(new):
+                if new is not old and (callable(old) or callable(new)) and not _is_harmless(name, new):
                     yield f"{owner.__name__}.{name}"

@@ -66,6 +66,16 @@ def test_this_gets_the_ranks_replaced(cpu_suite, change):
     assert new_state == state
 
 
+def test_the_method_that_transformers_adds_to_module_costs_no_ranks(cpu_suite):
+    llama = catalog.select_variant("checkpoint-cache-grows:transformers")[0]
+    result = cpu_suite.run(llama, processes="kept")  # its imports may get the ranks replaced
+    if result.outcome == "skipped":
+        pytest.skip(result.detail)
+    process = look(cpu_suite)[0]
+    assert cpu_suite.run(llama, processes="kept").outcome == "reproduced"
+    assert look(cpu_suite)[0] == process
+
+
 def test_a_rank_that_died_while_idle_is_replaced(cpu_suite, eventually, is_gone):
     process = look(cpu_suite)[0]
     os.kill(process, signal.SIGKILL)
