@@ -76,6 +76,16 @@ def test_the_method_that_transformers_adds_to_module_costs_no_ranks(cpu_suite):
     assert look(cpu_suite)[0] == process
 
 
+def test_a_compiled_setup_leaves_ranks_like_new_ones(cpu_suite):
+    compiled = catalog.select_variant("uniformer-dpe:compiled")[0]
+    result = cpu_suite.run(compiled, processes="kept")
+    if result.outcome == "skipped":
+        pytest.skip(result.detail)
+    state = look(cpu_suite)[1]
+    run_kept(cpu_suite, "thread")
+    assert look(cpu_suite)[1] == state
+
+
 def test_a_rank_that_died_while_idle_is_replaced(cpu_suite, eventually, is_gone):
     process = look(cpu_suite)[0]
     os.kill(process, signal.SIGKILL)

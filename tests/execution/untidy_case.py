@@ -98,6 +98,8 @@ def look(run):
     members = torch.ones(1)
     if dist.is_initialized():
         dist.all_reduce(members)
+    # Kept ranks tolerate tqdm's monitor, which any earlier compiled setup has started.
+    threads = [thread.name for thread in threading.enumerate() if type(thread).__name__ != "TMonitor"]
     state = {
         "at import": AT_IMPORT,
         "weight": (layer.weight.tolist(), layer.weight.dtype),
@@ -106,7 +108,7 @@ def look(run):
         "flags": (torch.are_deterministic_algorithms_enabled(), torch.backends.mkldnn.enabled),
         "attention": torch.backends.cuda.flash_sdp_enabled(),
         "denormals": torch.tensor(1e-39).item(),
-        "threads": (torch.get_num_threads(), threading.active_count()),
+        "threads": (torch.get_num_threads(), threads),
         "future": torch.__future__.get_overwrite_module_params_on_conversion(),
         "process": (os.environ.get("LEFT_BEHIND"), sys.path, os.getcwd(), gc.isenabled(), len(warnings.filters)),
         "compiler": (torch._dynamo.config.suppress_errors, len(torch._dynamo.convert_frame.input_codes.seen)),
