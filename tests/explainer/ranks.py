@@ -5,6 +5,7 @@ import datetime
 import multiprocessing
 import os
 import tempfile
+import time
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,7 @@ def _rank(program, args, rank, size, folder, pipe, far, late, timeout, options):
         explanation = None if late else stack.enter_context(repros.explain(quiet=True, **options))
         patience = datetime.timedelta(seconds=timeout)
         dist.init_process_group("gloo", f"file://{folder}/store", patience, world_size=size, rank=rank)
+        time.sleep(0.3 * rank if late else 0)  # the first to open its block finds nobody there
         explanation = explanation or stack.enter_context(repros.explain(quiet=True, **options))
         program(rank, *args)
         if not late:

@@ -114,6 +114,19 @@ def test_across_machines_and_in_a_block_that_is_younger_than_the_group():
     assert_told(on_ranks(bypassed, late=True), "ranks-differ", "called")
 
 
+def one_runs_ahead(rank, slow):
+    model = DistributedDataParallel(Net())
+    time.sleep(1 if rank == slow else 0)
+    fit(model.parameters(), lambda _: model.module())  # CALLED
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+def test_a_rank_that_has_left_its_block_before_the_other_takes_a_step(slow):
+    explanation = on_ranks(one_runs_ahead, slow, late=True)
+    assert_told(explanation, "ranks-differ", "called")
+    assert explanation.complete, str(explanation)
+
+
 def local_sgd(rank, period=3, goes_round=False):
     model = DistributedDataParallel(Net())
     optimizer = Descent(model.parameters())

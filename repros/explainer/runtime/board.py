@@ -104,12 +104,16 @@ class Board:
                 with _locked(self._own, fcntl.LOCK_EX):
                     os.ftruncate(self._own, os.pwrite(self._own, self._posted, 0))
 
-    def read(self, rank: int) -> Any:
-        """What that rank last posted, or None. From another machine it comes a moment late."""
+    def look_for(self, rank: int) -> None:
+        """A page can be found only while its board is open, and read ever after."""
         if rank not in self._pages and self._searches < _MOST_SEARCHES:
             self._searches += 1
             with contextlib.suppress(RuntimeError, ValueError):
                 self._find(rank)
+
+    def read(self, rank: int) -> Any:
+        """What that rank last posted, or None. From another machine it comes a moment late."""
+        self.look_for(rank)
         with self._lock:
             if (page := self._pages.get(rank)) is None:
                 self._wanted.add(rank)

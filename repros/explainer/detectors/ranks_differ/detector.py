@@ -36,6 +36,7 @@ class Detector:
         on = runtime.events.on
         on(events.WorldStart, self._world_start)
         on(events.WorldEnd, self._leave)
+        on(events.Collective, self._collective)
         on(events.Wrapped, self._wrapped)
         on(events.DdpForward, self._ddp_forward)
         on(events.BackwardStart, self._backward_start)
@@ -45,6 +46,12 @@ class Detector:
     def _world_start(self, world: events.WorldStart) -> None:
         if world.size > 1 and self._board is None:
             self._board = Board("parameters", world, self._each_turn)
+
+    def _collective(self, collective: events.Collective) -> None:
+        """The neighbours wait for this rank now. Later they may share no collective, and be gone before its step."""
+        if (board := self._board) and board.is_open:
+            for rank in board.neighbours(collective.group.ranks):
+                board.look_for(rank)
 
     def _adopt(self, ddp: Any, built: sites.Site | None) -> Replica | None:
         group = group_of(ddp)
