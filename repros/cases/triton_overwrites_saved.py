@@ -106,7 +106,7 @@ CASE = Case(
             "With increment_version after the kernel, autograd sees the write and raises.",
             partial(train, how="announce"),
             [PLAIN],
-            [Fails(Overwritten((8, 64), node="Sigmoid"), finding="overwritten")],
+            [Fails(Overwritten((8, 64), node="Sigmoid"), finding="overwritten", blames=False)],
             needs=TRITON,
         ),
         control(

@@ -152,6 +152,7 @@ FAILS_TO_COMPILE = [
         Raises("BackendCompilerFailed", f"{list(shape)}], which is output 0 of"),
         where={"size": size},
         finding="overwritten",
+        blames=False,
     )
     for size, shape in VIDEO.items()
 ]

@@ -26,6 +26,10 @@ class CaseFile:
     case: Case
 
     @property
+    def is_built_in(self) -> bool:
+        return self.source.path.parent == CASES
+
+    @property
     def story(self) -> str:
         return ast.get_docstring(self.source.tree) or ""
 

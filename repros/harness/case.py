@@ -39,6 +39,7 @@ class Fails:
 
     `where` narrows that by any field of the setup, or by `device`. `finding` is the kind that `explain` must find.
     `step` is the first that goes wrong. `seen_on` names the only release that was tried, in place of a range.
+    `blames=False` is for a line that `explain` cannot see, as in compiled code: it must then only accuse no other.
     """
 
     signature: Signature
@@ -49,6 +50,7 @@ class Fails:
     finding: str | None = None
     step: int | None = None
     seen_on: str | None = None
+    blames: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.signature, Signature):
@@ -68,6 +70,10 @@ class Fails:
 
     def affects(self, packages: Mapping[str, str]) -> bool:
         return self.package in packages and within(packages[self.package], self.since, self.before)
+
+    @property
+    def names_releases(self) -> bool:
+        return bool(self.since or self.before or self.seen_on)
 
     @property
     def releases(self) -> str:

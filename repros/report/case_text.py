@@ -19,7 +19,12 @@ _CANDIDATE = "A candidate needs a GPU and has never run on one. It runs only whe
 _HEADINGS = {"failure": "Failures", "fix": "Fixes", "control": "Controls"}
 
 
-def affected(case: Case) -> str:
+def _releases(fails: Fails, is_built_in: bool) -> str:
+    """Only the built-in cases are known to have been run on every release."""
+    return fails.releases if fails.names_releases or is_built_in else "no range of releases is declared"
+
+
+def affected(case: Case, is_built_in: bool = True) -> str:
     """Ranges that meet are one range, though the message changes between them."""
     ranges: list[Fails] = []
     for fails in sorted(case.variant("reported").fails, key=lambda each: (each.package, release(each.since or "0"))):
@@ -27,12 +32,14 @@ def affected(case: Case) -> str:
             ranges[-1] = replace(ranges[-1], before=fails.before)
         else:
             ranges.append(fails)
-    return ", ".join(dict.fromkeys(each.releases for each in ranges))
+    releases = ", ".join(dict.fromkeys(_releases(each, is_built_in) for each in ranges))
+    needs = [f"{each.name}>={each.since}" if each.since else each.name for each in case.variant("reported").needs]
+    return f"{releases} with {', '.join(needs)}" if needs and is_built_in else releases
 
 
 def print_list(console: Console, cases: Sequence[Case]) -> None:
     listing = table("case", "affects", "fault")
-    listing.columns[0].no_wrap = listing.columns[1].no_wrap = True
+    listing.columns[0].no_wrap, listing.columns[1].max_width = True, 18
     for case in cases:
         releases = Text("GPU candidate", "dim") if case.is_candidate else Text(affected(case))
         listing.add_row(Text(case.name, "bold"), releases, Text(one_line(case.title)))
@@ -57,21 +64,21 @@ def _indented(console: Console, text: str, indent: int, style: str = "") -> None
     console.print(Padding.indent(Text(one_line(text), style), indent))
 
 
-def _print_variant(console: Console, variant: Variant) -> None:
+def _print_variant(console: Console, variant: Variant, is_built_in: bool) -> None:
     needs = [*map(str, variant.needs), *(["CUDA"] if variant.cuda_only else [])]
     marks = ["candidate" if variant.candidate else "", f"needs {', '.join(needs)}" if needs else ""]
     _indented(console, variant.name + (f" ({'; '.join(filter(None, marks))})" if any(marks) else ""), 2, "cyan")
     _indented(console, variant.summary, 4)
     for fails in variant.fails:
         where = "".join(f", {name}={value}" for name, value in fails.where.items())
-        _indented(console, f"{fails.releases}{where}: {fails.expectation}", 4, "yellow")
+        _indented(console, f"{_releases(fails, is_built_in)}{where}: {fails.expectation}", 4, "yellow")
     _indented(console, "setups: " + ", ".join(setup.id for setup in variant.setups), 4, "dim")
 
 
 def print_case(console: Console, found: CaseFile, only: str | None) -> None:
     case = found.case
     say(console, f"{case.name}: {case.title}", "bold")
-    say(console, f"Report:  {case.report}\nAffects: {affected(case)}\n")
+    say(console, f"Report:  {case.report}\nAffects: {affected(case, found.is_built_in)}\n")
     if any(variant.candidate for variant in case.variants):
         say(console, f"{_CANDIDATE}\n", "yellow")
     say(console, "Cause", "bold")
@@ -85,4 +92,4 @@ def print_case(console: Console, found: CaseFile, only: str | None) -> None:
         if variants := [each for each in case.variants if each.role == role and only in (None, each.name)]:
             say(console, f"\n{heading}", "bold")
             for variant in variants:
-                _print_variant(console, variant)
+                _print_variant(console, variant, found.is_built_in)

@@ -14,6 +14,7 @@ from repros.catalog.source import Source, defined_by, used_by
 from repros.catalog.trial import Trial
 from repros.errors import WrongCall
 from repros.harness.case import Fails
+from repros.sharing import outside
 from repros.sharing.excerpt import Excerpt, module_source, renamed
 from repros.sharing.launcher import call_of, launcher
 from repros.sharing.trimming import methods_reached, trimmed
@@ -31,19 +32,27 @@ def _failures(trial: Trial) -> dict[str, list[Fails]]:
     return {device: [f for f in trial.variant.fails if f.covers(trial.setup, device)] for device in devices}
 
 
-def _expectations(failures: Sequence[Fails]) -> list[str]:
-    return [f"Fails on {each.releases}: {each.expectation}" for each in failures] or ["Expected to run without error."]
+def _expectations(trial: Trial, failures: Sequence[Fails]) -> list[str]:
+    """A built-in case with no bounds has been run on every release. Of anyone else's we know nothing."""
+    return [
+        f"Fails on {each.releases}: {each.expectation}"
+        if each.names_releases or trial.is_built_in
+        else f"Expected to fail (no range of releases is declared): {each.expectation}"
+        for each in failures
+    ] or ["Expected to run without error."]
 
 
 def _header(trial: Trial) -> list[str]:
     texts = [f"{trial.case.title}.", f"Report: {trial.case.report}", "", trial.variant.summary]
     failures = _failures(trial)
+    expected = {device: _expectations(trial, failures[device]) for device in failures}
+    texts += [f"Needs {package}." for package in trial.variant.needs]
     if trial.variant.cuda_only:
-        texts += ["Needs CUDA.", *_expectations(failures["cuda"])]
-    elif failures["cpu"] == failures["cuda"]:
-        texts += _expectations(failures["cpu"])
+        texts += ["Needs CUDA.", *expected["cuda"]]
+    elif expected["cpu"] == expected["cuda"]:
+        texts += expected["cpu"]
     else:
-        texts += [f"On {_DEVICES[device]}: {text}" for device in failures for text in _expectations(failures[device])]
+        texts += [f"On {_DEVICES[device]}: {text}" for device in expected for text in expected[device]]
     if trial.variant.candidate:
         texts.append(_CANDIDATE)
     wrap = partial(textwrap.wrap, width=110, break_long_words=False, break_on_hyphens=False)
@@ -57,6 +66,7 @@ def _excerpt(trial: Trial, ending: str) -> tuple[Excerpt, dict[str, str]]:
     names = used_by(ast.parse("\n".join(call_of(training, "run") for training in trainings))) - {"run"}
     own = Excerpt(lambda module: Source.parse(Path(module), ""), _OWN_NAMES)  # the case's code alone
     own.add(source, names)
+    outside.check(source, [block.statement for block in own.blocks], names, trial.variant.needs)
 
     runs = {module: module_source(module) for module in (_RUN, _STANDALONE)}
     reached = methods_reached(runs.values(), "\n".join([*(block.text for block in own.blocks), ending]), trial.setup)

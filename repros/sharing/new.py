@@ -6,7 +6,6 @@ import importlib.util
 from pathlib import Path
 
 from repros import catalog, files
-from repros.catalog.trial import CASES
 from repros.errors import WrongCall
 from repros.harness.case import NAME
 
@@ -15,7 +14,7 @@ def _starting_point(like: str | None) -> catalog.CaseFile:
     if like is None:
         return catalog.read(Path(__file__).with_name("template.py"))
     found, variant = catalog.find(like)
-    if variant or found.source.path.parent != CASES:
+    if variant or not found.is_built_in:
         raise WrongCall("--like takes the name of a whole built-in case. `repros list` shows them.")
     return found
 

@@ -28,7 +28,11 @@ def test_list_names_every_case(cli):
 
 @pytest.mark.parametrize(
     ("name", "releases"),
-    [("checkpoint-cache-grows", "every torch"), ("saved-tensors-twice", "torch>=1.12,<1.13, torch>=2.1")],
+    [
+        ("checkpoint-cache-grows", "every torch"),
+        ("triton-overwrites-saved", "every torch with triton>=3.2"),
+        ("saved-tensors-twice", "torch>=1.12,<1.13, torch>=2.1"),
+    ],
 )
 def test_ranges_are_joined_only_where_they_meet(name, releases):
     assert affected(catalog.find(name)[0].case) == releases

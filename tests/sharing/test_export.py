@@ -152,13 +152,70 @@ def with_template(tmp_path, old, new):
 def test_the_expectation_is_given_for_each_device(tmp_path):
     path = with_template(tmp_path, '"overwritten")]', '"overwritten", where={"device": "cuda"})]')
     text = script(catalog.select_variant(path)[0])
-    assert "# On the CPU: Expected to run without error.\n# On CUDA: Fails on every torch: RuntimeError: [6, 8]" in text
+    assert "# On the CPU: Expected to run without error.\n# On CUDA: Expected to fail (no range of" in text
+
+
+@pytest.mark.parametrize(
+    ("declared", "said"),
+    [
+        ("", "Expected to fail (no range of releases is declared): RuntimeError"),
+        (', since="2.1"', "Fails on torch>=2.1: RuntimeError"),
+        (', seen_on="2.11.0"', "Fails on torch 2.11.0 (no other tried): RuntimeError"),
+    ],
+)
+def test_a_users_case_claims_only_the_releases_that_it_declares(declared, said, tmp_path, cli):
+    path = with_template(tmp_path, '"overwritten")]', f'"overwritten"{declared})]')
+    text = script(catalog.select_variant(path)[0])
+    assert f"# {said}" in text
+    assert "every torch" not in text + cli("show", path).stdout
+
+
+def test_the_header_says_what_the_script_needs():
+    text = script(catalog.select_variant("triton-overwrites-saved")[0])
+    assert "# Needs triton 3.2 or later.\n# Fails on every torch" in text
+
+
+def with_imports(tmp_path, at_the_top="", inside="pass"):
+    """The template, with a fix that runs `inside`, and a module and a package beside it."""
+    (tmp_path / "helpers.py").write_text("def twice(x):\n    return 2 * x\n")
+    (tmp_path / "layers").mkdir()
+    (tmp_path / "layers" / "gate.py").touch()
+    path = Path(with_template(tmp_path, "from repros.harness.run ", f"{at_the_top}\nfrom repros.harness.run "))
+    path.write_text(re.sub("(def out_of_place.*\n)", f"\\1    {inside}\n", path.read_text()))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("at_the_top", "inside", "reason"),
+    [
+        ("from helpers import twice", "twice(1)", "`from helpers import twice`, as the script would need that file"),
+        ("import os, helpers as h", "h.twice(os.sep)", "would need that file"),
+        ("import layers.gate", "layers.gate", "would need that file"),
+        ("import helpers", "pass", "would need that file"),
+        ("", "from helpers import twice", "would need that file"),
+        ("try:\n    import helpers\nexcept ImportError:\n    helpers = None", "helpers", "would need that file"),
+        ("from .helpers import twice", "twice(1)", "would need that file"),
+        ("import sys\nsys.path.append('..')\nimport further_up", "further_up", "would need that file"),
+        ("from math import *", "sqrt(1)", "Import them by name"),
+        ("", "from repros.compat import torch_since", "Move it there"),
+    ],
+)
+def test_an_import_that_the_script_could_not_follow_is_refused(at_the_top, inside, reason, tmp_path):
+    path = with_imports(tmp_path, at_the_top, inside)
+    with pytest.raises(WrongCall, match=f"case.py, line [0-9]+: cannot export .*{reason}"):
+        script(catalog.select_variant(f"{path}:out-of-place")[0])
+
+
+def test_a_neighbour_that_the_variant_never_uses_is_no_obstacle(tmp_path):
+    (tmp_path / "packaging").mkdir()  # the installed one comes first
+    path = with_imports(tmp_path, "from helpers import twice\nimport packaging", "twice(1)")
+    assert "helpers" not in script(catalog.select_variant(str(path))[0])
 
 
 def test_a_script_that_needs_cuda_says_so_and_does_not_pass_without_it(tmp_path):
     path = with_template(tmp_path, '"overwritten")]', '"overwritten", where={"device": "cuda"})], cuda_only=True')
     trial = catalog.select_variant(path)[0]
-    assert "# Needs CUDA.\n# Fails on every torch" in script(trial)
+    assert "# Needs CUDA.\n# Expected to fail" in script(trial)
     assert "without error" not in script(trial)
     assert "needs CUDA" in str(run_exported(trial, tmp_path))
 
