@@ -12,6 +12,7 @@ RECOMPUTED_OTHERS = re.compile(
     "Recomputed values for the following tensors have different metadata|A different number of tensors was saved"
     "|trying to save more tensors during recomputation|during backward,? but not found in storage"
 )
+ANOMALY = "returned nan values in its"
 UNREDUCED = "Expected to have finished reduction in the prior iteration"
 
 # From the allocator, the runtime and the driver, NCCL, and libraries such as cuBLAS and cuDNN.

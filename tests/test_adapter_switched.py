@@ -1,7 +1,7 @@
 import pytest
 
 
-@pytest.mark.case("adapter-switched")
-def test_adapter_switched(result, check_cause):
-    assert result.outcome == result.expected, result.account()
-    check_cause()
+@pytest.mark.repros_case("adapter-switched")
+def test_adapter_switched(repros_result, repros_check_cause):
+    assert repros_result.outcome == repros_result.expected, repros_result.account()
+    repros_check_cause()

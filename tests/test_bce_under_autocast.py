@@ -1,6 +1,6 @@
 import pytest
 
 
-@pytest.mark.case("bce-under-autocast")
-def test_bce_under_autocast(result):
-    assert result.outcome == result.expected, result.account()
+@pytest.mark.repros_case("bce-under-autocast")
+def test_bce_under_autocast(repros_result):
+    assert repros_result.outcome == repros_result.expected, repros_result.account()

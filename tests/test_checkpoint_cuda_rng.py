@@ -1,6 +1,6 @@
 import pytest
 
 
-@pytest.mark.case("checkpoint-cuda-rng")
-def test_checkpoint_cuda_rng(result):
-    assert result.outcome == result.expected, result.account()
+@pytest.mark.repros_case("checkpoint-cuda-rng")
+def test_checkpoint_cuda_rng(repros_result):
+    assert repros_result.outcome == repros_result.expected, repros_result.account()

@@ -1,6 +1,6 @@
 import pytest
 
 
-@pytest.mark.case("cudnn-rnn-eval")
-def test_cudnn_rnn_eval(result):
-    assert result.outcome == result.expected, result.account()
+@pytest.mark.repros_case("cudnn-rnn-eval")
+def test_cudnn_rnn_eval(repros_result):
+    assert repros_result.outcome == repros_result.expected, repros_result.account()

@@ -1,6 +1,6 @@
 import pytest
 
 
-@pytest.mark.case("fused-adam-layout")
-def test_fused_adam_layout(result):
-    assert result.outcome == result.expected, result.account()
+@pytest.mark.repros_case("fused-adam-layout")
+def test_fused_adam_layout(repros_result):
+    assert repros_result.outcome == repros_result.expected, repros_result.account()

@@ -1,6 +1,6 @@
 import pytest
 
 
-@pytest.mark.case("graph-freezes-lr")
-def test_graph_freezes_lr(result):
-    assert result.outcome == result.expected, result.account()
+@pytest.mark.repros_case("graph-freezes-lr")
+def test_graph_freezes_lr(repros_result):
+    assert repros_result.outcome == repros_result.expected, repros_result.account()

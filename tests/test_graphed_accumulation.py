@@ -1,6 +1,6 @@
 import pytest
 
 
-@pytest.mark.case("graphed-accumulation")
-def test_graphed_accumulation(result):
-    assert result.outcome == result.expected, result.account()
+@pytest.mark.repros_case("graphed-accumulation")
+def test_graphed_accumulation(repros_result):
+    assert repros_result.outcome == repros_result.expected, repros_result.account()

@@ -1,6 +1,6 @@
 import pytest
 
 
-@pytest.mark.case("offload-race")
-def test_offload_race(result):
-    assert result.outcome == result.expected, result.account()
+@pytest.mark.repros_case("offload-race")
+def test_offload_race(repros_result):
+    assert repros_result.outcome == repros_result.expected, repros_result.account()

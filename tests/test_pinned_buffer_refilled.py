@@ -1,6 +1,6 @@
 import pytest
 
 
-@pytest.mark.case("pinned-buffer-refilled")
-def test_pinned_buffer_refilled(result):
-    assert result.outcome == result.expected, result.account()
+@pytest.mark.repros_case("pinned-buffer-refilled")
+def test_pinned_buffer_refilled(repros_result):
+    assert repros_result.outcome == repros_result.expected, repros_result.account()

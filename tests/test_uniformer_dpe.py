@@ -1,7 +1,7 @@
 import pytest
 
 
-@pytest.mark.case("uniformer-dpe")
-def test_uniformer_dpe(result, check_cause):
-    assert result.outcome == result.expected, result.account()
-    check_cause(blames=result.variant != "compiled")
+@pytest.mark.repros_case("uniformer-dpe")
+def test_uniformer_dpe(repros_result, repros_check_cause):
+    assert repros_result.outcome == repros_result.expected, repros_result.account()
+    repros_check_cause()

@@ -1,7 +1,7 @@
 import pytest
 
 
-@pytest.mark.case("unscale-fp16-grads")
-def test_unscale_fp16_grads(result, check_cause):
-    assert result.outcome == result.expected, result.account()
-    check_cause()
+@pytest.mark.repros_case("unscale-fp16-grads")
+def test_unscale_fp16_grads(repros_result, repros_check_cause):
+    assert repros_result.outcome == repros_result.expected, repros_result.account()
+    repros_check_cause()

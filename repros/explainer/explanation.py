@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from repros.explainer.findings import Record, brief, describe, id_of, on_ranks
+from repros.explainer.findings import Record, brief, describe, id_of, in_tests, on_ranks
 from repros.text import printable
 
 
@@ -18,6 +18,19 @@ def _count(number: int, noun: str) -> str:
 def _worth(record: Record) -> tuple[bool, int]:
     """Of two accounts of one fault, keep that which explains an error, or else that which saw more."""
     return not record["silent"], len(record.get("places", ()))
+
+
+def _merged(known: Record, new: Record) -> Record:
+    both = known, new
+    merged = {**known, **max(both, key=_worth), "ranks": sorted({*known["ranks"], *new["ranks"]})}
+    merged["rank"] = merged["ranks"][0]
+    if steps := [each["step"] for each in both if "step" in each]:
+        merged["step"] = min(steps)
+    if tests := [test for each in both for test in each.get("tests", ())]:
+        merged["tests"] = list(dict.fromkeys(tests))
+    if any(each.get("ever_silent") for each in both):
+        merged["ever_silent"] = True
+    return merged
 
 
 class Explanation:
@@ -44,10 +57,7 @@ class Explanation:
         if known is None:
             records.append({**finding, "ranks": ranks})
         else:
-            ranks = sorted({*ranks, *known["ranks"]})
-            steps = [each["step"] for each in (known, finding) if "step" in each]
-            known.update(finding if _worth(finding) > _worth(known) else {}, ranks=ranks, rank=ranks[0])
-            known.update({"step": min(steps)} if steps else {})
+            known.update(_merged(known, {**finding, "ranks": ranks}))
         self.on_change(self)
 
     def note(self, text: str) -> None:
@@ -94,7 +104,9 @@ class Explanation:
 
     def summary(self) -> str:
         """For the end of a run whose findings were printed as they came."""
-        return self._text(lambda record: f"{brief(record)}, on {on_ranks(record)}", "\n  ")
+        text = self._text(lambda record: f"{brief(record)}, on {on_ranks(record)}{in_tests(record)}", "\n  ")
+        has_tests = any("tests" in each for each in self.findings)
+        return f"{text}\n  To fail just the tests that hold a fault: pytest --repros-explain" if has_tests else text
 
     def __str__(self) -> str:
         return self._text(describe, "\n\n")

@@ -15,6 +15,7 @@ Place = dict[str, Any]  # file, line and source, and where known op, module and 
 Record = dict[str, Any]  # a finding as JSON holds it
 # These roles are also fields of their finding, which are null where the line is unknown.
 _LABELS = {"saved": "saved at", "write": "written at", "checkpoint": "checkpoint", "lookup": "looked up"}
+_TESTS_NAMED = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,11 +104,17 @@ def on_ranks(record: Record) -> str:
     return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
 
 
+def in_tests(record: Record) -> str:
+    tests = record.get("tests", [])
+    more = f" and {len(tests) - _TESTS_NAMED} more" if len(tests) > _TESTS_NAMED else ""
+    return f", in {', '.join(tests[:_TESTS_NAMED])}{more}" if tests else ""
+
+
 def describe(record: Record) -> str:
     title = ": ".join(filter(None, [record["kind"], record.get("headline")]))
     lines = [f"{title} ({'PyTorch raised nothing' if record['silent'] else 'PyTorch raised'})"]
     step = f"in step {record['step']}, " if "step" in record else ""
-    lines.append(_row("seen", f"{step}on {on_ranks(record)}"))
+    lines.append(_row("seen", f"{step}on {on_ranks(record)}{in_tests(record)}"))
     for role, place in _places(record):
         lines += _place_rows(_LABELS.get(role, role), place)
     rows = {"tensor": record.get("tensor"), "aliasing": record.get("alias"), "cause": record.get("cause")}

@@ -39,7 +39,8 @@ def affected(case: Case, is_built_in: bool = True) -> str:
 
 def print_list(console: Console, cases: Sequence[Case]) -> None:
     listing = table("case", "affects", "fault")
-    listing.columns[0].no_wrap, listing.columns[1].max_width = True, 18
+    listing.columns[0].no_wrap = True
+    listing.columns[1].max_width = console.width // 4  # two long entries would crowd out every title
     for case in cases:
         releases = Text("GPU candidate", "dim") if case.is_candidate else Text(affected(case))
         listing.add_row(Text(case.name, "bold"), releases, Text(one_line(case.title)))

@@ -6,9 +6,19 @@ import json
 import os
 import socket
 import threading
+import weakref
 from typing import Any
 
 _PATIENCE = 30  # seconds
+_links: weakref.WeakSet[Link] = weakref.WeakSet()
+
+
+def _forked() -> None:
+    for link in list(_links):
+        link.forked()
+
+
+os.register_at_fork(after_in_child=_forked)
 
 
 class Link:
@@ -16,12 +26,17 @@ class Link:
         self._address = "\0" + address
         self._socket: socket.socket | None = None
         self._lock, self._is_broken = threading.RLock(), False
-        os.register_at_fork(after_in_child=self._forked)
+        _links.add(self)
 
-    def _forked(self) -> None:
-        if self._socket is not None:
-            self._socket.close()
-        self._socket, self._lock = None, threading.RLock()
+    def forked(self) -> None:
+        self._lock = threading.RLock()
+        self.close()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._socket is not None:
+                self._socket.close()
+            self._socket = None
 
     @property
     def is_open(self) -> bool:

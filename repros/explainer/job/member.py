@@ -12,13 +12,14 @@ from repros.errors import NoAnswer
 from repros.explainer import require_torch
 from repros.explainer.explanation import Announcer, Explanation
 from repros.explainer.job.link import Link
+from repros.explainer.runtime import patches
 from repros.explainer.settings import Settings
 
 _OTHER_THREAD = "torch was first imported on another thread than the main one, which was therefore not watched."
 
 
-def join(setting: str) -> Callable[[], None]:
-    """Returns what to call at exit."""
+def join(setting: str, whole_process: bool = True) -> Callable[[], None]:
+    """Returns what to call at exit, or where a shorter watch ends."""
     address, _, rest = setting.partition(" ")
     settings = Settings.parse(rest)
     link, announce, stack = Link(address), Announcer(), contextlib.ExitStack()
@@ -27,10 +28,14 @@ def join(setting: str) -> Callable[[], None]:
         if not link.send({"explanation": explanation.as_json()}):
             announce(explanation)
 
+    def count_steps() -> None:
+        link.send({"steps": explanation.steps}, wait=False)
+
     def take_leave() -> None:
         error = getattr(sys, "last_value", None)  # where Python keeps an exception that nothing caught
         if link.is_open:
             link.send({"left": True, "raised": error and type(error).__name__}, wait=False)
+            link.close()
 
     explanation = Explanation(hand_in)
     explanation.checked = list(settings.kinds)
@@ -39,13 +44,11 @@ def join(setting: str) -> Callable[[], None]:
         require_torch(sys.modules["torch"].__version__)
         from repros.explainer import watch
 
-        stack.enter_context(
-            watch.watching(explanation, settings, True, lambda: link.send({"steps": explanation.steps}, wait=False))
-        )
+        stack.enter_context(watch.watching(explanation, settings, whole_process, count_steps))
     except (NoAnswer, ImportError, AttributeError, RuntimeError) as error:  # the job's own import must not fail
         explanation.note(f"{sys.executable} was not watched: {error}")
         return take_leave
-    if threading.current_thread() is not threading.main_thread():
+    if whole_process and threading.current_thread() is not threading.main_thread():
         explanation.note(_OTHER_THREAD)
     exit_at_once = os._exit
 
@@ -65,6 +68,5 @@ def join(setting: str) -> Callable[[], None]:
             exit_at_once(status)
 
     leave_and_exit.__module__, leave_and_exit.__qualname__ = "os", "_exit"  # so that it still pickles
-    os._exit = leave_and_exit  # type: ignore[assignment]
-
+    patches.apply(stack, [(os, "_exit", leave_and_exit)])
     return end

@@ -39,10 +39,12 @@ def _load(name: str, *path: str) -> Any:
     return module
 
 
-def _pass_on(subprocess: Any, setting: str) -> None:
-    """Launchers often give a child a PYTHONPATH of their own, or a whole new environment."""
-    execute = subprocess.Popen._execute_child
-    at = execute.__code__.co_varnames.index("env") - 3
+def passing_on(subprocess: Any, setting: str) -> Callable[..., Any]:
+    """For `Popen._execute_child`. Launchers often give a child a PYTHONPATH of their own, or a new environment."""
+    execute = original = subprocess.Popen._execute_child
+    while hasattr(original, "__wrapped__"):
+        original = original.__wrapped__
+    at = original.__code__.co_varnames.index("env") - 3
 
     def execute_watched(process: Any, args: Any, executable: Any, *rest: Any) -> Any:
         words = [args] if isinstance(args, str | bytes | os.PathLike) else list(args)
@@ -51,7 +53,8 @@ def _pass_on(subprocess: Any, setting: str) -> None:
             rest = (*rest[:at], with_watch(os.environ if rest[at] is None else rest[at], setting), *rest[at + 1 :])
         return execute(process, args if isinstance(args, str | bytes | os.PathLike) else words, executable, *rest)
 
-    subprocess.Popen._execute_child = execute_watched
+    vars(execute_watched)["__wrapped__"] = execute
+    return execute_watched
 
 
 def start() -> None:
@@ -66,5 +69,5 @@ def start() -> None:
 
     atexit.register(lambda: [end() for end in endings])  # first, so that it runs after any handler that may still train
     after_import = _load("_repros_imports", "explainer", "runtime", "imports.py").AfterImport
-    after_import("subprocess", lambda module: _pass_on(module, setting))
+    after_import("subprocess", lambda module: setattr(module.Popen, "_execute_child", passing_on(module, setting)))
     after_import("torch", join)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable
 
 import torch
@@ -68,6 +69,9 @@ class Audience:
         self._steps = {block: block.steps.ended for block in blocks}
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         self._rank = torch.distributed.get_rank() if distributed else 0
+        # pytest sets it to "name (phase)". Only a watch of the whole process can span several tests.
+        spans_tests = any(block.whole_process for block in self._steps)
+        self._test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0] if spans_tests else ""
 
     @property
     def step(self) -> int:
@@ -92,7 +96,7 @@ class Audience:
 
     def is_new(self, *facts: object) -> bool:
         """Describing a finding is slow, so one that repeats every step is described once."""
-        key = tuple(fact[:2] if isinstance(fact, Site) else fact for fact in facts)
+        key = self._test, *(fact[:2] if isinstance(fact, Site) else fact for fact in facts)
         unaware = [block for block in self._steps if key not in block.told]
         for block in unaware:
             block.told.add(key)
@@ -101,4 +105,5 @@ class Audience:
     def report(self, finding: Finding) -> None:
         for block, step in self._steps.items():
             if finding.kind in block.explanation.checked:
-                block.explanation.add(finding.record(step, self._rank), finding.is_warning)
+                tests = {"tests": [self._test]} if self._test and block.whole_process else {}
+                block.explanation.add(finding.record(step, self._rank) | tests, finding.is_warning)

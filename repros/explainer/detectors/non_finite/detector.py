@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from repros import messages
 from repros.explainer.detectors.non_finite import wording
 from repros.explainer.detectors.non_finite.origins import Origin, Origins
 from repros.explainer.runtime import events, flow, names, values
@@ -35,6 +36,7 @@ class _Step:
     has_bad_loss: bool = False
     has_bad_gradient: bool = False
     has_update: bool = False
+    has_raised: bool = False  # anomaly mode did
     skipped_at: float | None = None  # GradScaler's scale
     sources: list[Made] = field(default_factory=list)  # of what is bad, if it was watched closely
 
@@ -64,6 +66,7 @@ class Detector:
         on = runtime.events.on
         on(events.Scaled, self._scaled)
         on(events.BackwardStart, self._backward_start)
+        on(events.BackwardEnd, self._backward_end)
         on(events.OptimizerStep, self._stepping)
         on(events.OptimizerStepped, self._stepped)
         on(events.ScalerStepped, self._scaler_stepped)
@@ -85,6 +88,10 @@ class Detector:
                 with unobserved():  # the loss may yet be changed in place
                     zeros = [part * 0 for part in parts_of(root) if values.has_numbers(part)]
                 self._ask(zeros, partial(self._loss_read, self._step, made))
+
+    def _backward_end(self, end: events.BackwardEnd) -> None:
+        if self._step is not None and isinstance(end.error, RuntimeError) and messages.ANOMALY in str(end.error):
+            self._step.has_raised = True
 
     def _loss_read(self, step: _Step, made: Made | None, zeros: list[float]) -> None:
         if any(map(math.isnan, zeros)):
@@ -216,7 +223,8 @@ class Detector:
         self._runtime.unsettled.discard(self)
         site = run.origin.made.site if run.origin else None
         if step.audience.is_new(wording.NonFinite, site or step.backward, is_warning):
-            step.audience.report(wording.finding(step.audience, harm, run.origin, step.backward, is_warning))
+            finding = wording.finding(step.audience, harm, run.origin, step.backward, is_warning, not step.has_raised)
+            step.audience.report(finding)
 
 
 def _is_beyond_scaling(origin: Origin | None) -> bool:

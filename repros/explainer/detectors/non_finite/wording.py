@@ -63,7 +63,9 @@ def is_known(origin: Origin | None) -> bool:
     return origin is not None and origin.made.site is not None
 
 
-def finding(audience: Audience, harm: str, origin: Origin | None, backward: Site | None, is_warning: bool) -> NonFinite:
+def finding(
+    audience: Audience, harm: str, origin: Origin | None, backward: Site | None, is_warning: bool, silent: bool
+) -> NonFinite:
     at = []
     if origin and is_known(origin):
         cause, advice = _account(origin)
@@ -75,7 +77,7 @@ def finding(audience: Audience, harm: str, origin: Origin | None, backward: Site
     else:
         cause, advice = "The operator that made it was not seen.", audience.closely
     return NonFinite(
-        silent=True,
+        silent=silent,
         is_warning=is_warning,
         step=audience.step,
         at=[*at, ("backward", names.place(backward))],

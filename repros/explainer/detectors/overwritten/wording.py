@@ -64,6 +64,7 @@ class Overwritten(Finding):
     name: str | None = None
     tensor: str | None = None
     alias: str | None = None
+    ever_silent: bool = False  # the same two lines may raise in one backward, and pass in silence in another
 
     def places(self) -> list[tuple[str, Place | None]]:
         return [("write", self.write), ("saved", self.saved)]
@@ -116,6 +117,7 @@ def report(
     shape = f"{str(span.dtype).removeprefix('torch.')} {list(span.shape)}" if span else None
     finding = Overwritten(
         silent=silent,
+        ever_silent=silent,
         saved=saved,
         write=names.place(write.site, write.op) if write else None,
         name=owner[1] if owner else None,

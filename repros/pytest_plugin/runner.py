@@ -1,0 +1,111 @@
+"""Run cases for this process's tests, and place xdist's workers on the GPUs."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Generator
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+import pytest
+
+from repros.catalog.trial import Trial
+from repros.errors import ReprosError
+from repros.execution.machine import Machine
+from repros.pytest_plugin.target import Target, settle
+from repros.results import Batch, Result
+from repros.suite import Suite
+
+_RECORD = pytest.StashKey[dict[str, Any]]()
+
+
+def record_of(item: pytest.Item) -> dict[str, Any]:
+    """What the summary is to know of this test."""
+    return item.stash.setdefault(_RECORD, {})
+
+
+class Runner:
+    def __init__(self, config: pytest.Config, places_workers: bool) -> None:
+        self._config, self._places_workers = config, places_workers
+        self._handed: dict[str, Any] = getattr(config, "workerinput", {})
+        self._stack = contextlib.ExitStack()
+        config.add_cleanup(self._stack.close)
+
+    @cached_property
+    def _target(self) -> Target:
+        handed = self._handed.get("repros")
+        return Target(**handed) if handed else settle(self._config.option, self._stack)
+
+    @cached_property
+    def suite(self) -> Suite:
+        target, given = self._target, self._config.option
+        suite = Suite(
+            target.device,
+            timeout=given.repros_setup_timeout,
+            processes=given.repros_processes,
+            slot=int(self._handed.get("workerid", "gw0").removeprefix("gw")),
+            python=target.python,
+            variables=target.variables,
+            machine=Machine(**target.machine) if target.machine else None,
+            rerun=target.rerun,
+        )
+        target.machine = asdict(self._stack.enter_context(suite).machine)
+        return suite
+
+    def suite_or_exit(self) -> Suite:
+        """For before the tests. `pytest.exit` would end in a traceback as early as xdist asks."""
+        try:
+            return self.suite
+        except ReprosError as error:
+            self._stack.close()
+            print(f"repros: {error}", file=sys.stderr)
+            raise SystemExit(error.exit_code) from None
+
+    def run_or_skip(self, item: pytest.Item, trial: Trial, **options: Any) -> Result:
+        """A trial that got no answer is skipped too, and the run then exits with 3."""
+        __tracebackhide__ = True
+        try:
+            found, record = self.suite.run(trial, **options), record_of(item)
+        except ReprosError as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
+        if item.get_closest_marker("repros_case") and ("result" not in record or found.unanswered):
+            batch = Batch.on(self.suite.machine, self._target.label)
+            record["result"], record["batch"] = asdict(found), asdict(batch) | {"warnings": self._target.warnings}
+        if found.leak:
+            record["leak"] = found.leak_notice
+        if found.unanswered:
+            record["unanswered"] = found.detail
+        if found.outcome == "skipped":
+            pytest.skip(found.detail)
+        return found
+
+    def pytest_sessionstart(self) -> None:
+        if not self._config.option.collectonly:
+            self.suite_or_exit()
+
+    def pytest_report_header(self) -> list[str]:
+        if self._config.option.collectonly:
+            return []
+        machine = self.suite_or_exit().machine
+        return [f"repros: {machine}", *(f"repros: warning: {each}" for each in self._target.warnings)]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        report = yield
+        if report.when == "teardown" and _RECORD in item.stash:
+            report.repros_record = item.stash[_RECORD]  # xdist carries this to the controller
+        return report
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        self.suite_or_exit().close()  # the controller runs no case, so it need not keep torch in memory
+        node.workerinput["repros"] = asdict(self._target)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
+        """Cases differ a thousandfold in length, and xdist's default can leave one worker with all the long ones."""
+        from xdist.scheduler import WorkStealingScheduling
+
+        return WorkStealingScheduling(config, log) if self._places_workers and config.option.dist == "load" else None

@@ -1,0 +1,50 @@
+"""Say what `--repros-explain` checked, so that a green run claims no more than was watched."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import pytest
+
+from repros.text import printable
+
+_TESTS_NAMED = 3
+
+
+def _tests(number: int) -> str:
+    return f"{number} test{'' if number == 1 else 's'}"
+
+
+class WatchSummary:
+    def __init__(self) -> None:
+        self._watched: dict[str, dict[str, Any]] = {}
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if watch := getattr(report, "repros_watch", None):
+            self._watched[report.nodeid] = watch
+
+    def _verdict(self) -> str:
+        watches = self._watched.values()
+        trained, faulty = sum(bool(each["steps"]) for each in watches), sum(each["has_fault"] for each in watches)
+        if not trained and not faulty:
+            return "No watched test ran a backward, so nothing was checked."
+        if faulty:
+            return f"{_tests(trained)} ran a backward, and {faulty} failed with a fault."
+        doubt = " in what was watched" if any(each["notes"] for each in watches) else ""
+        found = "none failed with a fault" if any(each["untold"] for each in watches) else f"no fault was found{doubt}"
+        return f"{_tests(trained)} ran a backward, and {found}."
+
+    def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
+        if config.option.collectonly:
+            return
+        terminalreporter.section("repros explain")
+        terminalreporter.write_line(self._verdict())
+        for key, label in (("untold", "Expected, or caught, by the test"), ("notes", "Note")):
+            tests_by_text = defaultdict(list)
+            for name, watch in sorted(self._watched.items()):
+                for text in watch[key]:
+                    tests_by_text[text].append(name)
+            for text, names in tests_by_text.items():
+                more = f" and {len(names) - _TESTS_NAMED} more" if len(names) > _TESTS_NAMED else ""
+                terminalreporter.write_line(printable(f"{label}: {text}\n  in {', '.join(names[:_TESTS_NAMED])}{more}"))
