@@ -4,10 +4,9 @@ from functools import partial
 
 import pytest
 
-pytest_plugins = ["repros.pytest_plugin", "pytester"]
-pytest.register_assert_rewrite("repros.pytest_plugin")  # the import below would otherwise get a warning
+from repros.pytest_plugin import options, runner_of
 
-from repros.pytest_plugin import options, runner_of  # noqa: E402
+pytest_plugins = ["repros.pytest_plugin", "pytester"]
 
 SHORT = "device size processes candidates json setup-timeout torch with index pre torch-backend"
 MARKERS = {name: meaning for name, meaning in options.MARKERS.items() if not name.startswith("allow")}

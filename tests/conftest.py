@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -150,6 +151,16 @@ def index(cli, monkeypatch):
     monkeypatch.chdir(cli.folder)
     yield local
     local.stop()
+
+
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory):
+    if shutil.which("cc") is None:
+        pytest.skip("needs a C compiler, for the stand-in driver")
+    library = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
+    flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
+    subprocess.run(["cc", *flags, "-o", library, ROOT / "tests/host/stand_in_driver.c"], check=True)
+    return str(library)
 
 
 @pytest.fixture

@@ -1,12 +1,13 @@
 """The pytest plugin's wiring.
 
 Every pytest in an environment loads this, whatever its version. So it does nothing until it is asked, and imports the
-parts that do the work only then.
+parts that do the work only then. PYTEST_DONT_REWRITE: its entry point imports it before pytest could.
 """
 
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -81,7 +82,11 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
     """xdist asks before anything is configured, and reads that variable itself."""
     if not _places_workers(config) or os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
         return None
-    return runner_of(config).suite_or_exit().machine.room_for_workers()
+    try:
+        return runner_of(config).suite_or_exit().machine.room_for_workers()
+    except pytest.exit.Exception as ending:  # pytest would show a traceback for one that comes this early
+        print(ending.msg, file=sys.stderr)
+        raise SystemExit(ending.returncode) from None
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Generator
 from dataclasses import asdict
 from functools import cached_property
@@ -55,13 +54,12 @@ class Runner:
         return suite
 
     def suite_or_exit(self) -> Suite:
-        """For before the tests. `pytest.exit` would end in a traceback as early as xdist asks."""
+        """For before the tests."""
         try:
             return self.suite
         except ReprosError as error:
             self._stack.close()
-            print(f"repros: {error}", file=sys.stderr)
-            raise SystemExit(error.exit_code) from None
+            raise pytest.exit.Exception(f"repros: {error}", error.exit_code) from None
 
     def run_or_skip(self, item: pytest.Item, trial: Trial, **options: Any) -> Result:
         """A trial that got no answer is skipped too, and the run then exits with 3."""

@@ -3,8 +3,6 @@
 import contextlib
 import fcntl
 import os
-import shutil
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,16 +18,6 @@ from tests.execution.untidy import look, run_kept, trial
 from tests.host.variables import with_python_path
 
 HOST = Path(__file__).parent.parent / "host"
-
-
-@pytest.fixture(scope="module")
-def driver(tmp_path_factory):
-    if shutil.which("cc") is None:
-        pytest.skip("needs a C compiler, for the stand-in driver")
-    library = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
-    flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
-    subprocess.run(["cc", *flags, "-o", library, HOST / "stand_in_driver.c"], check=True)
-    return str(library)
 
 
 @pytest.fixture

@@ -235,3 +235,16 @@ def test_a_parameter_that_is_a_mask_is_sound(value):
         fit([scores], lambda _: scores.softmax(0)[0], 5)
 
     assert_quiet(watch(program))
+
+
+@pytest.mark.filterwarnings("ignore:Error detected in")
+@pytest.mark.parametrize("anomaly_mode", [False, True])
+def test_it_is_silent_unless_anomaly_mode_raised(anomaly_mode):
+    weight = nn.Parameter(torch.ones(4))
+
+    def program():
+        with torch.autograd.set_detect_anomaly(anomaly_mode):
+            fit([weight], lambda _: sqrt_of_zero(weight).sum())
+
+    (finding,) = watch(program).findings
+    assert (finding["kind"], finding["silent"]) == ("non-finite", not anomaly_mode)

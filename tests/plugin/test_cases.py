@@ -1,0 +1,142 @@
+"""`pytest --repros-cases` and the marker `repros_case`, in somebody else's project."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from repros import catalog
+from repros.report import result_file
+from tests.host.variables import with_python_path
+
+ROOT = Path(__file__).parents[2]
+TEMPLATE = (ROOT / "repros/sharing/template.py").read_text()
+OWN_TEST = """
+    import pytest
+
+    @pytest.mark.repros_case("my_case.py")
+    def test_mine(repros_result, repros_check_cause):
+        assert repros_result.outcome == repros_result.expected, repros_result.account()
+        repros_check_cause()
+"""
+
+
+def collected(done):
+    return {line.removeprefix("repros::") for line in done.outlines if line.startswith("repros::")}
+
+
+def names(trials):
+    return {f"{trial.case.name}[{trial.id}]" for trial in trials}
+
+
+def test_the_catalogue_is_collected_beside_the_projects_tests(project, run):
+    project.makepyfile(test_theirs="def test_it(): pass")
+    listing = ["--repros-cases", "--collect-only", "-q", "--strict-markers"]
+    done = run(*listing)
+    assert collected(done) == names(catalog.select())
+    assert "test_theirs.py::test_it" in done.outlines
+    assert collected(run(*listing, "--repros-candidates")) == names(catalog.select(candidates=True))
+    fixes = [trial for trial in catalog.select() if trial.variant.role == "fix" and trial.setup.full_stack]
+    assert collected(run(*listing, "-m", "repros_fix and repros_full_stack")) == names(fixes)
+
+
+@pytest.mark.slow
+def test_it_runs_with_the_same_json_and_junit(project, run):
+    project.makeconftest("""
+        import pytest
+
+        @pytest.fixture(autouse=True)
+        def their_database(): raise ConnectionError
+    """)
+    done = run("--repros-cases", "-n", "2", "-k", "sqrt-of-zero", "--repros-json=results.json")
+    trials = catalog.select(["sqrt-of-zero"])
+    assert (done.ret, done.outcomes) == (0, dict.fromkeys(names(trials), "passed"))
+    (batch,) = result_file.load(project.path / "results.json")
+    assert (batch.device, len(batch.results)) == ("cpu", len(trials))
+    assert {result.outcome for result in batch.results} == {"reproduced", "clean"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", ["0", "2", "auto"])
+def test_a_missing_gpu_is_no_answer(workers, run):
+    done = run("--repros-cases", "-n", workers, "--repros-device", "cuda")
+    assert (done.ret, done.outcomes) == (3, {})
+    assert "repros: " in done.text
+    assert "Traceback" not in done.text
+
+
+@pytest.mark.slow
+def test_the_projects_passing_tests_cannot_answer_for_skipped_cases(project, run):
+    project.makepyfile("def test_theirs(): pass")
+    done = run("--repros-cases", "--repros-candidates", "-k", "theirs or (offload-race and reported)")
+    assert (done.ret, set(done.outcomes.values())) == (3, {"passed", "skipped"})
+    assert "repros: every case was skipped, so none was tested" in done.outlines
+
+
+@pytest.mark.slow
+def test_workers_are_placed_on_the_gpus(project, run, driver, monkeypatch):
+    pretended = {"LD_PRELOAD": driver, "STAND_IN_GPUS": "2", "STAND_IN_EXCLUSIVE": "1"}
+    pretended |= {"PRETEND_FOLDER": str(project.path)}
+    for name, value in with_python_path(os.environ | pretended, ROOT / "tests/host/pretend_cuda").items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    project.makeconftest("def pytest_xdist_auto_num_workers(): return 3")
+    done = run("--repros-cases", "-n", "auto", "--repros-device", "cuda", "-k", "ddp-ready-twice")
+    assert (done.ret, set(done.outcomes.values())) == (0, {"passed"})
+    done.stdout.fnmatch_lines(
+        ["repros: cuda (2 x Stand-in*", "1 worker *"]
+    )  # two exclusive GPUs hold one pair of ranks
+    calls = (project.path / "calls").read_text().splitlines()
+    assert {"rank context 0", "rank context 1", "rank group nccl 2 1"} <= set(calls)
+
+
+@pytest.mark.slow
+def test_a_case_of_ones_own(project, run):
+    folder = project.mkdir("tests")
+    (folder / "my_case.py").write_text(TEMPLATE)
+    project.makepyfile(**{"tests/test_mine": OWN_TEST})
+    done = run("--strict-markers", "--repros-explain", "-k", "fp32")  # a case's fault is no finding against its test
+    assert (done.ret, set(done.outcomes.values())) == (0, {"passed"})
+    assert "test_mine[failure-reported-fp32]" in done.outcomes
+
+    (folder / "my_case.py").write_text(TEMPLATE.replace("gate += 1", "gate = gate + 1"))
+    done = run("-k", "reported-fp32")
+    assert (done.ret, done.outcomes) == (1, {"test_mine[failure-reported-fp32]": "failure"})
+
+    (folder / "my_case.py").write_text(TEMPLATE.replace("# FAULT", "#").replace("# SAVED", "# FAULT"))
+    assert "did not blame a line marked # FAULT" in run("-k", "reported-fp32").text
+
+
+@pytest.mark.parametrize(
+    ("test", "cause"),
+    [
+        (OWN_TEST, "my_case.py"),
+        (OWN_TEST.replace("my_case.py", "sqrt-of-zer"), "sqrt-of-zero"),
+        ("import pytest\n@pytest.mark.repros_case('sqrt-of-zero')\ndef test_it(): pass", "never runs its case"),
+        ("def test_it(repros_result): pass", "This test has no case"),
+    ],
+    ids=["no file", "a typo", "no fixture", "no marker"],
+)
+def test_a_test_that_cannot_find_its_case_says_why(test, cause, project, run):
+    project.makepyfile(test)
+    done = run()
+    assert set(done.outcomes.values()) == {"error"}
+    assert cause in done.text
+
+
+@pytest.mark.slow
+def test_this_repository_keeps_its_short_spellings(project, run):
+    project.makeconftest((ROOT / "conftest.py").read_text())
+    project.makepyfile("""
+        import pytest
+
+        @pytest.mark.case("sqrt-of-zero:reported")
+        def test_old(trial, result, check_cause, suite):
+            assert (trial.case.name, result.outcome, suite.timeout) == ("sqrt-of-zero", "reproduced", 99)
+            check_cause()
+    """)
+    flags = ["--device=cpu", "--size=small", "--processes=fresh", "--setup-timeout=99", "--json=old.json", "--explain"]
+    done = run(*flags, "--strict-markers", "-m", "case and failure and not ddp")
+    assert (done.ret, done.outcomes) == (0, {"test_old[failure-reported-fp32]": "passed"})
+    assert "non-finite" in done.text
+    assert result_file.load(project.path / "old.json")[0].results[0].processes == "fresh"

@@ -1,0 +1,224 @@
+"""`pytest --repros-explain`, in somebody else's project."""
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+MODEL = """
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    def block(x):
+        gate = x.sigmoid()  # SAVED
+        gate *= 2  # FAULT
+        return gate.sin()
+
+    def ones():
+        return torch.ones(2, requires_grad=True)
+
+    def silent():
+        checkpoint(block, ones(), use_reentrant=False).sum().backward()
+
+    def loud():
+        block(ones()).sum().backward()
+
+    def sound():
+        ones().sigmoid().sum().backward()
+
+    def doubtful():
+        checkpoint(torch.nn.BatchNorm1d(2), torch.randn(4, 2, requires_grad=True), use_reentrant=False).sum().backward()
+"""
+
+# A test's name says how it must end.
+TESTS = """
+    import multiprocessing, subprocess, sys, threading, unittest
+    import pytest, torch
+    from model import doubtful, loud, ones, silent, sound
+
+    def test_fails_in_silence(): silent()
+    def test_sound_between(): sound()
+    def test_fails_at_the_same_line(): silent()
+    def test_fails_loudly(): loud()
+    def test_without_training(): pass
+
+    def test_expects_the_error():
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loud()
+
+    def test_expects_anomaly_modes_error():
+        with pytest.raises(RuntimeError, match="returned nan"), torch.autograd.set_detect_anomaly(True):
+            (ones() * 0).sqrt().mul(0).sum().backward()
+
+    def test_fails_in_silence_after_an_expected_error():
+        test_expects_the_error()
+        silent()
+
+    def test_fails_for_its_own_reason_too():
+        silent()
+        assert "its own" == "reason"
+
+    @pytest.fixture
+    def trained(): silent()
+    def test_fails_in_its_fixture(trained): pass
+
+    def test_fails_on_a_thread():
+        (thread := threading.Thread(target=silent)).start()
+        thread.join()
+
+    def test_fails_in_a_fork():
+        (process := multiprocessing.get_context("fork").Process(target=silent)).start()
+        process.join()
+
+    def test_fails_in_a_child():
+        subprocess.run([sys.executable, "-c", "import model; model.silent()"], check=True)
+
+    @pytest.mark.repros_allow("overwritten")
+    def test_allowed(): silent()
+
+    @pytest.mark.repros_allow
+    def test_all_allowed(): silent()
+
+    @pytest.mark.repros_allow("non-finite", "no-gradient")
+    def test_fails_with_others_allowed(): silent()
+
+    def test_with_a_warning(): doubtful()
+
+    def test_transform(): torch.func.grad(lambda x: x.sin().sum())(torch.ones(2))
+
+    def test_gradcheck():
+        assert torch.autograd.gradgradcheck(torch.sin, torch.ones(2, dtype=torch.double, requires_grad=True))
+
+    class Old(unittest.TestCase):
+        def test_fails_under_unittest(self): silent()
+        def test_fails_loudly_under_unittest(self): loud()
+        def test_expects_under_unittest(self): self.assertRaises(RuntimeError, loud)
+"""
+
+
+@pytest.mark.parametrize("workers", ["0", "2"])
+def test_just_the_tests_that_hold_a_fault_fail(workers, project, run, subtests):
+    project.makepyfile(model=MODEL, test_model=TESTS)
+    done = run("--repros-explain", "-n", workers, "--strict-markers", "-W", "error::UserWarning:model")
+    assert (done.ret, len(done.outcomes)) == (1, TESTS.count("def test_"))
+    for name, outcome in done.outcomes.items():
+        with subtests.test(name):
+            assert outcome == ("failure" if "fails" in name else "passed"), done.reports.get(name)
+            if outcome == "failure":
+                assert "overwritten: backward read a saved tensor" in done.messages[name].splitlines()[0]
+                assert "gate *= 2  # FAULT" in done.messages[name]
+    assert "assert 'its own' == 'reason'" in done.reports["test_fails_for_its_own_reason_too"]
+    assert "modified by an inplace operation" in done.reports["test_fails_loudly"]
+    done.stdout.fnmatch_lines(
+        ["*warnings summary*", "test_model.py::test_with_a_warning", "*ReprosWarning: recompute*"]
+    )
+    done.stdout.fnmatch_lines(
+        [
+            f"* tests ran a backward, and {TESTS.count('def test_fails')} failed with a fault.",
+            "Expected, or caught, by the test: overwritten*",
+            "  in *test_model.py::test_expects_the_error*",
+            "Note: *torch.func*",
+            "  in test_model.py::test_transform",
+        ]
+    )
+
+
+def test_the_usual_ways_to_end_a_test_still_work(project, run):
+    project.makepyfile(
+        model=MODEL,
+        test_model="""
+        import os, pytest, torch
+        from model import doubtful, loud, silent, sound
+
+        @pytest.mark.xfail(strict=True)
+        def test_known(): silent()
+
+        def test_skips():
+            silent()
+            pytest.skip("not here")
+
+        @pytest.fixture
+        def broken(): loud()
+        def test_setup(broken): pass
+
+        @pytest.fixture(scope="module")
+        def shared(): silent()
+        def test_first_to_use_a_wide_fixture(shared): sound()
+
+        def test_parts(subtests):
+            with subtests.test(): sound()
+            with subtests.test(): silent()
+
+        def test_a_warning_is_no_error(): doubtful()
+
+        @pytest.mark.repros_allow("overwriten")
+        def test_typo(): pass
+
+        @pytest.mark.repros_allow
+        def test_nothing_is_left_behind():
+            assert "REPROS_EXPLAIN" not in os.environ
+            assert os._exit.__class__ is len.__class__
+            torch.ones(2, requires_grad=True).exp().grad_fn._raw_saved_result.register_hooks(lambda x: x, lambda x: x)
+        """,
+    )
+    done = run("--repros-explain", "-W", "error::UserWarning")
+    assert done.outcomes == {
+        "test_known": "skipped",
+        "test_skips": "skipped",
+        "test_setup": "error",
+        "test_first_to_use_a_wide_fixture": "passed",
+        "test_parts": "failure",
+        "test_a_warning_is_no_error": "passed",
+        "test_typo": "error",
+        "test_nothing_is_left_behind": "passed",
+    }
+    assert "gate *= 2  # FAULT" in done.messages["test_setup"]
+    assert "overwriten" in done.messages["test_typo"]
+
+
+def test_a_kind_can_be_ignored_everywhere(project, run):
+    project.makepyfile(model=MODEL, test_model="def test_it():\n    import model\n    model.silent()")
+    assert run("--repros-explain").outcomes == {"test_it": "failure"}  # torch is first imported inside the test
+    done = run("--repros-explain", "--repros-ignore=overwritten")
+    assert (done.ret, done.outcomes) == (0, {"test_it": "passed"})
+
+
+def test_a_run_with_no_training_claims_nothing_and_imports_no_torch(project, run):
+    project.makepyfile("import sys\ndef test_it(): assert 'torch' not in sys.modules")
+    done = run("--repros-explain")
+    assert done.ret == 0
+    assert "No watched test ran a backward, so nothing was checked." in done.outlines
+
+
+def test_ranks_that_a_test_spawns_are_watched(project, run):
+    project.makepyfile("""
+        import os, torch
+        from torch import distributed, nn
+
+        def rank(number, store):
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+            distributed.init_process_group("gloo", f"file://{store}", rank=number, world_size=2)
+            model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            for _ in range(3):
+                model.module(torch.full((1, 2), number + 1.0)).sum().backward()  # FAULT
+                optimizer.step()
+            distributed.barrier()
+            distributed.destroy_process_group()
+
+        def test_it(tmp_path):
+            torch.multiprocessing.spawn(rank, (tmp_path / "store",), nprocs=2)
+    """)
+    message = run("--repros-explain").reports["test_it"]
+    assert "ranks-differ" in message
+    assert "# FAULT" in message
+
+
+def test_the_command_names_each_test_that_holds_the_fault(project, cli):
+    project.makepyfile(
+        model=MODEL, test_model="from model import *\ntest_a, test_b, test_c = silent, sound, lambda: silent()"
+    )
+    done = cli("explain", "-m", "pytest", f"--rootdir={project.path}", project.path / "test_model.py")
+    summary = done.stderr.rpartition("repros explain:")[2]
+    assert done.returncode == 1
+    assert ("::test_a" in summary, "::test_b" in summary, "::test_c" in summary) == (True, False, True)
+    assert "pytest --repros-explain" in summary
