@@ -244,7 +244,7 @@ def test_it_is_silent_unless_anomaly_mode_raised(anomaly_mode):
 
     def program():
         with torch.autograd.set_detect_anomaly(anomaly_mode):
-            fit([weight], lambda _: sqrt_of_zero(weight).sum())
+            fit([weight], lambda _: log_of_a_negative(weight).sum())
 
     (finding,) = watch(program).findings
     assert (finding["kind"], finding["silent"]) == ("non-finite", not anomaly_mode)

@@ -47,7 +47,7 @@ TESTS = """
 
     def test_expects_anomaly_modes_error():
         with pytest.raises(RuntimeError, match="returned nan"), torch.autograd.set_detect_anomaly(True):
-            (ones() * 0).sqrt().mul(0).sum().backward()
+            (-ones()).sqrt().sum().backward()
 
     def test_fails_in_silence_after_an_expected_error():
         test_expects_the_error()
