@@ -88,7 +88,9 @@ class _Catalogue(pytest.Collector):
 
     def collect(self) -> Iterator[pytest.Item]:
         for trial in _trials((), self.config):
-            yield _TrialTest.from_parent(self, name=f"{trial.case.name}[{trial.id}]", trial=trial, runner=self._runner)
+            name = f"{trial.case.name}[{trial.id}]"
+            nodeid = f"{self.nodeid}::{name}"  # --lf does not recognise the one that pytest 9.2 would make
+            yield _TrialTest.from_parent(self, name=name, nodeid=nodeid, trial=trial, runner=self._runner)
 
 
 class AddsCatalogue:

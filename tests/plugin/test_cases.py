@@ -57,6 +57,15 @@ def test_it_runs_with_the_same_json_and_junit(project, run):
 
 
 @pytest.mark.slow
+def test_a_surprise_says_how_to_rerun_it_and_is_remembered(run):
+    name = "sqrt-of-zero[fix-vector-norm-fp32]"
+    done = run("--repros-cases", "-k", name, "--repros-setup-timeout=0.001")
+    assert (done.ret, done.outcomes) == (1, {name: "failure"})
+    assert "repros run sqrt-of-zero:vector-norm --setup fp32" in done.reports[name]
+    assert collected(run("--repros-cases", "--last-failed", "--collect-only", "-q")) == {name}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["0", "2", "auto"])
 def test_a_missing_gpu_is_no_answer(workers, run):
     done = run("--repros-cases", "-n", workers, "--repros-device", "cuda")
