@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 
+from repros import catalog
 from repros.pytest_plugin import options, runner_of
 
 pytest_plugins = ["repros.pytest_plugin", "pytester"]
@@ -27,7 +28,8 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("case"):
-        metafunc.definition.add_marker(pytest.mark.repros_case(*marker.args))
+        cases = marker.args or [each.case.name for each in catalog.built_in()]
+        metafunc.definition.add_marker(pytest.mark.repros_case(*cases))
 
 
 def pytest_itemcollected(item):

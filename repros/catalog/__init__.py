@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import difflib
+import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
@@ -79,6 +80,8 @@ def find(selector: str) -> tuple[CaseFile, str | None]:
         found = read(paths[name])
     elif name.endswith(".py") or "/" in name:
         found = read(Path(name).expanduser().resolve())
+    elif os.path.isfile(own := f"{name.replace('-', '_')}.py"):
+        raise WrongCall(f"There is no built-in case named {name!r}. Give a case of your own by its file: {own}")
     else:
         raise _unknown("case", name, paths)
     names = [each.name for each in found.case.variants]

@@ -11,7 +11,7 @@ from repros.cli import bisect, cache, cases, explain, matrix, run
 from repros.cli.options import WithCommand
 
 app = typer.Typer(
-    help=repros.__doc__,
+    help=(repros.__doc__ or "").partition("\n")[0],
     epilog="Exit codes: 0 as expected, 1 a surprise or a fault found, 2 a wrong call, 3 no answer.",
     no_args_is_help=True,
     add_completion=False,

@@ -84,7 +84,7 @@ def matrix(
 
 
 def report(
-    paths: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Result files from run or matrix.")],
+    paths: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Result files from run, matrix or pytest.")],
     markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write Markdown for a job summary.")] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained page.")] = None,
 ) -> None:

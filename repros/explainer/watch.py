@@ -27,6 +27,18 @@ def has_doubts() -> bool:
 
 
 @contextlib.contextmanager
+def in_place() -> Iterator[None]:
+    """The patches, which watch nothing while no block is open."""
+    with _lock:
+        _session.patches.hold()
+    try:
+        yield
+    finally:
+        with _lock:
+            _session.patches.release()
+
+
+@contextlib.contextmanager
 def watching(
     explanation: Explanation,
     settings: Settings,
@@ -34,18 +46,19 @@ def watching(
     on_step: Callable[[], object] = lambda: None,
 ) -> Iterator[None]:
     block = Block(explanation, settings, whole_process, on_step)
-    try:
-        with _lock:
-            _session.open(block)
-            for kind in settings.kinds:
-                if kind not in _subscribed:
-                    _subscribed.add(kind)
-                    detectors.load(kind)(_session.runtime)
-        with _session.threads.watched([block]):
-            _session.begin()
-            yield
-    finally:
-        with _lock:
-            _session.close(block)
-            if not _session.runtime.blocks:
-                _subscribed.clear()
+    with in_place():
+        try:
+            with _lock:
+                _session.open(block)
+                for kind in settings.kinds:
+                    if kind not in _subscribed:
+                        _subscribed.add(kind)
+                        detectors.load(kind)(_session.runtime)
+            with _session.threads.watched([block]):
+                _session.begin()
+                yield
+        finally:
+            with _lock:
+                _session.close(block)
+                if not _session.runtime.blocks:
+                    _subscribed.clear()

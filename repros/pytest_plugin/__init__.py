@@ -60,6 +60,8 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError("--repros-with, -index, -pre and -torch-backend need --repros-torch VERSION.")
     if (given.repros_ignore or given.repros_closely) and not given.repros_explain:
         raise pytest.UsageError("--repros-ignore and --repros-closely need --repros-explain.")
+    if not 0 < given.repros_setup_timeout <= 1e6:
+        raise pytest.UsageError("--repros-setup-timeout needs a number of seconds above 0, and up to a million.")
     if not hasattr(config, "workerinput"):
         register(CaseSummary(config, _places_workers(config)))
     if _places_workers(config) or given.repros_torch or given.repros_device != "auto":
@@ -94,7 +96,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         _require_pytest()
         from repros.pytest_plugin.collection import parametrize
 
-        parametrize(metafunc, marker.args)
+        parametrize(metafunc, marker)
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:

@@ -45,8 +45,10 @@ def _located(selector: str, test: pytest.Item) -> str:
     return selector
 
 
-def parametrize(metafunc: pytest.Metafunc, selectors: Sequence[str | Path]) -> None:
-    test = metafunc.definition
+def parametrize(metafunc: pytest.Metafunc, marker: pytest.Mark) -> None:
+    test, selectors = metafunc.definition, marker.args
+    if marker.kwargs or not selectors:
+        pytest.fail(f'{test.name}: give its case by position, as in repros_case("my_case.py").', pytrace=False)
     if "repros_trial" not in metafunc.fixturenames:
         pytest.fail(f"{test.name} never runs its case. Give it the argument repros_result.", pytrace=False)
     try:

@@ -10,6 +10,8 @@ import pytest
 from repros.text import printable
 
 _TESTS_NAMED = 3
+_LABELS = {"untold": "Expected, caught or skipped by the test", "allowed": "Allowed", "notes": "Note"}
+_ON_PURPOSE = '\nWhere one is meant, mark its test with @pytest.mark.repros_allow("KIND").'
 
 
 def _tests(number: int) -> str:
@@ -30,9 +32,10 @@ class WatchSummary:
         if not trained and not faulty:
             return "No watched test ran a backward, so nothing was checked."
         if faulty:
-            return f"{_tests(trained)} ran a backward, and {faulty} failed with a fault."
+            return f"{_tests(trained)} ran a backward, and {faulty} failed with a fault.{_ON_PURPOSE}"
         doubt = " in what was watched" if any(each["notes"] for each in watches) else ""
-        found = "none failed with a fault" if any(each["untold"] for each in watches) else f"no fault was found{doubt}"
+        has_any = any(each["untold"] or each["allowed"] for each in watches)
+        found = "none failed with a fault" if has_any else f"no fault was found{doubt}"
         return f"{_tests(trained)} ran a backward, and {found}."
 
     def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
@@ -40,7 +43,9 @@ class WatchSummary:
             return
         terminalreporter.section("repros explain")
         terminalreporter.write_line(self._verdict())
-        for key, label in (("untold", "Expected, or caught, by the test"), ("notes", "Note")):
+        if unwatched := sum(not each["is_watched"] for each in self._watched.values()):
+            terminalreporter.write_line(f"{_tests(unwatched)} went unwatched, by repros_allow.")
+        for key, label in _LABELS.items():
             tests_by_text = defaultdict(list)
             for name, watch in sorted(self._watched.items()):
                 for text in watch[key]:

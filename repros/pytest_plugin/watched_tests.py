@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,54 +12,51 @@ import pytest
 
 from repros.errors import NoAnswer, WrongCall
 from repros.explainer import Explanation, detectors, require_torch
-from repros.explainer.findings import Record, brief, describe, id_of
+from repros.explainer.findings import Record, brief, id_of
 from repros.explainer.job import stretch
 from repros.explainer.settings import Settings, steps
+from repros.pytest_plugin import telling
 from repros.versions import installed
-
-
-class ReprosWarning(UserWarning):
-    """What a sound test might do on purpose."""
 
 
 @dataclass
 class _Watch:
     """Of one test, from its first fixture of function scope to the end of its call."""
 
+    item: pytest.Item
     allowed: set[str]
+    is_wanted: bool
     stack: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-    explanation: Explanation | None = None
+    explanations: list[Explanation] = field(default_factory=list)
+    announced: set[str] = field(default_factory=set)
+    has_begun: bool = False
     has_ended: bool = False
 
-    def unless_allowed(self, records: list[Record]) -> list[Record]:
+    def unless_allowed(self, records: Iterable[Record]) -> list[Record]:
         return [each for each in records if each["kind"] not in self.allowed]
 
 
 def _allowed(item: pytest.Item) -> set[str]:
+    marks = list(item.iter_markers("repros_allow"))
     try:
-        return {kind for mark in item.iter_markers("repros_allow") for kind in detectors.chosen(mark.args or None)}
-    except (WrongCall, AttributeError) as error:
-        cause = error if isinstance(error, WrongCall) else 'Give each kind as text: repros_allow("overwritten").'
-        raise pytest.fail.Exception(f"repros_allow: {cause}", pytrace=False) from None
+        if any(mark.kwargs or not all(isinstance(kind, str) for kind in mark.args) for mark in marks):
+            raise WrongCall('Give each kind as text, by position: repros_allow("overwritten").')
+        return {kind for mark in marks for kind in detectors.chosen(mark.args or None)}
+    except WrongCall as error:
+        raise pytest.fail.Exception(f"repros_allow: {error}", pytrace=False) from None
 
 
-def _text(record: Record) -> str:
-    """The test's name is beside it already, and the option has another name here."""
-    return describe({**record, "tests": []}).replace("`--closely", "`--repros-closely")
-
-
-def _is_silent(finding: Record) -> bool:
-    return bool(finding["silent"] or finding.get("ever_silent"))
-
-
-def _lead_with(text: str, report: pytest.TestReport) -> None:
-    """The test's own failure stays, since it may have another cause."""
-    failure: Any = report.longrepr
-    if getattr(failure, "reprcrash", None):
-        failure.reprcrash.message = f"{text}\n\n{failure.reprcrash.message}"
-        failure.addsection("repros explain", text)
-    else:
-        report.longrepr = f"{text}\n\n{failure}"
+def _joined(explanations: Iterable[Explanation]) -> Explanation:
+    whole = Explanation()
+    for each in explanations:
+        whole.steps += each.steps
+        for record in each.findings:
+            whole.add(record)
+        for record in each.warnings:
+            whole.add(record, warning=True)
+        for note in each.notes:
+            whole.note(note)
+    return whole
 
 
 class WatchedTests:
@@ -74,34 +70,59 @@ class WatchedTests:
         except NoAnswer as error:
             pytest.exit(str(error), error.exit_code)
         self._watch: _Watch | None = None
-        self._name, self._announced = "", set[str]()
+        self._shared: dict[Any, tuple[object, Explanation]] = {}  # by each wider fixture that is alive, with its value
         self._terminal = os.dup(2)  # pytest captures the original during a test
         config.add_cleanup(lambda: os.close(self._terminal))
 
     def _announce_hangs(self, explanation: Explanation) -> None:
         """A test whose ranks wait for each other may never end, and so never be reported."""
-        for each in self._watch.unless_allowed(explanation.findings) if self._watch else ():
-            if each["kind"] == "collective-mismatch" and id_of(each) not in self._announced:
-                self._announced.add(id_of(each))
+        if (watch := self._watch) is None:
+            return
+        for each in watch.unless_allowed(explanation.findings):
+            if each["kind"] == "collective-mismatch" and id_of(each) not in watch.announced:
+                watch.announced.add(id_of(each))
+                text = f"\nrepros explain: {watch.item.nodeid}: {telling.text_of([each])}\n"
                 with contextlib.suppress(OSError):
-                    os.write(self._terminal, f"\nrepros explain: {self._name}: {_text(each)}\n".encode())
+                    os.write(self._terminal, text.encode(errors="replace"))
 
     def _begin(self) -> None:
-        if (watch := self._watch) and watch.explanation is None:
-            watch.explanation = watch.stack.enter_context(stretch.watching(self._settings, self._announce_hangs))
+        if (watch := self._watch) and watch.is_wanted and not watch.has_begun:
+            watch.has_begun, lingering = True, contextlib.ExitStack()
+            watch.item.addfinalizer(lingering.close)  # after the fixtures, such as monkeypatch, have put things back
+            watching = stretch.watching(self._settings, self._announce_hangs, lingering)
+            watch.explanations.append(watch.stack.enter_context(watching))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        allowed = _allowed(item)
-        # A case holds its fault on purpose.
-        if not item.get_closest_marker("repros_case") and not allowed.issuperset(self._settings.kinds):
-            self._watch, self._name, self._announced = _Watch(allowed), item.nodeid, set()
+        if not item.get_closest_marker("repros_case"):  # a case holds its fault on purpose
+            allowed = _allowed(item)
+            self._watch = _Watch(item, allowed, is_wanted=not allowed.issuperset(self._settings.kinds))
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_fixture_setup(self, request: pytest.FixtureRequest) -> Generator[None, Any, Any]:
-        if request.scope == "function":  # a wider one belongs to no single test
+    def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> Generator[None, Any, Any]:
+        """A wider fixture is watched by itself, and what is found counts against every test that uses it."""
+        __tracebackhide__ = True
+        if request.scope == "function":
             self._begin()
-        return (yield)
+        if (watch := self._watch) is None or not watch.is_wanted or watch.has_begun:
+            return (yield)
+        with contextlib.ExitStack() as lingering:
+            with stretch.watching(self._settings, self._announce_hangs, lingering, children=False) as explanation:
+                try:
+                    value = yield
+                except BaseException:
+                    watch.explanations.append(explanation)
+                    raise
+            self._shared[fixturedef] = value, explanation
+        return value
+
+    def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
+        self._shared.pop(fixturedef, None)
+
+    def _of_shared_fixtures(self, item: pytest.Item) -> list[Explanation]:
+        given = getattr(item, "funcargs", None) or {}
+        alive = ((fixture.argname, value, found) for fixture, (value, found) in self._shared.items())
+        return [found for name, value, found in alive if name in given and given[name] is value]
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None, Any, Any]:
@@ -123,33 +144,27 @@ class WatchedTests:
             return (yield)
         self._watch = None
         watch.stack.close()
-        explanation = watch.explanation or Explanation()
-        findings = watch.unless_allowed(explanation.findings)
-        # Where PyTorch raised and the test passed even so, it expected that error.
-        silent, failure = list(filter(_is_silent, findings)), None
-        if silent and call.excinfo is None:
-            try:
-                pytest.fail("\n\n".join(map(_text, silent)), pytrace=False)
-            except pytest.fail.Exception:
-                failure = call.excinfo = pytest.ExceptionInfo.from_current()
+        explanation = _joined([*self._of_shared_fixtures(item), *watch.explanations] if watch.is_wanted else [])
+        findings, failure = watch.unless_allowed(explanation.findings), None
+        if call.excinfo is None and (faults := list(filter(telling.fails_the_test, findings))):
+            failure = call.excinfo = telling.as_failure(faults)
 
         report = yield
 
         if report.failed and findings and call.excinfo is not failure:  # unittest's own is put in only now
-            _lead_with("\n\n".join(map(_text, findings)), report)
-        for each in watch.unless_allowed(explanation.warnings):
-            self._warn(item, each)
-        untold = [] if report.failed else list(map(brief, findings))
-        told = {"steps": explanation.steps, "notes": explanation.notes, "untold": untold}
-        report.repros_watch = told | {"has_fault": bool(findings and report.failed)}
+            telling.lead_with(findings, report)
+        untold = [] if report.failed else findings
+        for each in [*watch.unless_allowed(explanation.warnings), *(each for each in untold if each.get("passing"))]:
+            telling.warn(item, each)
+        report.repros_watch = {
+            "is_watched": watch.is_wanted,
+            "steps": explanation.steps,
+            "has_fault": bool(findings and report.failed),
+            "untold": [brief(each) for each in untold if not each.get("passing")],
+            "allowed": [brief(each) for each in explanation.findings if each["kind"] in watch.allowed],
+            "notes": explanation.notes,
+        }
         return report
-
-    def _warn(self, item: pytest.Item, record: Record) -> None:
-        """Not by `warnings.warn`, which a project's `-W error` would turn into a failure."""
-        place: dict[str, Any] = next(iter(record["places"]), {"file": str(item.path), "line": 0})
-        message = warnings.WarningMessage(ReprosWarning(_text(record)), ReprosWarning, place["file"], place["line"])
-        recorded = {"warning_message": message, "nodeid": item.nodeid, "when": "runtest", "location": None}
-        item.ihook.pytest_warning_recorded.call_historic(kwargs=recorded)
 
     def pytest_sessionfinish(self) -> None:
         if self._watch:  # it was interrupted

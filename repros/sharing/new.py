@@ -19,10 +19,10 @@ def _starting_point(like: str | None) -> catalog.CaseFile:
     return found
 
 
-def write_case(name: str, folder: Path, like: str | None = None) -> Path:
-    name = name.removesuffix(".py").replace("_", "-")
+def write_case(given: str, folder: Path, like: str | None = None) -> Path:
+    name = given.removesuffix(".py").replace("_", "-")
     if not NAME.fullmatch(name) or len(name) > 80:
-        raise WrongCall(f"{name!r} cannot name a case. Use up to 80 lower-case letters, digits and hyphens.")
+        raise WrongCall(f"{given!r} cannot name a case. Use up to 80 lower-case letters, digits and hyphens.")
     if any(found.case.name == name for found in catalog.built_in()):
         raise WrongCall(f"There is a built-in case named {name}. Choose another name.")
     path = folder / f"{name.replace('-', '_')}.py"

@@ -182,3 +182,13 @@ def test_pytest_tells_of_no_answer_and_of_a_leak(cli):
     assert "repros: 1 of the tests got no answer: the GPU ran out of memory" in done.stdout
     assert "untidy:sound [fp32] was error (AssertionError: poisoned) on kept ranks" in done.stdout
     assert "no answer" in result_file.load(results)[0].untested
+
+
+def test_a_case_of_ones_own_that_is_given_by_name_points_to_its_file(cli):
+    cli("new", "my-case")
+    done = cli("show", "my-case")
+    assert (done.returncode, "by its file: my_case.py" in done.stderr) == (2, True)
+
+
+def test_the_help_holds_no_note_to_pytest(cli):
+    assert "PYTEST" not in cli("--help").stdout

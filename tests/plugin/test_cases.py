@@ -122,9 +122,11 @@ def test_a_case_of_ones_own(project, run):
         (OWN_TEST, "my_case.py"),
         (OWN_TEST.replace("my_case.py", "sqrt-of-zer"), "sqrt-of-zero"),
         ("import pytest\n@pytest.mark.repros_case('sqrt-of-zero')\ndef test_it(): pass", "never runs its case"),
+        (OWN_TEST.replace('("my_case.py")', ""), "give its case by position"),
+        (OWN_TEST.replace('("my_case.py")', '(file="my_case.py")'), "give its case by position"),
         ("def test_it(repros_result): pass", "This test has no case"),
     ],
-    ids=["no file", "a typo", "no fixture", "no marker"],
+    ids=["no file", "a typo", "no fixture", "bare", "keyword", "no marker"],
 )
 def test_a_test_that_cannot_find_its_case_says_why(test, cause, project, run):
     project.makepyfile(test)

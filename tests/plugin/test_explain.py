@@ -61,6 +61,19 @@ TESTS = """
     def trained(): silent()
     def test_fails_in_its_fixture(trained): pass
 
+    @pytest.fixture(scope="module")
+    def shared():
+        silent()
+        return object()
+    def test_fails_in_a_shared_fixture(shared): pass
+    def test_beside_a_shared_fixture(): sound()
+    def test_fails_in_the_same_shared_fixture(shared): sound()
+
+    class TestOverriding:
+        @pytest.fixture
+        def shared(self): return object()
+        def test_another_fixture_of_that_name(self, shared): sound()
+
     def test_fails_on_a_thread():
         (thread := threading.Thread(target=silent)).start()
         thread.join()
@@ -114,8 +127,11 @@ def test_just_the_tests_that_hold_a_fault_fail(workers, project, run, subtests):
     done.stdout.fnmatch_lines(
         [
             f"* tests ran a backward, and {TESTS.count('def test_fails')} failed with a fault.",
-            "Expected, or caught, by the test: overwritten*",
+            "1 test went unwatched, by repros_allow.",
+            "Expected, caught or skipped by the test: overwritten*",
             "  in *test_model.py::test_expects_the_error*",
+            "Allowed: overwritten*",
+            "  in test_model.py::test_allowed",
             "Note: *torch.func*",
             "  in test_model.py::test_transform",
         ]
@@ -129,6 +145,8 @@ def test_the_usual_ways_to_end_a_test_still_work(project, run):
         import os, pytest, torch
         from model import doubtful, loud, silent, sound
 
+        BEFORE = os.environ["PYTHONPATH"], os._exit, torch.optim.Optimizer.__init__
+
         @pytest.mark.xfail(strict=True)
         def test_known(): silent()
 
@@ -141,8 +159,8 @@ def test_the_usual_ways_to_end_a_test_still_work(project, run):
         def test_setup(broken): pass
 
         @pytest.fixture(scope="module")
-        def shared(): silent()
-        def test_first_to_use_a_wide_fixture(shared): sound()
+        def shared(): loud()
+        def test_shared_setup(shared): pass
 
         def test_parts(subtests):
             with subtests.test(): sound()
@@ -153,10 +171,24 @@ def test_the_usual_ways_to_end_a_test_still_work(project, run):
         @pytest.mark.repros_allow("overwriten")
         def test_typo(): pass
 
+        @pytest.mark.repros_allow(kinds="non-finite")
+        def test_keyword(): silent()
+
+        @pytest.fixture
+        def guard():
+            before = dict(os.environ, PYTEST_CURRENT_TEST="")
+            yield
+            assert dict(os.environ, PYTEST_CURRENT_TEST="") == before
+
+        def test_saves_and_restores(guard, monkeypatch):
+            monkeypatch.setenv("PYTHONPATH", "/theirs", prepend=":")
+            monkeypatch.setattr(os, "_exit", print)
+            monkeypatch.setattr(torch.optim.Optimizer, "__init__", print)
+
         @pytest.mark.repros_allow
         def test_nothing_is_left_behind():
             assert "REPROS_EXPLAIN" not in os.environ
-            assert os._exit.__class__ is len.__class__
+            assert (os.environ["PYTHONPATH"], os._exit, torch.optim.Optimizer.__init__) == BEFORE
             torch.ones(2, requires_grad=True).exp().grad_fn._raw_saved_result.register_hooks(lambda x: x, lambda x: x)
         """,
     )
@@ -165,14 +197,66 @@ def test_the_usual_ways_to_end_a_test_still_work(project, run):
         "test_known": "skipped",
         "test_skips": "skipped",
         "test_setup": "error",
-        "test_first_to_use_a_wide_fixture": "passed",
+        "test_shared_setup": "error",
         "test_parts": "failure",
         "test_a_warning_is_no_error": "passed",
         "test_typo": "error",
+        "test_keyword": "error",
+        "test_saves_and_restores": "passed",
         "test_nothing_is_left_behind": "passed",
     }
     assert "gate *= 2  # FAULT" in done.messages["test_setup"]
+    assert "gate *= 2  # FAULT" in done.messages["test_shared_setup"]
     assert "overwriten" in done.messages["test_typo"]
+
+
+def test_a_nan_fails_a_test_only_if_it_harms_the_training(project, run):
+    project.makepyfile("""
+        import torch
+
+        def after_a_nan():
+            model = torch.nn.Linear(2, 1)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            (loss := model(torch.ones(2)).mul(0).log().mul(0).sum()).backward()
+            return loss, optimizer
+
+        def test_a_loss_passes_it_on(): assert after_a_nan()[0].isnan()
+        def test_a_loss_should_not(): assert after_a_nan()[0].isfinite()
+        def test_it_reaches_the_weights(): after_a_nan()[1].step()
+
+        def test_an_empty_batch():
+            for _ in range(3):
+                torch.nn.Linear(2, 1)(torch.ones(0, 2)).mean().backward()
+    """)
+    done = run("--repros-explain")
+    assert set(done.messages) == {"test_a_loss_should_not", "test_it_reaches_the_weights"}
+    assert all("non-finite: a NaN or inf" in each for each in done.messages.values())
+    done.stdout.fnmatch_lines(["*::test_a_loss_passes_it_on", "*ReprosWarning: non-finite*"])
+
+
+def test_a_child_that_escapes_earns_no_all_clear(project, run):
+    project.makepyfile("""
+        import os, subprocess, sys, pytest, torch
+
+        PROGRAM = "import sys, time, torch; time.sleep(2); print(flush=True); sys.stdin.read()"
+
+        @pytest.fixture(scope="module")
+        def server():
+            with subprocess.Popen([sys.executable, "-c", PROGRAM], stdin=-1, stdout=-1) as process:
+                yield process.stdout.readline()
+
+        def test_with_a_server(server): pass
+
+        def test_it():
+            torch.ones(1, requires_grad=True).backward()
+            os.system(f"env -u REPROS_EXPLAIN {sys.executable} -c '{PROGRAM}' dropped < /dev/null")
+    """)
+    done = run("--repros-explain")
+    assert "1 test ran a backward, and no fault was found in what was watched." in done.outlines
+    notes = [line for line in done.outlines if line.startswith("Note:")]
+    assert len(notes) == 2
+    done.stdout.fnmatch_lines(["*dropped` loaded torch and was not watched*", "  in *::test_it"], consecutive=True)
+    done.stdout.fnmatch_lines(["*a fixture that tests share.", "  in *::test_with_a_server"], consecutive=True)
 
 
 def test_a_kind_can_be_ignored_everywhere(project, run):

@@ -79,6 +79,7 @@ def test_the_projects_own_workers_and_scheduler_stay(flags, project, run):
         (["--repros-with=timm"], "need --repros-torch VERSION"),
         (["--repros-explain", "--repros-ignore=overwriten"], "overwriten"),
         (["--repros-explain", "--repros-closely=soon"], "soon"),
+        (["--repros-cases", "--repros-setup-timeout=-1"], "above 0"),
         (["--repros-cases", "--repros-json=/dev/null/results.json"], "results.json"),
     ],
 )

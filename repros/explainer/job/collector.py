@@ -22,7 +22,7 @@ _CREDENTIALS = struct.Struct("iII")
 _CUT_SHORT = (
     "A process of the job was killed, or was still running at its end. Its last step may not have been checked."
 )
-_ESCAPED = "`{}` loaded torch and was not watched. It may be older than Python 3.10, or have dropped its environment."
+ESCAPED = "It may be older than Python 3.10, or have dropped its environment."
 
 
 @dataclass
@@ -98,13 +98,13 @@ class Collector:
         explanation.steps = max(each.steps for each in self.members)
         self._on_change(bool(handed_in))
 
-    def ended(self, pid: int, code: int, with_torch: Iterable[tuple[int, str]] = ()) -> None:
+    def ended(self, pid: int, code: int, with_torch: Iterable[tuple[int, str]] = (), why: str = ESCAPED) -> None:
         """A script has. `with_torch` has the pid and command of each of its processes that was seen to load torch."""
         with self.changed:
             self._endings.append((pid, code))
             watched = {each.pid for each in self.members}
             for command in (command for each, command in with_torch if each not in watched and code >= 0):
-                self.explanation.note(_ESCAPED.format(textwrap.shorten(command, 200)))
+                self.explanation.note(f"`{textwrap.shorten(command, 200)}` loaded torch and was not watched. {why}")
 
     def conclude(self) -> Explanation:
         """Once the job has ended."""

@@ -18,11 +18,12 @@ from repros.explainer.settings import Settings
 _OTHER_THREAD = "torch was first imported on another thread than the main one, which was therefore not watched."
 
 
-def join(setting: str, whole_process: bool = True) -> Callable[[], None]:
-    """Returns what to call at exit, or where a shorter watch ends."""
+def join(setting: str, lingering: contextlib.ExitStack | None = None) -> Callable[[], None]:
+    """Returns what to call at exit. With `lingering` the watch is of a stretch, and that stack undoes the patches."""
     address, _, rest = setting.partition(" ")
     settings = Settings.parse(rest)
     link, announce, stack = Link(address), Announcer(), contextlib.ExitStack()
+    whole_process, patched = lingering is None, lingering or stack
 
     def hand_in(explanation: Explanation) -> None:
         if not link.send({"explanation": explanation.as_json()}):
@@ -44,6 +45,7 @@ def join(setting: str, whole_process: bool = True) -> Callable[[], None]:
         require_torch(sys.modules["torch"].__version__)
         from repros.explainer import watch
 
+        patched.enter_context(watch.in_place())
         stack.enter_context(watch.watching(explanation, settings, whole_process, count_steps))
     except (NoAnswer, ImportError, AttributeError, RuntimeError) as error:  # the job's own import must not fail
         explanation.note(f"{sys.executable} was not watched: {error}")
@@ -68,5 +70,5 @@ def join(setting: str, whole_process: bool = True) -> Callable[[], None]:
             exit_at_once(status)
 
     leave_and_exit.__module__, leave_and_exit.__qualname__ = "os", "_exit"  # so that it still pickles
-    patches.apply(stack, [(os, "_exit", leave_and_exit)])
+    patches.apply(patched, [(os, "_exit", leave_and_exit)])
     return end

@@ -6,10 +6,15 @@ import contextlib
 import os
 import signal
 import sys
+import threading
+import time
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from repros.explainer.job.startup import VARIABLE
+
+TURN_SECONDS = 0.5
 
 
 def _read(pid: int, name: str) -> bytes:
@@ -36,19 +41,45 @@ def _family(root: int) -> dict[int, int]:
     return family
 
 
+def _started(pid: int) -> float:
+    """In seconds from boot, rounded up."""
+    fields = _read(pid, "stat").rpartition(b")")[2].split()
+    return (int(fields[19]) + 1) / os.sysconf("SC_CLK_TCK") if fields else 0
+
+
 class Census:
     """Which of a job's processes have loaded torch, so that one that escaped the watch does not pass for clean."""
 
-    def __init__(self, root: int) -> None:
-        self._root = root
+    def __init__(self, root: int, only_new: bool = False) -> None:
+        self._root, self._since = root, time.clock_gettime(time.CLOCK_BOOTTIME) if only_new else 0
         self.with_torch: dict[int, str] = {}  # with each one's command
 
     def take(self) -> None:
         for pid, parent in _family(self._root).items():
             command = _read(pid, "cmdline")
             is_fork = command == _read(parent, "cmdline")  # which has its parent's watch
-            if pid not in self.with_torch and not is_fork and b"libtorch_python" in _read(pid, "maps"):
+            if pid in self.with_torch or is_fork or _started(pid) < self._since:
+                continue
+            if b"libtorch_python" in _read(pid, "maps"):
                 self.with_torch[pid] = command.replace(b"\0", b" ").decode(errors="replace").strip()
+
+    @contextlib.contextmanager
+    def taken(self, each_turn: Callable[[], object] = lambda: None) -> Iterator[None]:
+        """Again and again, on a thread of its own."""
+        is_over = threading.Event()
+
+        def look_round() -> None:
+            while not is_over.wait(TURN_SECONDS):
+                self.take()
+                each_turn()
+
+        looking = threading.Thread(target=look_round, daemon=True)
+        looking.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            looking.join()
 
 
 def main() -> None:

@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterator
 
 from repros.explainer.explanation import Explanation
 from repros.explainer.job import member, startup
-from repros.explainer.job.collector import Collector
+from repros.explainer.job.collector import ESCAPED, Collector
+from repros.explainer.job.processes import Census
 from repros.explainer.runtime import patches
 from repros.explainer.runtime.imports import AfterImport
 from repros.explainer.settings import Settings
 
 _OTHER_THREAD = "torch was first imported on another thread, so this process was not watched. Import it earlier."
+_NOT_PASSED_ON = "It was started by something that may outlast a watch, such as a fixture that tests share."
 
 
 @contextlib.contextmanager
@@ -37,14 +39,19 @@ def _passed_on(setting: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def watching(settings: Settings, on_news: Callable[[Explanation], None]) -> Iterator[Explanation]:
-    """It does not import torch, and begins when something else has. The explanation is whole once it has ended."""
+def watching(
+    settings: Settings, on_news: Callable[[Explanation], None], lingering: contextlib.ExitStack, children: bool = True
+) -> Iterator[Explanation]:
+    """It does not import torch, and begins when something else has. The explanation is whole once it has ended.
+
+    `lingering` undoes the patches and the variables. What saved and replaced one of them must have put it back by then.
+    """
     address, thread = f"repros-{uuid.uuid4().hex}", threading.current_thread()
-    setting = f"{address} {settings}"
+    setting, census = f"{address} {settings}", Census(os.getpid(), only_new=True)
 
     def join(_: object) -> None:
         if threading.current_thread() is thread:
-            stack.callback(member.join(setting, whole_process=False))
+            stack.callback(member.join(setting, lingering))
         else:
             collector.explanation.note(_OTHER_THREAD)
 
@@ -52,10 +59,13 @@ def watching(settings: Settings, on_news: Callable[[Explanation], None]) -> Iter
         if is_news:
             on_news(collector.explanation)
 
+    if children:
+        lingering.enter_context(_passed_on(setting))
     with Collector(address, settings.kinds, tell) as collector:
         try:
-            with _passed_on(setting), contextlib.ExitStack() as stack:
+            with census.taken(), contextlib.ExitStack() as stack:
                 stack.callback(AfterImport("torch", join).cancel)
                 yield collector.explanation
         finally:
+            collector.ended(os.getpid(), 0, census.with_torch.items(), ESCAPED if children else _NOT_PASSED_ON)
             collector.conclude()

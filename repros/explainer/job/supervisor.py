@@ -8,7 +8,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -23,7 +22,6 @@ from repros.explainer.job.link import Link
 from repros.explainer.settings import Settings
 
 _FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-_TURN_SECONDS = 0.5
 
 
 def _has_terminal() -> bool:
@@ -93,18 +91,9 @@ class Supervisor:
 
             for number in (*_FORWARDED, signal.SIGINT):
                 signal.signal(number, forward)
-            census, is_over = processes.Census(script.pid), threading.Event()
-
-            def look_round() -> None:
-                while not is_over.wait(_TURN_SECONDS):
-                    census.take()
-                    each_turn()
-
-            looking = threading.Thread(target=look_round, daemon=True)
-            looking.start()
-            code = script.wait()
-            is_over.set()
-            looking.join()
+            census = processes.Census(script.pid)
+            with census.taken(each_turn):
+                code = script.wait()
         self._was_signalled = False
         return script.pid, code, census.with_torch
 
@@ -117,7 +106,7 @@ class Supervisor:
                 all_came = len(others) + 1 >= self._supervisors or time.monotonic() > started + 30
                 if all_came and not any(each.is_connected for each in others):
                     return
-                collector.changed.wait(_TURN_SECONDS)
+                collector.changed.wait(processes.TURN_SECONDS)
             self._each_turn(collector)
 
     def _each_turn(self, collector: Collector) -> None:

@@ -32,7 +32,7 @@ from repros.explainer.runtime.threads import Threads
 
 _OUT_OF_VIEW = (
     "Part of the graph was made before explain began, or on an older thread, so what it saved was not watched. "
-    "Put the whole forward inside the block."
+    "Run the whole forward under the same watch."
 )
 
 

@@ -31,7 +31,7 @@ class Session:
         self._hooks = Hooks(runtime, self._dispatch, self._checkpoints)
         self.threads = Threads(runtime, self._hooks)
         self._loop = Loop(runtime, self._dispatch, self._hooks, self.threads)
-        self._patches = patches.Counted(self._install)
+        self.patches = patches.Counted(self._install)
         os.register_at_fork(after_in_child=self._forked)
 
     def _forked(self) -> None:
@@ -41,9 +41,6 @@ class Session:
 
     def _install(self, stack: contextlib.ExitStack) -> None:
         runtime = self.runtime
-        for forget in (runtime.events.clear, runtime.flow.clear, runtime.closely.reset, runtime.readings.clear):
-            stack.callback(forget)
-        stack.callback(runtime.unsettled.clear)
         self._dispatch.learn_all()
         self.threads.hook_patches.hold()
         stack.callback(self.threads.hook_patches.release)
@@ -55,7 +52,7 @@ class Session:
         patches.apply(stack, [*wrappers.of_ddp(runtime), *wrappers.of_scaler(runtime, self._loop)])
 
     def open(self, block: Block) -> None:
-        self._patches.hold()
+        """With the patches held."""
         self.runtime.blocks.append(block)
 
     def begin(self) -> None:
@@ -78,4 +75,12 @@ class Session:
                     runtime.events.emit(Closing(is_last, has_failed, is_settled=True))
             finally:
                 runtime.blocks.remove(block)
-                self._patches.release()
+                if not runtime.blocks:
+                    self._forget()
+
+    def _forget(self) -> None:
+        self.runtime.unsettled.clear()
+        self.runtime.readings.clear()
+        self.runtime.closely.reset()
+        self.runtime.flow.clear()
+        self.runtime.events.clear()

@@ -50,6 +50,7 @@ class _Run:
     length: int = 0
     bad_losses: int = 0
     scale: float | None = None
+    in_weights: bool = False
     is_told: bool = False
 
 
@@ -135,7 +136,7 @@ class Detector:
             if is_close and not step.sources:
                 step.sources = [made for each in bad if (made := self._flow.of(each))]
             named = names.of_parameters(set(map(id, bad)))
-            run = self._run = _Run(step, self._origins.trace(step.sources))
+            run = self._run = _Run(step, self._origins.trace(step.sources), in_weights=True)
             self._tell(run, f"It reached the weights{': ' + names.listed(named) if named else ''}.")
 
     def _scaler_stepped(self, event: events.ScalerStepped) -> None:
@@ -223,8 +224,9 @@ class Detector:
         self._runtime.unsettled.discard(self)
         site = run.origin.made.site if run.origin else None
         if step.audience.is_new(wording.NonFinite, site or step.backward, is_warning):
-            finding = wording.finding(step.audience, harm, run.origin, step.backward, is_warning, not step.has_raised)
-            step.audience.report(finding)
+            lasts = run.in_weights or (run.scale is not None and run.length >= _SHORT)
+            manner = {"is_warning": is_warning, "silent": not step.has_raised, "passing": not lasts}
+            step.audience.report(wording.finding(step.audience, harm, run.origin, step.backward, **manner))
 
 
 def _is_beyond_scaling(origin: Origin | None) -> bool:

@@ -21,6 +21,7 @@ class NonFinite(Finding):
     headline = "a NaN or inf got into training"
 
     step: int
+    passing: bool  # it left the weights whole, and GradScaler skipped no run of steps
 
     def identity(self) -> tuple[object, ...]:
         """It reaches every rank in one step, though only one may see where it came from."""
@@ -64,7 +65,14 @@ def is_known(origin: Origin | None) -> bool:
 
 
 def finding(
-    audience: Audience, harm: str, origin: Origin | None, backward: Site | None, is_warning: bool, silent: bool
+    audience: Audience,
+    harm: str,
+    origin: Origin | None,
+    backward: Site | None,
+    *,
+    is_warning: bool,
+    silent: bool,
+    passing: bool,
 ) -> NonFinite:
     at = []
     if origin and is_known(origin):
@@ -78,6 +86,7 @@ def finding(
         cause, advice = "The operator that made it was not seen.", audience.closely
     return NonFinite(
         silent=silent,
+        passing=passing,
         is_warning=is_warning,
         step=audience.step,
         at=[*at, ("backward", names.place(backward))],
