@@ -104,8 +104,13 @@ class WatchedTests:
         __tracebackhide__ = True
         if request.scope == "function":
             self._begin()
-        if (watch := self._watch) is None or not watch.is_wanted or watch.has_begun:
+        if request.scope == "function" or (watch := self._watch) is None or watch.has_begun:
             return (yield)
+        if not watch.is_wanted:
+            value, explanation = (yield), Explanation()
+            explanation.note(f"The fixture {fixturedef.argname} was not watched, as an unwatched test set it up.")
+            self._shared[fixturedef] = value, explanation
+            return value
         with contextlib.ExitStack() as lingering:
             with stretch.watching(self._settings, self._announce_hangs, lingering, children=False) as explanation:
                 try:

@@ -259,6 +259,61 @@ def test_a_child_that_escapes_earns_no_all_clear(project, run):
     done.stdout.fnmatch_lines(["*a fixture that tests share.", "  in *::test_with_a_server"], consecutive=True)
 
 
+@pytest.mark.parametrize("scope", ["function", "class"])
+def test_a_fixture_may_hold_a_context_open(scope, project, run):
+    project.makepyfile(f"""
+        import pytest, repros, torch
+
+        @pytest.fixture(scope="{scope}")
+        def packed():
+            seen = []
+            with torch.autograd.graph.saved_tensors_hooks(lambda x: seen.append(x) or x, lambda x: x):
+                yield seen
+
+        @pytest.fixture(scope="{scope}")
+        def explanation():
+            with repros.explain(quiet=True) as explanation:
+                yield explanation
+            assert explanation.findings
+
+        def spoil():
+            (saved := torch.ones(2, requires_grad=True).exp()).data.add_(1)
+            saved.sum().backward()
+
+        class TestInside:
+            def test_their_hooks_run(self, packed):
+                torch.ones(2, requires_grad=True).exp()
+                assert len(packed) == 1
+
+            def test_fails(self, packed, explanation): spoil()
+
+        def test_fails_afterwards(): spoil()
+
+        @pytest.mark.repros_allow
+        def test_no_hooks_are_left():
+            with torch.autograd.graph.disable_saved_tensors_hooks("there are some"):
+                pass
+    """)
+    done = run("--repros-explain")
+    done.assert_outcomes(passed=2, failed=2)
+    assert set(done.messages) == {"test_fails", "test_fails_afterwards"}
+    assert all("overwritten" in each for each in done.messages.values())
+
+
+def test_a_fixture_that_an_unwatched_test_set_up_earns_no_all_clear(project, run):
+    project.makepyfile("""
+        import pytest
+
+        @pytest.fixture(scope="module")
+        def trained(): return object()
+
+        @pytest.mark.repros_allow
+        def test_first(trained): pass
+        def test_second(trained): pass
+    """)
+    run("--repros-explain").stdout.fnmatch_lines(["Note: The fixture trained was not watched*", "  in *::test_second"])
+
+
 def test_a_kind_can_be_ignored_everywhere(project, run):
     project.makepyfile(model=MODEL, test_model="def test_it():\n    import model\n    model.silent()")
     assert run("--repros-explain").outcomes == {"test_it": "failure"}  # torch is first imported inside the test

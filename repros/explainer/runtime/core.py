@@ -31,6 +31,7 @@ class PerThread(threading.local):
         self.blocks: list[Block] = []  # its own, and those of the thread that gave it its work
         self.shed: Callable[[], None] | None = None  # ends the watch of a thread that may outlive every block
         self.hooks: list[Callable[[], None] | None] = []  # one for each pair of the user's: what its end must call
+        self.pushed: list[tuple[Callable[..., object], ...]] = []  # those of them that began under its watch
         self.hooks_lifted = False
         self.checkpoints: list[Checkpoint] = []
         self.beneath: tuple[CodeType, Site | None] | None = None  # what runs a checkpoint's function, and its line

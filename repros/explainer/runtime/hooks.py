@@ -143,6 +143,7 @@ class Hooks:
             elif thread.unpacking and isinstance(unpacked := thread.unpacking[-1][0], Pairing):
                 pairing, again_in = unpacked, thread.unpacking[-1][1]
         push_hooks(*self.wrap(pack, unpack, pairing, pairing.again() if pairing and again_in else None))
+        thread.pushed.append((pack, unpack))
         if pairing is None:
             thread.hooks.append(None)
         else:
@@ -150,6 +151,7 @@ class Hooks:
 
     def pop(self) -> None:
         pop_hooks()
+        del self._thread.pushed[-1:]
         if self._thread.hooks and (leave := self._thread.hooks.pop()):
             leave()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -42,7 +43,7 @@ class Threads:
         self.hook_patches.hold()
         stack.callback(self.hook_patches.release)
         push_hooks(*(self._hooks.wrap(*theirs) if theirs else (self._hooks.pack, self._hooks.unpack)))
-        thread.watched, thread.hooks = True, [None] if theirs else []
+        thread.watched, thread.hooks, thread.pushed = True, [None] if theirs else [], []
         stack.callback(self._end)
 
     def _end(self) -> None:
@@ -50,7 +51,11 @@ class Threads:
         if not thread.watched:  # the watch began on another thread, and is ending at the process's exit
             return
         if not thread.hooks_lifted:
-            pop_hooks()
+            for _ in range(len(thread.pushed) + 1):
+                pop_hooks()
+            for pair in thread.pushed:  # they outlast the watch, as a fixture's do
+                push_hooks(*pair)
+        thread.pushed = []
         self._hooks.wake()
         keys.switch(keys.WRITES, False)
         keys.switch(keys.OPERATIONS, bool(thread.watchers))
@@ -59,18 +64,18 @@ class Threads:
     @contextlib.contextmanager
     def watched(self, blocks: Sequence[Block] = (), may_outlive: bool = False) -> Iterator[None]:
         """Watch this thread, on behalf of `blocks` too."""
-        thread, outer = self._thread, self._thread.blocks
+        thread = self._thread
         with contextlib.ExitStack() as stack:
             if self._runtime.blocks and not in_backward():  # a thread of the engine inherits its caller's watch
                 if not thread.watched:
                     self._begin(stack)
                     thread.shed = stack.close if may_outlive else None
                 keys.switch(keys.WRITES, bool(self._runtime.events.handlers(Write)))
-            thread.blocks = [*outer, *blocks]
+            thread.blocks = [*thread.blocks, *blocks]
             try:
                 yield
             finally:
-                thread.blocks = outer
+                thread.blocks = list((Counter(thread.blocks) - Counter(blocks)).elements())  # they may end in any order
 
     def _user_hooks(self) -> Iterator[Patch]:
         runtime, thread, hooks = self._runtime, self._thread, self._hooks
