@@ -8,6 +8,7 @@ import venv
 from pathlib import Path
 
 import pytest
+from uv import find_uv_bin
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -46,7 +47,7 @@ def test_another_project_can_use_it(way, tmp_path):
     variables = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "PYTHONPATH"))}
     variables |= {"CUDA_VISIBLE_DEVICES": "", "UV_CACHE_DIR": str(tmp_path / "cache")}
     offline = ["--no-config", "--no-index", "--no-deps", "--no-build-isolation"]
-    call(sys.executable, "-m", "uv", "pip", "install", "--python", python, *offline, way(source), env=variables)
+    call(find_uv_bin(), "pip", "install", "--python", python, *offline, way(source), env=variables)
     shutil.rmtree(source)
 
     project.mkdir()
