@@ -29,6 +29,7 @@ class _Watch:
     stack: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     explanations: list[Explanation] = field(default_factory=list)
     announced: set[str] = field(default_factory=set)
+    refusal: str = ""
     has_begun: bool = False
     has_ended: bool = False
 
@@ -85,12 +86,20 @@ class WatchedTests:
                 with contextlib.suppress(OSError):
                     os.write(self._terminal, text.encode(errors="replace"))
 
+    def _start(
+        self, watch: _Watch, stack: contextlib.ExitStack, lingering: contextlib.ExitStack, children: bool
+    ) -> Explanation:
+        try:
+            return stack.enter_context(stretch.watching(self._settings, self._announce_hangs, lingering, children))
+        except NoAnswer as error:  # told in the call, as pytest cannot recover from a failure ahead of a fixture
+            watch.refusal = f"repros: {error}\nAllow those, as pytest-socket does with --allow-unix-socket."
+            return Explanation()
+
     def _begin(self) -> None:
         if (watch := self._watch) and watch.is_wanted and not watch.has_begun:
             watch.has_begun, lingering = True, contextlib.ExitStack()
             watch.item.addfinalizer(lingering.close)  # after the fixtures, such as monkeypatch, have put things back
-            watching = stretch.watching(self._settings, self._announce_hangs, lingering)
-            watch.explanations.append(watch.stack.enter_context(watching))
+            watch.explanations.append(self._start(watch, watch.stack, lingering, children=True))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -111,14 +120,14 @@ class WatchedTests:
             explanation.note(f"The fixture {fixturedef.argname} was not watched, as an unwatched test set it up.")
             self._shared[fixturedef] = value, explanation
             return value
-        with contextlib.ExitStack() as lingering:
-            with stretch.watching(self._settings, self._announce_hangs, lingering, children=False) as explanation:
-                try:
-                    value = yield
-                except BaseException:
-                    watch.explanations.append(explanation)
-                    raise
-            self._shared[fixturedef] = value, explanation
+        with contextlib.ExitStack() as lingering, contextlib.ExitStack() as stack:
+            explanation = self._start(watch, stack, lingering, children=False)
+            try:
+                value = yield
+            except BaseException:
+                watch.explanations.append(explanation)
+                raise
+        self._shared[fixturedef] = value, explanation
         return value
 
     def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
@@ -136,6 +145,8 @@ class WatchedTests:
             return (yield)
         self._begin()
         try:
+            if watch.refusal:
+                pytest.fail(watch.refusal, pytrace=False)
             return (yield)
         finally:
             watch.stack.close()

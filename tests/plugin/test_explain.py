@@ -314,6 +314,21 @@ def test_a_fixture_that_an_unwatched_test_set_up_earns_no_all_clear(project, run
     run("--repros-explain").stdout.fnmatch_lines(["Note: The fixture trained was not watched*", "  in *::test_second"])
 
 
+@pytest.mark.parametrize("fixtures", ["", "tmp_path_factory", "monkeypatch"])
+def test_a_project_that_forbids_sockets_is_told_what_to_allow(fixtures, project, run):
+    project.makeconftest("""
+        import socket
+
+        def forbidden(*args): raise RuntimeError("no network in tests")
+        def pytest_runtest_setup(): socket.socket = forbidden
+    """)
+    project.makepyfile(f"def test_it({fixtures}): pass\ndef test_next({fixtures}): pass")
+    done = run("--repros-explain")
+    assert (done.ret, len(done.messages)) == (1, 2)
+    for message in done.messages.values():
+        assert "needs a local Unix socket, and got none: no network in tests" in message
+
+
 def test_a_kind_can_be_ignored_everywhere(project, run):
     project.makepyfile(model=MODEL, test_model="def test_it():\n    import model\n    model.silent()")
     assert run("--repros-explain").outcomes == {"test_it": "failure"}  # torch is first imported inside the test

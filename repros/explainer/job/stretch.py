@@ -9,6 +9,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator
 
+from repros.errors import NoAnswer
 from repros.explainer.explanation import Explanation
 from repros.explainer.job import member, startup
 from repros.explainer.job.collector import ESCAPED, Collector
@@ -59,9 +60,13 @@ def watching(
         if is_news:
             on_news(collector.explanation)
 
+    try:
+        collector = Collector(address, settings.kinds, tell)
+    except (OSError, RuntimeError) as error:  # many test suites forbid sockets
+        raise NoAnswer(f"explain needs a local Unix socket, and got none: {error}") from None
     if children:
         lingering.enter_context(_passed_on(setting))
-    with Collector(address, settings.kinds, tell) as collector:
+    with collector:
         try:
             with census.taken(), contextlib.ExitStack() as stack:
                 stack.callback(AfterImport("torch", join).cancel)
