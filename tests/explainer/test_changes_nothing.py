@@ -304,3 +304,25 @@ def test_compiled_code_stays_compiled_and_gets_no_guessed_line():
     assert finding["write"] is None
     assert "Compiled code" in finding["cause"]
     assert "Compiled code" in explanation.notes[0]
+
+
+def test_the_compiler_saves_the_same_tensors():
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    outputs, x = [], torch.ones(4, requires_grad=True)
+
+    def look(graph, _):
+        outputs.append([str(node.target) for node in list(graph.graph.nodes)[-1].args[0]])
+        return graph
+
+    def compile_it():
+        torch._dynamo.reset()
+        backend = aot_autograd(fw_compiler=look, partition_fn=min_cut_rematerialization_partition)
+        torch.compile(lambda x, scale: (x * scale.clone()).tanh(), backend=backend)(x, torch.ones(4))
+
+    compile_it()
+    with repros.explain(quiet=True):
+        compile_it()
+    plain, watched = outputs
+    assert watched == plain

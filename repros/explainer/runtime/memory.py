@@ -76,7 +76,7 @@ def is_wrapper(tensor: Tensor) -> bool:
 def without_history(tensor: Tensor) -> Tensor:
     """An alias that shares its version counter, made out of sight of the user's modes."""
     with _C._ExcludeDispatchKeyGuard(keys.BOTH):
-        if is_wrapper(tensor) or torch._is_functional_tensor(tensor):  # torch 2.1 traces fakes inside those
+        if is_wrapper(tensor):
             return tensor.detach()
         with _C._DisableTorchDispatch():
             return tensor.detach()

@@ -49,6 +49,7 @@ class Session:
         stand_ins.install(stack, runtime, self._dispatch, self._checkpoints, self._hooks, self._tracer)
         patches.apply(stack, [*self._tracer.patches(), *self._collectives.patches(), *runtime.exit.patches()])
         patches.apply_on_import(stack, "torch._dynamo.convert_frame", self._tracer.ahead_of_the_compiler)
+        patches.apply_on_import(stack, "torch._functorch.aot_autograd", self.threads.out_of_the_trace)
         patches.apply(stack, [*wrappers.of_ddp(runtime), *wrappers.of_scaler(runtime, self._loop)])
 
     def open(self, block: Block) -> None:

@@ -77,6 +77,36 @@ class Threads:
             finally:
                 thread.blocks = list((Counter(thread.blocks) - Counter(blocks)).elements())  # they may end in any order
 
+    def _lift(self) -> bool:
+        """Take our own hooks off, unless the user's lie over them."""
+        thread = self._thread
+        if not thread.watched or thread.hooks or thread.hooks_lifted:
+            return False
+        pop_hooks()
+        thread.hooks_lifted = True
+        return True
+
+    def _restore(self) -> None:
+        if self._thread.hooks_lifted:
+            self._thread.hooks_lifted = False
+            push_hooks(self._hooks.pack, self._hooks.unpack)
+
+    def out_of_the_trace(self, aot_autograd: Any) -> Iterator[Patch]:
+        """An old torch leaves hooks on while it traces a backward, and ours would change what the graph saves."""
+        if hasattr(_autograd, "_saved_tensors_hooks_set_tracing"):
+            return
+        trace = aot_autograd.create_aot_dispatcher_function
+
+        def trace_unhooked(*args: Any, **kwargs: Any) -> Any:
+            has_lifted = self._lift()
+            try:
+                return trace(*args, **kwargs)
+            finally:
+                if has_lifted:
+                    self._restore()
+
+        yield aot_autograd, "create_aot_dispatcher_function", trace_unhooked
+
     def _user_hooks(self) -> Iterator[Patch]:
         runtime, thread, hooks = self._runtime, self._thread, self._hooks
         disable, enable = _autograd._saved_tensors_hooks_disable, _autograd._saved_tensors_hooks_enable
@@ -94,18 +124,13 @@ class Threads:
 
         def lift_and_disable(message: str, *args: Any, **kwargs: Any) -> None:  # torch.func refuses any hooks
             shed_if_outlived()
-            if thread.watched and not thread.hooks and not thread.hooks_lifted:
-                pop_hooks()
-                thread.hooks_lifted = True
-                if "torch.func" in message:
-                    runtime.note(_TRANSFORMED)
+            if self._lift() and "torch.func" in message:
+                runtime.note(_TRANSFORMED)
             disable(message, *args, **kwargs)
 
         def enable_and_restore() -> None:
             enable()
-            if thread.hooks_lifted:
-                thread.hooks_lifted = False
-                push_hooks(hooks.pack, hooks.unpack)
+            self._restore()
 
         def pop() -> None:
             hooks.pop()
