@@ -101,8 +101,7 @@ def test_a_script_agrees_with_the_verdict(trial, cpu_suite, tmp_path):
 def test_an_exported_hang_ends_by_itself_and_shows_where_it_waited(cli):
     text = script(catalog.select_variant("rank-skips-batch")[0])
     assert "rank 0 waits in `run.backward(`, rank 1 waits in `dist.barrier()`" in text
-    # Forked ranks, and less patience, only to save time.
-    text = text.replace("later(30,", "later(3,").replace("spawn(one_rank,", "start_processes(one_rank,")
+    text = text.replace("spawn(one_rank,", "start_processes(one_rank,")  # forked ranks, only to save time
     path = cli.write(
         "hang.py", "import torch._dynamo\n" + text.replace("SETUP.ranks)\n", 'SETUP.ranks, start_method="fork")\n')
     )
