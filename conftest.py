@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 
-from repros import catalog
 from repros.pytest_plugin import options, runner_of
+from repros.suite import catalog
 
 pytest_plugins = ["repros.pytest_plugin", "pytester"]
 

@@ -14,12 +14,13 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from repros import catalog, files
-from repros.errors import ReprosError
+from repros.base import files
+from repros.base.errors import ReprosError
 from repros.releases.environments import Environments, Options
 from repros.releases.release import public_version
-from repros.report import grid, markdown, page, result_file
-from repros.results import Batch, Result, exit_code
+from repros.suite import catalog
+from repros.suite.report import grid, markdown, page, result_file
+from repros.suite.results import Batch, Result, exit_code
 
 NIGHTLY, NEWEST_DIFFUSERS = "torch-nightly", "diffusers-newest"
 NO_NIGHTLY = (

@@ -9,11 +9,11 @@ from functools import partial
 
 from measure import REPROS, ROOT, Table, call, command_medians, medians, peak_memory, seconds
 
-from repros import catalog
-from repros.errors import ReprosError
-from repros.execution.machine import Machine
+from repros.base.errors import ReprosError
 from repros.harness.setups import DEVICES
-from repros.suite import Suite, by_group
+from repros.suite import catalog
+from repros.suite.execution.machine import Machine
+from repros.suite.runner import Suite, by_group
 
 REPORTS = ["poseguider-batchnorm", "uniformer-dpe", "flux2-checkpoint", "hook-attributes"]
 IMPORT = "import torch, torchvision, timm; from diffusers import Flux2Transformer2DModel"

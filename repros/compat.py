@@ -14,8 +14,8 @@ import torch
 import torch.utils.checkpoint
 from torch.nn.parallel import DistributedDataParallel
 
-from repros.messages import IN_PLACE
-from repros.versions import within
+from repros.base.messages import IN_PLACE
+from repros.base.versions import within
 
 
 def torch_since(version: str) -> bool:

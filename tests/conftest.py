@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from repros.suite import Suite
+from repros.suite.runner import Suite
 from tests.host.variables import with_python_path
 from tests.releases.local_index import LocalIndex
 

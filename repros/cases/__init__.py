@@ -1,1 +1,1 @@
-"""One file per report, named after its case. `repros.catalog` finds them; there is no registry."""
+"""One file per report, named after its case. `repros.suite.catalog` finds them; there is no registry."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import signal
 import sys
 
-from repros.errors import ReprosError
-from repros.text import printable
+from repros.base.errors import ReprosError
+from repros.base.text import printable
 
 
 def main() -> None:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from repros.base.errors import WrongCall
+from repros.base.versions import installed
 from repros.cli import options
-from repros.errors import WrongCall
-from repros.versions import installed
 
 if TYPE_CHECKING:
     from repros.releases.bisect import Bisection
@@ -56,7 +56,8 @@ def bisect(
     """Find the release that fixed or broke a case, or a command after `--`."""
     from packaging.utils import canonicalize_name
 
-    from repros import catalog, files
+    from repros.base import files
+    from repros.base.text import one_line
     from repros.cli.screen import out, status
     from repros.releases import selection
     from repros.releases.bisect import Bisection
@@ -65,10 +66,10 @@ def bisect(
     from repros.releases.environments import Environments, Options
     from repros.releases.paragraph import paragraph
     from repros.releases.release import Release
-    from repros.report.grid import count
-    from repros.report.terminal import say
-    from repros.suite import DEFAULT_TIMEOUT
-    from repros.text import one_line
+    from repros.suite import catalog
+    from repros.suite.report.grid import count
+    from repros.suite.report.terminal import say
+    from repros.suite.runner import DEFAULT_TIMEOUT
 
     package = canonicalize_name(package)
     command = options.command_in(context, selector is not None, match, timeout, explain)

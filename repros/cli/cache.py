@@ -16,8 +16,8 @@ def list_environments() -> None:
 
     from repros.cli.screen import out
     from repros.releases.cache import GB, Cache, disk_usage
-    from repros.report.grid import count
-    from repros.report.terminal import say, table
+    from repros.suite.report.grid import count
+    from repros.suite.report.terminal import say, table
 
     cache = Cache()
     entries = cache.entries()
@@ -38,7 +38,7 @@ def list_environments() -> None:
 def clean() -> None:
     """Remove the environments, their downloads and the logs. Environments in use stay."""
     from repros.releases.cache import GB, Cache, disk_usage
-    from repros.report.grid import count
+    from repros.suite.report.grid import count
 
     cache = Cache()
     before = disk_usage(cache.root)

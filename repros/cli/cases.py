@@ -22,11 +22,12 @@ def list_cases(
     """List the cases, or those that fail with a given message."""
     import os
 
-    from repros import catalog, files
+    from repros.base import files
+    from repros.base.errors import NoAnswer, WrongCall
     from repros.cli.screen import out
-    from repros.errors import NoAnswer, WrongCall
-    from repros.report import case_text
-    from repros.sharing.match import SIZE_LIMIT, matches
+    from repros.suite import catalog
+    from repros.suite.report import case_text
+    from repros.suite.sharing.match import SIZE_LIMIT, matches
 
     cases = [found.case for found in catalog.built_in()]
     if match is None:
@@ -44,9 +45,9 @@ def list_cases(
 
 def show(case: Selector) -> None:
     """Show a case's report, cause, faulty lines, fixes and affected versions."""
-    from repros import catalog
     from repros.cli.screen import out
-    from repros.report import case_text
+    from repros.suite import catalog
+    from repros.suite.report import case_text
 
     case_text.print_case(out, *catalog.find(case))
 
@@ -59,7 +60,7 @@ def new(
     ] = None,
 ) -> None:
     """Write a working case file to start from."""
-    from repros.sharing.new import write_case
+    from repros.suite.sharing.new import write_case
 
     path = write_case(name, folder, like)
     print(f"Wrote {path}. Run it with: repros run {shlex.quote(str(path))}")
@@ -74,8 +75,9 @@ def export(
     ] = None,
 ) -> None:
     """Write one variant as a standalone script for a bug report."""
-    from repros import catalog, files
-    from repros.sharing.export import script
+    from repros.base import files
+    from repros.suite import catalog
+    from repros.suite.sharing.export import script
 
     trial = catalog.select_variant(case, size.value, setup)[0]
     if output is None:

@@ -14,14 +14,14 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from repros import files
-from repros.errors import WrongCall
+from repros.base import files
+from repros.base.errors import WrongCall
+from repros.base.text import printable
+from repros.base.versions import installed
 from repros.explainer import detectors, require_torch
 from repros.explainer.explanation import say
-from repros.explainer.job.supervisor import Supervisor
 from repros.explainer.settings import STALL_SECONDS, Settings, steps
-from repros.text import printable
-from repros.versions import installed
+from repros.watch.job.supervisor import Supervisor
 
 SUMMARY = "Run a training script, and name the line that breaks its training."
 _WITH_A_VALUE = ("--json", "--only", "--ignore", "--closely", "--stall")

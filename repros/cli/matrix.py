@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
+from repros.base.errors import WrongCall
 from repros.cli import options
-from repros.errors import WrongCall
 
 
 def matrix(
@@ -35,14 +35,15 @@ def matrix(
     cache_gb: options.CacheGb = None,
 ) -> None:
     """Run cases, or a command after `--`, on several torch releases."""
-    from repros import catalog, files
+    from repros.base import files
     from repros.cli.screen import out, status
     from repros.releases.cases import Cases
     from repros.releases.environments import Environments, Options
     from repros.releases.matrix import UNFINISHED, Matrix
-    from repros.report import grid, result_file, terminal
-    from repros.results import Batch, exit_code
-    from repros.suite import DEFAULT_TIMEOUT
+    from repros.suite import catalog
+    from repros.suite.report import grid, result_file, terminal
+    from repros.suite.results import Batch, exit_code
+    from repros.suite.runner import DEFAULT_TIMEOUT
 
     command = options.command_in(context, bool(selectors), match, timeout, explain)
     trials = [] if command else catalog.select(selectors or (), size.value, setup, candidates)
@@ -89,11 +90,11 @@ def report(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained page.")] = None,
 ) -> None:
     """Merge result files into one table of cases by releases."""
-    from repros import files
+    from repros.base import files
     from repros.cli.screen import out
-    from repros.report import grid, page, result_file, terminal
-    from repros.report import markdown as markdown_report
-    from repros.results import exit_code
+    from repros.suite.report import grid, page, result_file, terminal
+    from repros.suite.report import markdown as markdown_report
+    from repros.suite.results import exit_code
 
     taken = {path.resolve() for path in paths}
     for output in filter(None, (markdown, html)):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from repros.errors import WrongCall
+from repros.base.errors import WrongCall
 
 if TYPE_CHECKING:
     from repros.releases.command import Command

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from repros.base.errors import NoAnswer, WrongCall
 from repros.cli import options
-from repros.errors import NoAnswer, WrongCall
 
 
 def _worker_count(text: str) -> int | None:
@@ -32,11 +32,12 @@ def run(
     candidates: options.Candidates = False,
 ) -> None:
     """Reproduce the failures and verify their fixes on the installed torch."""
-    from repros import catalog, files
+    from repros.base import files
     from repros.cli.screen import out, status
-    from repros.report import result_file, terminal
-    from repros.results import Batch, Result, exit_code
-    from repros.suite import DEFAULT_TIMEOUT, Suite
+    from repros.suite import catalog
+    from repros.suite.report import result_file, terminal
+    from repros.suite.results import Batch, Result, exit_code
+    from repros.suite.runner import DEFAULT_TIMEOUT, Suite
     from repros.suite.side_by_side import run_side_by_side, workers_for
 
     asked = _worker_count(workers)

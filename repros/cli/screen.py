@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.text import Text
 
-from repros.report.terminal import say
-from repros.text import one_line
+from repros.base.text import one_line
+from repros.suite.report.terminal import say
 
 out = Console(highlight=False)
 err = Console(highlight=False, stderr=True)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator
 
-from repros.errors import NoAnswer
+from repros.base.errors import NoAnswer
+from repros.base.versions import OLDEST_TORCH_TO_EXPLAIN, within
 from repros.explainer import detectors
 from repros.explainer.explanation import Announcer, Explanation, say
 from repros.explainer.settings import STALL_SECONDS, Settings, steps
-from repros.versions import OLDEST_TORCH_TO_EXPLAIN, within
 
 __all__ = ["Explanation", "explain"]
 
@@ -41,7 +41,7 @@ def explain(
     import torch
 
     require_torch(torch.__version__)
-    from repros.explainer.watch import watching
+    from repros.explainer.watching import watching
 
     explanation, error = Explanation() if quiet else Explanation(Announcer()), None
     explanation.checked = list(settings.kinds)

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from repros.base.text import printable
 from repros.explainer.findings import Record, brief, describe, id_of, in_tests, on_ranks
-from repros.text import printable
 
 
 def _count(number: int, noun: str) -> str:
@@ -43,6 +43,7 @@ class Explanation:
         self.checked: list[str] = []
         self.steps = 0
         self.complete = False
+        self.is_broken = False
         self.subject = "the block"
         self.failure: str | None = None  # how the subject ended, if not well: "raised KeyError"
         self.on_change = on_change
@@ -64,6 +65,11 @@ class Explanation:
         if text not in self.notes:
             self.notes.append(text)
             self.on_change(self)
+
+    def broke(self, text: str) -> None:
+        """Note that a part of the watch failed by an error of ours, or never started."""
+        self.is_broken = True
+        self.note(text)
 
     def finish(self, failure: str | None = None, killed: bool = False) -> None:
         self.failure, self.complete = failure, not killed and not self.notes

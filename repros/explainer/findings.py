@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
-from repros.text import printable
+from repros.base.text import printable
 
 Place = dict[str, Any]  # file, line and source, and where known op, module and inside
 Record = dict[str, Any]  # a finding as JSON holds it

@@ -6,7 +6,7 @@ import re
 import sys
 from dataclasses import dataclass
 
-from repros.errors import WrongCall
+from repros.base.errors import WrongCall
 
 FIRST_STEPS = 3  # watched closely without being asked
 STALL_SECONDS = 120.0

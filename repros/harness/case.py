@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from repros.base.versions import release, within
 from repros.harness.setups import Setup
 from repros.harness.signatures import Signature
-from repros.versions import release, within
 
 Training = Callable[..., None]  # takes a Run
 NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")

@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from repros.exits import ending
+from repros.base.exits import ending
+from repros.base.messages import IN_PLACE
 from repros.harness.setups import Setup
-from repros.messages import IN_PLACE
 
 # Written for text with its white space removed, so that it also reads a wrapped log.
 _VERSION_ERROR = re.compile(

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from repros.base.versions import within
 from repros.pytest_plugin import options
 from repros.pytest_plugin.case_summary import CaseSummary
-from repros.versions import within
 
 if TYPE_CHECKING:
-    from repros.catalog.trial import Trial
     from repros.pytest_plugin.runner import Runner
-    from repros.results import Result
+    from repros.suite.catalog.trial import Trial
+    from repros.suite.results import Result
 
 _OLDEST_PYTEST = "8"
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import pytest
 
-from repros import files
-from repros.errors import NoAnswer, WrongCall
+from repros.base import files
+from repros.base.errors import NoAnswer, WrongCall
+from repros.base.text import printable
+from repros.base.versions import OLDEST_TORCH_TO_EXPLAIN
 from repros.explainer.findings import describe
-from repros.results import Batch, Result
-from repros.text import printable
-from repros.versions import OLDEST_TORCH_TO_EXPLAIN
+from repros.suite.results import Batch, Result
 
 
 def _ending(record: dict[str, Any]) -> str:
@@ -48,7 +48,7 @@ class CaseSummary:
             self._records[name] = record
 
     def _results(self) -> list[Result]:
-        from repros.report.result_file import parse_result
+        from repros.suite.report.result_file import parse_result
 
         records = sorted((name, each["result"]) for name, each in self._records.items() if "result" in each)
         return [parse_result(result | {"earlier_attempts": self._earlier[name]}) for name, result in records]
@@ -85,7 +85,7 @@ class CaseSummary:
         if session.exitstatus == 0 and (self._gathered("unanswered") or self._skipped_all):
             session.exitstatus = NoAnswer.exit_code
         if self._json and self._gathered("result"):
-            from repros.report import result_file
+            from repros.suite.report import result_file
 
             batch = Batch(**self._gathered("batch")[0] | {"results": self._results()})
             batch.conclude("pytest was interrupted" if session.exitstatus == pytest.ExitCode.INTERRUPTED else "")

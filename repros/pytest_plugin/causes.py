@@ -6,12 +6,12 @@ from types import EllipsisType
 
 import pytest
 
-from repros.catalog.trial import Trial
+from repros.base.versions import OLDEST_TORCH_TO_EXPLAIN, within
 from repros.explainer import Explanation
 from repros.explainer.findings import describe
 from repros.pytest_plugin.runner import Runner, record_of
-from repros.results import Result
-from repros.versions import OLDEST_TORCH_TO_EXPLAIN, within
+from repros.suite.catalog.trial import Trial
+from repros.suite.results import Result
 
 _STATISTICS = "batchnorm-stats-twice"  # any BatchNorm in a checkpoint gets this case's warning, and rightly
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import pytest
 
-from repros import catalog
-from repros.catalog.trial import Trial
-from repros.errors import WrongCall
+from repros.base.errors import WrongCall
 from repros.pytest_plugin.causes import check_cause
 from repros.pytest_plugin.runner import Runner
-from repros.suite import by_group
+from repros.suite import catalog
+from repros.suite.catalog.trial import Trial
+from repros.suite.runner import by_group
 
 
 def _marks(trial: Trial) -> list[pytest.MarkDecorator]:

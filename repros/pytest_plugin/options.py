@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from repros.harness.setups import DEVICES, SIZES
-from repros.suite import DEFAULT_TIMEOUT, PROCESSES
+from repros.suite.runner import DEFAULT_TIMEOUT, PROCESSES
 
 _FLAG = {"action": "store_true"}
 _MANY = {"action": "append", "default": []}

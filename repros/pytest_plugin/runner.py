@@ -10,12 +10,12 @@ from typing import Any
 
 import pytest
 
-from repros.catalog.trial import Trial
-from repros.errors import ReprosError
-from repros.execution.machine import Machine
+from repros.base.errors import ReprosError
 from repros.pytest_plugin.target import Target, settle
-from repros.results import Batch, Result
-from repros.suite import Suite
+from repros.suite.catalog.trial import Trial
+from repros.suite.execution.machine import Machine
+from repros.suite.results import Batch, Result
+from repros.suite.runner import Suite
 
 _RECORD = pytest.StashKey[dict[str, Any]]()
 

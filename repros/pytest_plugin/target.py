@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from repros import catalog
+from repros.suite import catalog
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from repros.text import printable
+from repros.base.text import printable
 
 _TESTS_NAMED = 3
 _LABELS = {

@@ -10,13 +10,13 @@ from typing import Any
 
 import pytest
 
-from repros.errors import NoAnswer, WrongCall
+from repros.base.errors import NoAnswer, WrongCall
+from repros.base.versions import installed
 from repros.explainer import Explanation, detectors, require_torch
 from repros.explainer.findings import Record, brief, id_of
-from repros.explainer.job import stretch
 from repros.explainer.settings import Settings, steps
 from repros.pytest_plugin import telling
-from repros.versions import installed
+from repros.watch.job import stretch
 
 
 @dataclass

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from repros.errors import NoAnswer
+from repros.base.errors import NoAnswer
 from repros.releases.cache import our_trouble
 from repros.releases.conclusion import Conclusion, Probe
 from repros.releases.environments import Environments

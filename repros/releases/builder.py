@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from repros.base.text import redacted
 from repros.releases import companions, pythons, witness
 from repros.releases.cache import GB, Cache, Entry, digest
 from repros.releases.index import Index
 from repros.releases.index_settings import Address
 from repros.releases.recipe import Recipe, resolve
 from repros.releases.uv import Untestable, Uv
-from repros.text import redacted
 
 WITNESS = Path(witness.__file__).read_bytes()
 

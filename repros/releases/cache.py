@@ -17,8 +17,8 @@ from typing import Any
 import platformdirs
 from packaging.utils import canonicalize_name
 
-from repros import files
-from repros.errors import NoAnswer, WrongCall
+from repros.base import files
+from repros.base.errors import NoAnswer, WrongCall
 from repros.releases.uv import Untestable, Uv
 
 GB = 10**9

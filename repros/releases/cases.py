@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from repros import catalog
-from repros.catalog.trial import Trial
-from repros.errors import NoAnswer, WrongCall
+from repros.base.errors import NoAnswer, WrongCall
+from repros.base.versions import OLDEST_TORCH, release
 from repros.harness.case import Package
 from repros.releases.environment import Environment
 from repros.releases.failure import first_words
 from repros.releases.subject import Behaviour, Subject
-from repros.results import Batch, Result
-from repros.suite import DEFAULT_TIMEOUT, Suite, by_group
-from repros.versions import OLDEST_TORCH, release
+from repros.suite import catalog
+from repros.suite.catalog.trial import Trial
+from repros.suite.results import Batch, Result
+from repros.suite.runner import DEFAULT_TIMEOUT, Suite, by_group
 
 
 @dataclass

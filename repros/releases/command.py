@@ -14,17 +14,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from repros import files
-from repros.errors import NoAnswer, WrongCall
+from repros.base import files
+from repros.base.errors import NoAnswer, WrongCall
+from repros.base.messages import machine_trouble
+from repros.base.text import one_line, redacted
+from repros.base.versions import OLDEST_TORCH
 from repros.harness.setups import PLAIN
-from repros.messages import machine_trouble
 from repros.releases import processes, witness
 from repros.releases.environment import Environment
 from repros.releases.failure import Failure, Record, failure_of
 from repros.releases.subject import Behaviour, Subject
-from repros.results import Batch, Result
-from repros.text import one_line, redacted
-from repros.versions import OLDEST_TORCH
+from repros.suite.results import Batch, Result
 
 DEFAULT_TIMEOUT = 1800.0
 UNTESTABLE_EXIT = 125

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from repros.cuda_driver import visible_gpus
-from repros.errors import NoAnswer
+from repros.base.cuda_driver import visible_gpus
+from repros.base.errors import NoAnswer
 
 AMD_DRIVER = Path("/dev/kfd")
 

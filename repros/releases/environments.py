@@ -13,7 +13,9 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from repros.errors import ReprosError, WrongCall
+from repros.base.errors import ReprosError, WrongCall
+from repros.base.text import redacted
+from repros.base.versions import OLDEST_TORCH
 from repros.harness.case import Package
 from repros.releases import companions, device, index_settings, nightlies, pythons, selection
 from repros.releases.builder import WITNESS, Builder
@@ -24,8 +26,6 @@ from repros.releases.inspection import look_inside
 from repros.releases.recipe import Recipe
 from repros.releases.release import Release
 from repros.releases.uv import Untestable
-from repros.text import redacted
-from repros.versions import OLDEST_TORCH
 
 
 @dataclass(frozen=True)

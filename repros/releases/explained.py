@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from repros.errors import NoAnswer
+from repros.base.errors import NoAnswer
+from repros.base.versions import OLDEST_TORCH_TO_EXPLAIN
 from repros.explainer import detectors, require_torch
 from repros.explainer.findings import brief
-from repros.explainer.job import startup
-from repros.explainer.job.collector import Collector
 from repros.explainer.settings import Settings
 from repros.releases import witness
 from repros.releases.command import Command
 from repros.releases.environment import Environment
 from repros.releases.failure import Failure
 from repros.releases.subject import Behaviour
-from repros.versions import OLDEST_TORCH_TO_EXPLAIN
+from repros.watch.job import startup
+from repros.watch.job.collector import Collector
 
 
 def _is_accounted_for(failure: Failure, findings: Sequence[dict[str, Any]]) -> bool:

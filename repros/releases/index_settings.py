@@ -14,9 +14,9 @@ from urllib.parse import unquote, urlsplit
 
 from pypi_simple import PYPI_SIMPLE_ENDPOINT
 
-from repros import files
-from repros.errors import WrongCall
-from repros.text import redacted
+from repros.base import files
+from repros.base.errors import WrongCall
+from repros.base.text import redacted
 
 if sys.version_info >= (3, 11):
     import tomllib

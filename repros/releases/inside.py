@@ -16,8 +16,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from repros.messages import gpu_trouble
-from repros.versions import installed, release
+from repros.base.messages import gpu_trouble
+from repros.base.versions import installed, release
 
 
 def _module_of(package: str) -> str | None:

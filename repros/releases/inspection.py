@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from repros import interpreters
+from repros.base import interpreters
 from repros.releases import processes
 
 _SECONDS = 600

@@ -10,15 +10,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import repros
-from repros.errors import NoAnswer
+from repros.base.errors import NoAnswer
+from repros.base.text import redacted
 from repros.releases.cache import digest, our_trouble
 from repros.releases.environments import Environments
 from repros.releases.inputs import Inputs
 from repros.releases.progress import Progress
 from repros.releases.release import Release
 from repros.releases.subject import Subject
-from repros.results import Batch
-from repros.text import redacted
+from repros.suite.results import Batch
 
 UNFINISHED = "the run stopped before it finished this release. Run the same command again to resume."
 

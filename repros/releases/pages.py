@@ -17,9 +17,9 @@ from pypi_simple import ACCEPT_JSON_PREFERRED, DistributionPackage, ProjectPage,
 from requests.adapters import HTTPAdapter
 from urllib3.util import Retry
 
-from repros import files
+from repros.base import files
+from repros.base.text import redacted
 from repros.releases.index_settings import Address
-from repros.text import redacted
 
 PAGE_LIMIT = 128 * files.MIB
 _TIMEOUT_SECONDS = 30

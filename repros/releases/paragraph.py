@@ -5,7 +5,7 @@ from __future__ import annotations
 from repros.releases.bisect import FLAKY
 from repros.releases.conclusion import Conclusion, Probe
 from repros.releases.search import UNTESTABLE
-from repros.report.markdown import code
+from repros.suite.report.markdown import code
 
 
 def _side(package: str, probe: Probe) -> str:

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from repros import files, interpreters, watchdog
+from repros.base import files, interpreters, watchdog
 
 _MARK = "REPROS_PROBE"
 _TURN_SECONDS = 0.2  # a signal that lands just before a blocking call is only handled after it

@@ -10,11 +10,11 @@ from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
 
-from repros import files
-from repros.errors import WrongCall
+from repros.base import files
+from repros.base.errors import WrongCall
 from repros.releases.inputs import Inputs
-from repros.report import result_file
-from repros.results import Batch
+from repros.suite.report import result_file
+from repros.suite.results import Batch
 
 
 class Progress:

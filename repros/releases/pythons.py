@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from repros.errors import WrongCall
+from repros.base.errors import WrongCall
 from repros.releases.uv import Uv
 
 OLDEST = (3, 10)  # the harness's own minimum

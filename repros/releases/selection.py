@@ -8,9 +8,9 @@ from collections.abc import Container, Sequence
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from repros.errors import WrongCall
+from repros.base.errors import WrongCall
+from repros.base.versions import within
 from repros.releases.release import Release, public_version
-from repros.versions import within
 
 
 def eligible(releases: Sequence[Release], pre: bool, oldest: str | None = None) -> list[Release]:

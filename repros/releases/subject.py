@@ -10,7 +10,7 @@ from typing import Any
 
 from repros.harness.case import Package
 from repros.releases.environment import Environment
-from repros.results import Batch, Result
+from repros.suite.results import Batch, Result
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ from typing import Any
 
 from uv import find_uv_bin
 
-from repros.errors import NoAnswer
-from repros.exits import ending
+from repros.base.errors import NoAnswer
+from repros.base.exits import ending
+from repros.base.text import redacted
 from repros.releases import processes
 from repros.releases.index_settings import Address
-from repros.text import redacted
 
 # Of uv's settings only these pass, which say how to reach the network and where to get a Python.
 _KEPT_SETTINGS = re.compile(

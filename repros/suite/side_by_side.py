@@ -8,12 +8,12 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from multiprocessing.connection import wait
 
-from repros.catalog.trial import Trial
-from repros.execution.link import Link
-from repros.execution.machine import Machine
-from repros.execution.placement import EXCLUSIVE_GPUS_PER_WORKER
-from repros.results import Result
-from repros.suite import Suite, by_group
+from repros.suite.catalog.trial import Trial
+from repros.suite.execution.link import Link
+from repros.suite.execution.machine import Machine
+from repros.suite.execution.placement import EXCLUSIVE_GPUS_PER_WORKER
+from repros.suite.results import Result
+from repros.suite.runner import Suite, by_group
 
 MOST_WORKERS = 8  # for `auto`. Each further one costs memory, and spends longer warming up than working
 

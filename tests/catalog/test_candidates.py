@@ -9,17 +9,17 @@ from unittest import mock
 import pytest
 import torch
 
-from repros import catalog
-from repros.catalog import declaration
 from repros.harness import PLAIN
 from repros.harness.run import Run
-from repros.judging import defects
-from repros.judging.optimizers import History
-from repros.judging.recording import Recording, record
-from repros.judging.references import Witness
-from repros.judging.verdict import judge
-from repros.report import grid
-from repros.results import Batch, Result
+from repros.suite import catalog
+from repros.suite.catalog import declaration
+from repros.suite.judging import defects
+from repros.suite.judging.optimizers import History
+from repros.suite.judging.recording import Recording, record
+from repros.suite.judging.references import Witness
+from repros.suite.judging.verdict import judge
+from repros.suite.report import grid
+from repros.suite.results import Batch, Result
 from tests.conftest import ROOT, Process
 
 TRIALS = [trial for trial in catalog.select(candidates=True) if trial.variant.candidate]

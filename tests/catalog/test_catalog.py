@@ -3,14 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from repros import catalog
-from repros.catalog import declaration
-from repros.errors import WrongCall
+from repros.base.errors import WrongCall
+from repros.base.versions import within
 from repros.harness import Overwritten
-from repros.versions import within
+from repros.suite import catalog
+from repros.suite.catalog import declaration
 
 CASES = catalog.built_in()
-TEMPLATE = (catalog.CASES.parent / "sharing" / "template.py").read_text()
+TEMPLATE = (catalog.CASES.parent / "suite" / "sharing" / "template.py").read_text()
 
 
 @pytest.mark.parametrize("found", CASES, ids=lambda found: found.case.name)
@@ -41,7 +41,7 @@ def test_every_case_that_explain_names_exists():
 def test_version_numbers_are_pinned_only_where_a_report_gives_them():
     pinned = {
         (f"{found.case.name}:{variant.name}", fails.signature.version, fails.signature.expected)
-        for found in [*CASES, catalog.read(catalog.CASES.parent / "sharing" / "template.py")]
+        for found in [*CASES, catalog.read(catalog.CASES.parent / "suite" / "sharing" / "template.py")]
         for variant in found.case.variants
         for fails in variant.fails
         if isinstance(fails.signature, Overwritten) and {fails.signature.version, fails.signature.expected} != {None}

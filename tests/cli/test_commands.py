@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from repros import catalog
-from repros.report import result_file
-from repros.report.case_text import affected
+from repros.suite import catalog
+from repros.suite.report import result_file
+from repros.suite.report.case_text import affected
 from tests.execution.untidy import CASE as UNTIDY
 
 ROOT = Path(__file__).parent.parent.parent

@@ -6,9 +6,9 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from repros import catalog
-from repros.report import grid, markdown, page
-from repros.results import Batch, exit_code
+from repros.suite import catalog
+from repros.suite.report import grid, markdown, page
+from repros.suite.results import Batch, exit_code
 from tests.execution.untidy import look, run_kept, trial
 
 PUT_BACK = """seeds dtype device no-grad anomaly autocast saved-hooks module-hook optimizer-hook function-mode

@@ -1,8 +1,8 @@
 import pytest
 
-from repros import catalog
-from repros.execution.machine import Machine
-from repros.execution.placement import GIB, Placement, place, worker_count
+from repros.suite import catalog
+from repros.suite.execution.machine import Machine
+from repros.suite.execution.placement import GIB, Placement, place, worker_count
 from repros.suite.side_by_side import workers_for
 
 

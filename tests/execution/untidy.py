@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from repros import catalog
+from repros.suite import catalog
 
 CASE = str(Path(__file__).with_name("untidy_case.py"))
 

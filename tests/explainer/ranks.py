@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import repros
 from repros.explainer import Explanation, detectors
-from repros.explainer.runtime import board
+from repros.watch import board
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload([__name__, "torch._dynamo", *map(detectors.module_of, detectors.KINDS)])

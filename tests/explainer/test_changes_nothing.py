@@ -12,7 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import repros
-from repros.errors import NoAnswer
+from repros.base.errors import NoAnswer
 from repros.explainer.detectors.overwritten.trail import Trail
 
 FLAT, SEQUENCE, IMAGE, VOLUME = (4, 6), (4, 6, 6), (4, 6, 6, 6), (2, 6, 4, 4, 4)

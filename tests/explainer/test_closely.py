@@ -9,10 +9,10 @@ from torch.utils.checkpoint import checkpoint
 
 import repros
 from repros import compat
-from repros.errors import WrongCall
+from repros.base.errors import WrongCall
 from repros.explainer import settings
-from repros.explainer.runtime import closely, keys
-from repros.explainer.runtime.flow import Made
+from repros.watch import closely, keys
+from repros.watch.flow import Made
 from tests.explainer.marks import assert_marked, fit, leaf, watch
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import repros
-from repros.explainer.runtime import collectives
+from repros.watch import collectives
 from tests.explainer import ranks
 from tests.explainer.marks import assert_quiet, assert_told, fit, needs_groups
 from tests.explainer.ranks import on_ranks

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from repros import compat
-from repros.explainer.runtime import values
+from repros.watch import values
 from tests.explainer.marks import assert_marked, assert_quiet, assert_told, fit, leaf, watch
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")

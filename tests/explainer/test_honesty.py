@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import repros
-from repros.errors import WrongCall
+from repros.base.errors import WrongCall
 from repros.explainer import detectors
 from repros.explainer.findings import Finding
-from repros.explainer.runtime import events, names
+from repros.watch import events, names
 from tests.explainer.marks import Descent, leaf, spoil
 
 CHECKED = f"Checked: {', '.join(detectors.KINDS)}."

@@ -136,7 +136,7 @@ def test_a_kind_that_is_ignored_is_not_said_to_be_checked(explain_script):
 def test_a_warning_sets_the_exit_code_only_when_strict(flags, code, explain_script):
     # It hands in a warning as a detector's process would.
     warns = (
-        "import os\nfrom repros.explainer.job.link import Link\n"
+        "import os\nfrom repros.watch.job.link import Link\n"
         "warning = dict(kind='odd', silent=True, rank=0, advice='Look.', places=[])\n"
         "Link(os.environ['REPROS_EXPLAIN'].split()[0]).send({'explanation': {'warnings': [warning]}})"
     )
@@ -148,7 +148,7 @@ def test_a_warning_sets_the_exit_code_only_when_strict(flags, code, explain_scri
 def test_the_pth_file_reaches_a_python_whose_path_was_replaced(cli, explain_script):
     """An editable install has the file too, but this test may be running from a bare checkout."""
     root = os.path.dirname(os.path.dirname(repros.__file__))
-    with open(os.path.join(root, "repros/explainer/job/repros-explain.pth")) as file:
+    with open(os.path.join(root, "repros/watch/job/repros-explain.pth")) as file:
         packages = f"user/lib/python{sys.version_info[0]}.{sys.version_info[1]}/site-packages"
         cli.write(f"{packages}/repros-explain.pth", file.read())
     cli.write(f"{packages}/paths.pth", "\n".join([root, *filter(None, sys.path)]))

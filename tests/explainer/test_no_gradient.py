@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from repros.explainer.runtime import names
+from repros.watch import names
 from tests.explainer.marks import Descent, assert_quiet, assert_told, fit, watch
 
 X = torch.linspace(-1, 1, 8).view(2, 4)

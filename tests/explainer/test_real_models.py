@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from repros import catalog
+from repros.suite import catalog
 
 pytestmark = pytest.mark.slow
 

@@ -9,11 +9,11 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.autograd.graph import saved_tensors_hooks
 
-from repros import catalog
-from repros.catalog import declaration
+from repros.base.messages import IN_PLACE
 from repros.harness import FP16, FULL
 from repros.harness.run import Run
-from repros.messages import IN_PLACE
+from repros.suite import catalog
+from repros.suite.catalog import declaration
 
 
 @pytest.mark.parametrize(

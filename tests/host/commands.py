@@ -1,7 +1,7 @@
 import subprocess
 
+from repros.base.errors import ReprosError
 from repros.cli.app import app
-from repros.errors import ReprosError
 
 
 def in_this_process(words, capsys):

@@ -44,7 +44,7 @@ def train(run, how="", factor=1.0):
         os._exit(0)
     if how == "kill the worker":
         worker = psutil.Process(os.getsid(0))  # not the parent: an orphan has another
-        assert "repros.worker" in " ".join(worker.cmdline())
+        assert "repros.suite.worker" in " ".join(worker.cmdline())
         worker.kill()
     if how == "hang" and second_rank:
         Path(os.environ.get("HANGING", os.devnull)).write_text(f"{os.getpid()} {os.getppid()}")

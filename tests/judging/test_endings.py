@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from repros import catalog
+from repros.suite import catalog
 
 CASE = Path(__file__).with_name("endings_case.py")
 

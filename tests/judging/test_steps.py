@@ -3,7 +3,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from repros import catalog
 from repros.harness import (
     FSDP,
     PLAIN,
@@ -19,6 +18,7 @@ from repros.harness import (
     fix,
 )
 from repros.harness.run import Run
+from repros.suite import catalog
 
 CASE = Path(__file__).with_name("steps_case.py")
 

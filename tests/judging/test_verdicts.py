@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from repros import catalog
+from repros.suite import catalog
 
 CASE = str(Path(__file__).with_name("misbehaving_case.py"))
 

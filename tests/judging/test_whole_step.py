@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from repros import catalog
+from repros.base.messages import IN_PLACE
 from repros.harness import NoGradient, Overwritten, Raises
-from repros.messages import IN_PLACE
+from repros.suite import catalog
 
 CASE = Path(__file__).with_name("whole_step_case.py")
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from repros import catalog
-from repros.report import result_file
+from repros.suite import catalog
+from repros.suite.report import result_file
 from tests.host.variables import with_python_path
 
 ROOT = Path(__file__).parents[2]
-TEMPLATE = (ROOT / "repros/sharing/template.py").read_text()
+TEMPLATE = (ROOT / "repros/suite/sharing/template.py").read_text()
 OWN_TEST = """
     import pytest
 

@@ -1,6 +1,6 @@
 """What users wrote and stored with an earlier release. The archive is that commit's own files:
 
-git archive 8d23f13 -o tests/released/cases-8d23f13.zip repros/cases repros/sharing/template.py
+git archive 8d23f13 -o tests/released/cases-8d23f13.zip repros/cases repros/suite/sharing/template.py
 """
 
 import json
@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from repros import catalog, compat, harness
-from repros.report import grid, result_file
-from repros.sharing.export import script
+from repros import compat, harness
+from repros.suite import catalog
+from repros.suite.report import grid, result_file
+from repros.suite.sharing.export import script
 
 ARCHIVE = zipfile.ZipFile(Path(__file__).with_name("cases-8d23f13.zip"))
 H200 = Path(__file__).parents[2] / "docs" / "h200-8d23f13.json"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from repros import catalog
+from repros.suite import catalog
 from tests.releases.opening import handover
 
 pytestmark = pytest.mark.slow
@@ -137,7 +137,7 @@ def test_a_wrong_call_says_what_to_change(history, repros, arguments, message):
 
 def test_a_case_is_judged_by_its_outcome_while_torch_is_held(index, repros, cli):
     """In a worker the torch wheel hands over to the installed torch, and a library's release mends the case."""
-    index.add("torch", metadata.version("torch"), handover('"repros.worker" in sys.modules'), date="2025-01-01")
+    index.add("torch", metadata.version("torch"), handover('"repros.suite.worker" in sys.modules'), date="2025-01-01")
     index.add("layers", "1.0", "def shift(x): return x.add_(1)", requires=["torch"])
     index.add("layers", "2.0", "def shift(x): return x + 1", requires=["torch"])
     text = (catalog.CASES.parent / "sharing" / "template.py").read_text()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from repros.errors import WrongCall
+from repros.base.errors import WrongCall
 from repros.releases import index_settings, pages
 
 NIGHTLIES = ["2.11.0.dev20250101", "2.11.0.dev20250102"]

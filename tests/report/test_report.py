@@ -8,10 +8,10 @@ import pytest
 from markdown_it import MarkdownIt
 from rich.console import Console
 
-from repros.errors import WrongCall
+from repros.base.errors import WrongCall
 from repros.harness import PLAIN
-from repros.report import grid, markdown, page, result_file, terminal
-from repros.results import Batch, Result, exit_code
+from repros.suite.report import grid, markdown, page, result_file, terminal
+from repros.suite.results import Batch, Result, exit_code
 
 STORED = Path(__file__).with_name("format-1.json")
 HOSTILE = "<script>x</script> | \\| ``` [link](http://a.example) [bold red]@team\x1b[2J\n# heading\n````"

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from repros import catalog
-from repros.errors import WrongCall
-from repros.judging.evidence import Raised
-from repros.sharing.export import script
-from repros.sharing.new import write_case
-from repros.versions import installed, within
+from repros.base.errors import WrongCall
+from repros.base.versions import installed, within
+from repros.suite import catalog
+from repros.suite.judging.evidence import Raised
+from repros.suite.sharing.export import script
+from repros.suite.sharing.new import write_case
 
 TESTS = Path(__file__).parents[1]
 # A fork of a process that has imported torch, in which this project cannot be imported.

@@ -3,10 +3,11 @@ import textwrap
 
 import pytest
 
-from repros import catalog, files
+from repros.base import files
+from repros.base.messages import IN_PLACE
 from repros.harness import Overwritten, Raises
-from repros.messages import IN_PLACE
-from repros.sharing.match import matches
+from repros.suite import catalog
+from repros.suite.sharing.match import matches
 
 CASES = [found.case for found in catalog.built_in()]
 LOG = f"""\

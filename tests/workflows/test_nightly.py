@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from repros.harness import FULL_REENTRANT, REENTRANT
-from repros.report import result_file
-from repros.results import Batch, Result
+from repros.suite.report import result_file
+from repros.suite.results import Batch, Result
 
 SCRIPT = Path(__file__).parents[2] / ".github" / "nightly.py"
 NIGHTLY_INDEX = "http://127.0.0.1/nightly"

@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from repros.errors import WrongCall
+from repros.base.errors import WrongCall
 
 # Each module has a class `Detector`, which is given the runtime and subscribes to its events.
 KINDS = {

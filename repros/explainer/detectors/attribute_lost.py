@@ -11,12 +11,12 @@ from types import FrameType
 from torch import Tensor
 
 from repros.explainer.findings import Finding, Place
-from repros.explainer.runtime import events, names
-from repros.explainer.runtime.backwards import in_backward
-from repros.explainer.runtime.blocks import Audience
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.memory import Span, is_readable, unobserved
-from repros.explainer.runtime.sites import Site, is_machinery
+from repros.watch import events, names
+from repros.watch.backwards import in_backward
+from repros.watch.blocks import Audience
+from repros.watch.core import Runtime
+from repros.watch.memory import Span, is_readable, unobserved
+from repros.watch.sites import Site, is_machinery
 
 _GUIDES = {
     "user": (

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from repros.base.messages import FREED
 from repros.explainer.findings import Finding
-from repros.explainer.runtime import events, names
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.flow import Made, ancestry
-from repros.explainer.runtime.graph import MADE_IN_BACKWARD, is_freed, nodes_from, number_of
-from repros.explainer.runtime.sites import Site
-from repros.messages import FREED
+from repros.watch import events, names
+from repros.watch.core import Runtime
+from repros.watch.flow import Made, ancestry
+from repros.watch.graph import MADE_IN_BACKWARD, is_freed, nodes_from, number_of
+from repros.watch.sites import Site
 
 _REMEMBERED = 16  # backward passes
 

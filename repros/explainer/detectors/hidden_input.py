@@ -10,14 +10,14 @@ from typing import Any
 
 from torch import Tensor
 
+from repros.base.messages import FREED
 from repros.explainer.findings import Finding, Place
-from repros.explainer.runtime import events, names
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.graph import history_of, is_reentrant_checkpoint, nodes_from
-from repros.explainer.runtime.memory import base_of
-from repros.explainer.runtime.operators import tensors_in
-from repros.explainer.runtime.sites import Site
-from repros.messages import FREED
+from repros.watch import events, names
+from repros.watch.core import Runtime
+from repros.watch.graph import history_of, is_reentrant_checkpoint, nodes_from
+from repros.watch.memory import base_of
+from repros.watch.operators import tensors_in
+from repros.watch.sites import Site
 
 _DEPTH = 4
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from repros.explainer.findings import Finding
-from repros.explainer.runtime import events, names
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.sites import Site
-from repros.explainer.runtime.wrappers import parameters_of
+from repros.watch import events, names
+from repros.watch.core import Runtime
+from repros.watch.sites import Site
+from repros.watch.wrappers import parameters_of
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,13 +7,13 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+from repros.base.messages import READY_TWICE
 from repros.explainer.findings import Finding
-from repros.explainer.runtime import events, flow, names
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.graph import leaf_of, nodes_from
-from repros.explainer.runtime.sites import Site
-from repros.explainer.runtime.wrappers import reduced_by
-from repros.messages import READY_TWICE
+from repros.watch import events, flow, names
+from repros.watch.core import Runtime
+from repros.watch.graph import leaf_of, nodes_from
+from repros.watch.sites import Site
+from repros.watch.wrappers import reduced_by
 
 _INDEX = re.compile(r"Parameter at index (\d+)")
 _UNSEEN = "DDP looks for unused parameters in the graph of its forward's output, and marks those ready at once."

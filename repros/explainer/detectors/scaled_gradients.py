@@ -11,14 +11,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from repros.explainer.findings import Finding
-from repros.explainer.runtime import events, flow, names, sites
-from repros.explainer.runtime.backwards import in_backward
-from repros.explainer.runtime.blocks import Audience
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.memory import key_of, parts_in, unobserved
-from repros.explainer.runtime.sites import Site
-from repros.explainer.runtime.values import has_numbers
-from repros.explainer.runtime.wrappers import parameters_of
+from repros.watch import events, flow, names, sites
+from repros.watch.backwards import in_backward
+from repros.watch.blocks import Audience
+from repros.watch.core import Runtime
+from repros.watch.memory import key_of, parts_in, unobserved
+from repros.watch.sites import Site
+from repros.watch.values import has_numbers
+from repros.watch.wrappers import parameters_of
 
 _MULTIPLIES = ("aten.mul_.", "aten._foreach_mul_.")
 _CLAMPS = ("aten.clamp_", "aten._foreach_clamp_")

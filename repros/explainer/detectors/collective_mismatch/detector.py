@@ -16,11 +16,11 @@ from collections.abc import Sequence
 from repros.explainer.detectors.collective_mismatch import pages, wording
 from repros.explainer.detectors.collective_mismatch.pages import Call, Clash, Page
 from repros.explainer.detectors.collective_mismatch.queue import Queue
-from repros.explainer.runtime import events, sites
-from repros.explainer.runtime.board import Board
-from repros.explainer.runtime.collectives import groups
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.sites import Site
+from repros.watch import events, sites
+from repros.watch.board import Board
+from repros.watch.collectives import groups
+from repros.watch.core import Runtime
+from repros.watch.sites import Site
 
 _BUSY, _QUIET = 4, 512  # how many of a group's collectives are posted. On a GPU, a rank may be far ahead of its stream
 _QUIET_SECONDS = 1.0

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import torch
 
-from repros.explainer.runtime import events, sites
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.memory import unobserved
+from repros.watch import events, sites
+from repros.watch.core import Runtime
+from repros.watch.memory import unobserved
 
 
 class _Issued(NamedTuple):

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from repros.explainer.detectors.collective_mismatch import pages
 from repros.explainer.detectors.collective_mismatch.pages import Call, Clash, Page
 from repros.explainer.findings import Finding, Place
-from repros.explainer.runtime import names
-from repros.explainer.runtime.sites import Site
+from repros.watch import names
+from repros.watch.sites import Site
 
 _SAME_WAY = (
     "Every rank must issue the same collectives in the same order, and DDP's forward and backward issue their own. "

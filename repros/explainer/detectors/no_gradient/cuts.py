@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from repros import compat
-from repros.explainer.runtime.flow import Made, ancestry
-from repros.explainer.runtime.sites import Site
+from repros.watch.flow import Made, ancestry
+from repros.watch.sites import Site
 
 # The surest first.
 HOWS = "checkpoint", "autocast", "no_grad", "detach", "rewrapped", "grad", "left", "integer", "operator"

@@ -10,16 +10,16 @@ from typing import Any
 
 from torch import Tensor
 
+from repros.base.messages import NO_HISTORY, UNREDUCED
 from repros.explainer.detectors.no_gradient import cuts, wording
 from repros.explainer.detectors.no_gradient.cuts import Cut
 from repros.explainer.detectors.no_gradient.history import Doubt, History
-from repros.explainer.runtime import events, flow, names
-from repros.explainer.runtime.blocks import Audience
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.memory import is_readable
-from repros.explainer.runtime.sites import Site
-from repros.explainer.runtime.wrappers import parameters_of, reduced_by
-from repros.messages import NO_HISTORY, UNREDUCED
+from repros.watch import events, flow, names
+from repros.watch.blocks import Audience
+from repros.watch.core import Runtime
+from repros.watch.memory import is_readable
+from repros.watch.sites import Site
+from repros.watch.wrappers import parameters_of, reduced_by
 
 _LONGEST_TURN = 16  # steps from one of an optimizer's to its next, as with a critic that takes several
 _INDICES = re.compile(r"did not receive grad for rank \d+:([ \d]+)")

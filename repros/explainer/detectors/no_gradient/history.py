@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from repros.explainer.detectors.no_gradient.wording import NoGradient
-from repros.explainer.runtime.blocks import Audience
-from repros.explainer.runtime.memory import parts_of, unobserved
-from repros.explainer.runtime.readings import Readings
-from repros.explainer.runtime.sites import Site
-from repros.explainer.runtime.values import fingerprint
+from repros.watch.blocks import Audience
+from repros.watch.memory import parts_of, unobserved
+from repros.watch.readings import Readings
+from repros.watch.sites import Site
+from repros.watch.values import fingerprint
 
 _PATIENCE = 10  # of its steps
 

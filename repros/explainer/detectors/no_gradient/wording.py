@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from repros.explainer.detectors.no_gradient.cuts import Cut
 from repros.explainer.findings import Finding, Place
-from repros.explainer.runtime import names
-from repros.explainer.runtime.flow import Made
-from repros.explainer.runtime.sites import Site
+from repros.watch import names
+from repros.watch.flow import Made
+from repros.watch.sites import Site
 
 _FREEZE = "If they are meant to stay as they are, call requires_grad_(False) on them."
 _NOT_THE_FLAG = "find_unused_parameters=True would only silence DDP, and leave them untrained."

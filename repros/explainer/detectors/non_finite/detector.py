@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from repros import messages
+from repros.base import messages
 from repros.explainer.detectors.non_finite import wording
 from repros.explainer.detectors.non_finite.origins import Origin, Origins
-from repros.explainer.runtime import events, flow, names, values
-from repros.explainer.runtime.blocks import Audience
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.flow import Made
-from repros.explainer.runtime.memory import parts_in, parts_of, unobserved
-from repros.explainer.runtime.sites import Site
-from repros.explainer.runtime.wrappers import parameters_of
+from repros.watch import events, flow, names, values
+from repros.watch.blocks import Audience
+from repros.watch.core import Runtime
+from repros.watch.flow import Made
+from repros.watch.memory import parts_in, parts_of, unobserved
+from repros.watch.sites import Site
+from repros.watch.wrappers import parameters_of
 
 _LONG, _SHORT = 8, 3  # bad steps in a row that make a finding: while the job runs, and if it ends on them
 _LAST_RESULTS = 6

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from repros.explainer.runtime import events, values
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.flow import Made, ancestry
-from repros.explainer.runtime.graph import MADE_IN_BACKWARD, leaf_of, nodes_from, number_of
-from repros.explainer.runtime.memory import unobserved
-from repros.explainer.runtime.sites import Site
+from repros.watch import events, values
+from repros.watch.core import Runtime
+from repros.watch.flow import Made, ancestry
+from repros.watch.graph import MADE_IN_BACKWARD, leaf_of, nodes_from, number_of
+from repros.watch.memory import unobserved
+from repros.watch.sites import Site
 
 _FINITE, _INF, _NAN = range(3)
 # An inf that one of these makes is a constant, as in a mask.

@@ -8,9 +8,9 @@ import torch
 
 from repros.explainer.detectors.non_finite.origins import Origin
 from repros.explainer.findings import Finding
-from repros.explainer.runtime import names
-from repros.explainer.runtime.blocks import Audience
-from repros.explainer.runtime.sites import Site
+from repros.watch import names
+from repros.watch.blocks import Audience
+from repros.watch.sites import Site
 
 _NOT_HIDDEN = "nan_to_num, or skipping such steps, would only hide it."
 

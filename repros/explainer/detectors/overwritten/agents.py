@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from types import FrameType
 
-from repros.explainer.runtime.sites import is_machinery
+from repros.watch.sites import is_machinery
 
 
 def _is_in_closure(step: FrameType, beneath: list[FrameType]) -> bool:

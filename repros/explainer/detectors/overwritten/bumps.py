@@ -10,7 +10,7 @@ from torch import Tensor
 
 from repros.explainer.detectors.overwritten.entry import Entry
 from repros.explainer.detectors.overwritten.trail import Written
-from repros.explainer.runtime.memory import share_a_counter, version_of
+from repros.watch.memory import share_a_counter, version_of
 
 
 class Bumps:

@@ -8,20 +8,11 @@ from torch import Tensor
 
 from repros.explainer.detectors.overwritten.entry import Entry
 from repros.explainer.detectors.overwritten.ledger import Ledger
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.events import Operation, Save, Saved
-from repros.explainer.runtime.graph import history_of, was_made_since
-from repros.explainer.runtime.memory import (
-    Span,
-    WeakStorages,
-    address_of,
-    base_of,
-    is_readable,
-    key_of,
-    parts_in,
-    version_of,
-)
-from repros.explainer.runtime.sites import Site
+from repros.watch.core import Runtime
+from repros.watch.events import Operation, Save, Saved
+from repros.watch.graph import history_of, was_made_since
+from repros.watch.memory import Span, WeakStorages, address_of, base_of, is_readable, key_of, parts_in, version_of
+from repros.watch.sites import Site
 
 
 def _lies_in(entry: Entry, keys: set[int]) -> bool:

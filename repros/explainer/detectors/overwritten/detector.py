@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from repros.base.messages import IN_PLACE
 from repros.explainer.detectors.overwritten import wording
 from repros.explainer.detectors.overwritten.captures import Captures
 from repros.explainer.detectors.overwritten.doubts import Doubts
@@ -17,13 +18,12 @@ from repros.explainer.detectors.overwritten.ledger import Ledger
 from repros.explainer.detectors.overwritten.recomputation import Recomputation
 from repros.explainer.detectors.overwritten.replay import Replay
 from repros.explainer.detectors.overwritten.storage import Storage
-from repros.explainer.runtime import events
-from repros.explainer.runtime.backwards import in_backward
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.graph import current_node_name, nodes_from, number_of, was_made_since
-from repros.explainer.runtime.memory import Span, key_of, parts_of, unobserved
-from repros.explainer.runtime.values import Flag, differs
-from repros.messages import IN_PLACE
+from repros.watch import events
+from repros.watch.backwards import in_backward
+from repros.watch.core import Runtime
+from repros.watch.graph import current_node_name, nodes_from, number_of, was_made_since
+from repros.watch.memory import Span, key_of, parts_of, unobserved
+from repros.watch.values import Flag, differs
 
 
 class _PerThread(threading.local):

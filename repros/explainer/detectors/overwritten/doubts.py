@@ -8,9 +8,9 @@ from typing import NamedTuple
 from repros.explainer.detectors.overwritten import wording
 from repros.explainer.detectors.overwritten.entry import Suspicion, Taint
 from repros.explainer.detectors.overwritten.trail import Written
-from repros.explainer.runtime.blocks import Audience
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.values import Flag
+from repros.watch.blocks import Audience
+from repros.watch.core import Runtime
+from repros.watch.values import Flag
 
 _MOST = 20_000  # a job that never steps its optimizer must not pile them up
 

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from repros.explainer.detectors.overwritten.trail import Trail, Written
-from repros.explainer.runtime.events import Saved
-from repros.explainer.runtime.memory import Span, is_readable, version_of, without_history
-from repros.explainer.runtime.sites import Site
-from repros.explainer.runtime.values import Flag
+from repros.watch.events import Saved
+from repros.watch.memory import Span, is_readable, version_of, without_history
+from repros.watch.sites import Site
+from repros.watch.values import Flag
 
 
 class Suspicion(NamedTuple):

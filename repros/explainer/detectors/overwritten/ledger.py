@@ -14,9 +14,9 @@ from repros.explainer.detectors.overwritten.agents import agent_of
 from repros.explainer.detectors.overwritten.entry import Entry, Suspicion
 from repros.explainer.detectors.overwritten.storage import Storage
 from repros.explainer.detectors.overwritten.trail import MOST_MARKS, Trail, Written
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.events import Exposure, Gather, Release, Saved, Write
-from repros.explainer.runtime.memory import (
+from repros.watch.core import Runtime
+from repros.watch.events import Exposure, Gather, Release, Saved, Write
+from repros.watch.memory import (
     PLAIN,
     Span,
     address_of,
@@ -29,7 +29,7 @@ from repros.explainer.runtime.memory import (
     version_of,
     without_history,
 )
-from repros.explainer.runtime.operators import Operator
+from repros.watch.operators import Operator
 
 _SWEEP_EVERY = 4096
 _OPAQUE = "A {} was saved, and explain cannot find the tensors inside it. Only its version is checked."

@@ -7,7 +7,7 @@ import weakref
 from bisect import bisect_left, insort
 
 from repros.explainer.detectors.overwritten.trail import Trail
-from repros.explainer.runtime.memory import Span
+from repros.watch.memory import Span
 
 _MOST_PERIODS = 4
 _Ends = list[tuple[int, int, int]]  # one end of an interval, its other end, and its number

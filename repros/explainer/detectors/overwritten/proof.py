@@ -13,8 +13,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.values import Flag, always
+from repros.watch.core import Runtime
+from repros.watch.values import Flag, always
 
 _TIMES_THE_NOISE = 4
 _ROUNDING = 64  # times the dtype's epsilon

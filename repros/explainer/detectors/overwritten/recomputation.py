@@ -15,10 +15,10 @@ from repros.explainer.detectors.overwritten.captures import Captures
 from repros.explainer.detectors.overwritten.entry import Entry, Suspicion, Taint
 from repros.explainer.detectors.overwritten.ledger import Ledger
 from repros.explainer.detectors.overwritten.proof import change_of, is_proved
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.events import Operation
-from repros.explainer.runtime.memory import Span, is_readable, key_of, parts_in, parts_of, unobserved
-from repros.explainer.runtime.values import Flag, any_of, differs
+from repros.watch.core import Runtime
+from repros.watch.events import Operation
+from repros.watch.memory import Span, is_readable, key_of, parts_in, parts_of, unobserved
+from repros.watch.values import Flag, any_of, differs
 
 
 class _Spoiled(NamedTuple):

@@ -13,10 +13,10 @@ from torch import Tensor
 from repros.explainer.detectors.overwritten.entry import Suspicion
 from repros.explainer.detectors.overwritten.proof import change_of, is_proved
 from repros.explainer.detectors.overwritten.trail import Trail
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.events import Saved
-from repros.explainer.runtime.memory import is_readable, is_wrapper, parts_of, unobserved
-from repros.explainer.runtime.values import Flag, always, any_of
+from repros.watch.core import Runtime
+from repros.watch.events import Saved
+from repros.watch.memory import is_readable, is_wrapper, parts_of, unobserved
+from repros.watch.values import Flag, always, any_of
 
 
 def _bare(tensor: Tensor) -> Tensor:

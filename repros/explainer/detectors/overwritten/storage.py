@@ -11,7 +11,7 @@ from repros.explainer.detectors.overwritten.bumps import Bumps
 from repros.explainer.detectors.overwritten.entry import Entry
 from repros.explainer.detectors.overwritten.overlaps import Overlaps
 from repros.explainer.detectors.overwritten.trail import MOST_MARKS, Trail, Written
-from repros.explainer.runtime.memory import share_a_counter
+from repros.watch.memory import share_a_counter
 
 _MOST_OPEN = 16  # trails that each further line's write marks
 _COPIES, _SMALL = 4, 32 << 20  # copies may take this many times the storage's size, or this many bytes

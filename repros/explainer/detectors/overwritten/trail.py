@@ -8,9 +8,9 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from repros.explainer.runtime.memory import Span
-from repros.explainer.runtime.sites import Site
-from repros.explainer.runtime.values import Flag, differs, fingerprint
+from repros.watch.memory import Span
+from repros.watch.sites import Site
+from repros.watch.values import Flag, differs, fingerprint
 
 MOST_MARKS = 8
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from repros.explainer.detectors.overwritten.trail import Written
 from repros.explainer.findings import Finding, Place
-from repros.explainer.runtime import names
-from repros.explainer.runtime.blocks import Audience
-from repros.explainer.runtime.memory import Span
-from repros.explainer.runtime.sites import Site
+from repros.watch import names
+from repros.watch.blocks import Audience
+from repros.watch.memory import Span
+from repros.watch.sites import Site
 
 # The cause, the fix and the nearest case, by who wrote or else by what was written.
 _GUIDES = {

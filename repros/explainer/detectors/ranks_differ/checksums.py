@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from repros.explainer.runtime import values
-from repros.explainer.runtime.memory import unobserved
+from repros.watch import values
+from repros.watch.memory import unobserved
 
 _TOLERANCE = 2e-6  # of the sample's size: ranks on different hardware round differently
 

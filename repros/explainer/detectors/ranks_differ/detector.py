@@ -14,13 +14,13 @@ from torch import Tensor
 from repros.explainer.detectors.ranks_differ import checksums
 from repros.explainer.detectors.ranks_differ.replica import Replica, Step
 from repros.explainer.detectors.ranks_differ.wording import CAUSES, RanksDiffer
-from repros.explainer.runtime import events, flow, names, sites
-from repros.explainer.runtime.backwards import in_backward
-from repros.explainer.runtime.board import Board
-from repros.explainer.runtime.collectives import group_of
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.flow import Made
-from repros.explainer.runtime.wrappers import has_own_hook, is_joined
+from repros.watch import events, flow, names, sites
+from repros.watch.backwards import in_backward
+from repros.watch.board import Board
+from repros.watch.collectives import group_of
+from repros.watch.core import Runtime
+from repros.watch.flow import Made
+from repros.watch.wrappers import has_own_hook, is_joined
 
 _PATIENCE = 20  # steps apart before a warning, so that a long job does not hear of it only at its end
 _UNWATCHED = "Rank {} was not watched in the same steps, so its parameters were not compared."

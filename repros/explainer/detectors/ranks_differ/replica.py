@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from repros.explainer.detectors.ranks_differ import checksums
-from repros.explainer.runtime import values
-from repros.explainer.runtime.blocks import Audience
-from repros.explainer.runtime.sites import Site
-from repros.explainer.runtime.wrappers import reduced_by
+from repros.watch import values
+from repros.watch.blocks import Audience
+from repros.watch.sites import Site
+from repros.watch.wrappers import reduced_by
 
 _FIRST, _LAST, _EVERY = 4, 4, 64  # which steps are kept. Ranks that share no collective drift apart in time
 

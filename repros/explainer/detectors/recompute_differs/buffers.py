@@ -11,11 +11,11 @@ from torch import nn
 
 from repros.explainer.detectors.recompute_differs import wording
 from repros.explainer.detectors.recompute_differs.transcript import Samples, apart, samples_of
-from repros.explainer.runtime import events, names
-from repros.explainer.runtime.blocks import Audience
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.memory import key_of
-from repros.explainer.runtime.sites import Site
+from repros.watch import events, names
+from repros.watch.blocks import Audience
+from repros.watch.core import Runtime
+from repros.watch.memory import key_of
+from repros.watch.sites import Site
 
 _TOLERANCE = 1e-5
 Buffer = tuple[nn.Module, str]

@@ -5,17 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
+from repros.base.messages import RECOMPUTED_OTHERS
 from repros.explainer.detectors.recompute_differs import wording
 from repros.explainer.detectors.recompute_differs.buffers import Buffers
 from repros.explainer.detectors.recompute_differs.transcript import Transcript, apart, first_difference
-from repros.explainer.runtime import events
-from repros.explainer.runtime.blocks import Audience
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.operators import tensors_in
-from repros.explainer.runtime.readings import Then
-from repros.explainer.runtime.sites import Site
-from repros.explainer.runtime.values import Flag
-from repros.messages import RECOMPUTED_OTHERS
+from repros.watch import events
+from repros.watch.blocks import Audience
+from repros.watch.core import Runtime
+from repros.watch.operators import tensors_in
+from repros.watch.readings import Then
+from repros.watch.sites import Site
+from repros.watch.values import Flag
 
 
 @dataclass

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from repros.explainer.runtime import names, values
-from repros.explainer.runtime.core import Runtime
-from repros.explainer.runtime.events import Operation
-from repros.explainer.runtime.memory import is_traced, key_of, parts_in, unobserved, whole_of
-from repros.explainer.runtime.operators import tensors_in
-from repros.explainer.runtime.sites import Site
+from repros.watch import names, values
+from repros.watch.core import Runtime
+from repros.watch.events import Operation
+from repros.watch.memory import is_traced, key_of, parts_in, unobserved, whole_of
+from repros.watch.operators import tensors_in
+from repros.watch.sites import Site
 
 Samples = list[Tensor]
 _CAST = "aten._to_copy.default"  # autocast's cache spares a run some of them

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from repros.explainer.detectors.recompute_differs.transcript import Difference
 from repros.explainer.findings import Finding
-from repros.explainer.runtime import names
-from repros.explainer.runtime.sites import Site
+from repros.watch import names
+from repros.watch.sites import Site
 
 _STATE = (
     "The function runs again in backward, and sees every attribute, list and global as it is by then. Pass what it "

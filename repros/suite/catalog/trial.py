@@ -1,0 +1,47 @@
+"""The unit that gets a verdict."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from repros.harness.case import Case, Training, Variant
+from repros.harness.setups import Setup
+
+CASES = Path(__file__).resolve().parents[2] / "cases"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One variant in one setup."""
+
+    path: Path
+    case: Case
+    variant: Variant
+    setup: Setup
+
+    @property
+    def id(self) -> str:
+        return f"{self.variant.role}-{self.variant.name}-{self.setup.id}"
+
+    @property
+    def name(self) -> str:
+        """As its result is named."""
+        return f"{self.case.name}:{self.variant.name} [{self.setup.id}]"
+
+    @property
+    def reference(self) -> Training:
+        return self.case.reference_for(self.variant)
+
+    @property
+    def compares_buffers(self) -> bool:
+        return self.case.compares_buffers_in(self.variant)
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.path.parent == CASES
+
+    @property
+    def libraries(self) -> list[str]:
+        """The modules to import ahead of the training."""
+        return [package.module for package in self.variant.needs if package.module]

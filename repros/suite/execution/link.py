@@ -1,0 +1,97 @@
+"""The caller's end of a worker, in this environment or another. This side never imports torch."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from multiprocessing import reduction
+from multiprocessing.connection import Pipe
+from pathlib import Path
+from typing import Any
+
+from repros.base import files, interpreters
+from repros.base.errors import NoAnswer
+
+_IMPORT_SECONDS = 600.0  # a first import compiles torch, perhaps from a network disk
+_EXIT_SECONDS = 5.0
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_WORKER_VARIABLES = {
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "HF_HUB_OFFLINE": "1",
+}
+
+
+class Link:
+    """A worker leads a session of its own, so that one signal ends it and every rank."""
+
+    def __init__(self) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="repros-"))
+        self.connection, self._theirs = Pipe()
+        self.deadline = 0.0  # for the answer to the last request
+        self._log = self.folder / "worker.log"
+        self._log.touch()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._pid: int | None = None
+
+    def start(self, python: str | Path, variables: Mapping[str, str]) -> None:
+        with self._theirs, self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [
+                    *interpreters.command(python, "repros.suite.worker.serve"),
+                    str(self._theirs.fileno()),
+                    str(self.folder),
+                ],
+                env={**variables, **_WORKER_VARIABLES},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[self._theirs.fileno()],
+                start_new_session=True,
+            )
+        self._pid = self._process.pid
+
+    def start_as_fork_of(self, other: Link) -> None:
+        """Share an idle worker's imports, and most of its memory."""
+        other.send({"fork": str(self.folder), "log": str(self._log)})
+        with self._theirs, contextlib.suppress(OSError):  # `receive` tells of it
+            reduction.send_handle(other.connection, self._theirs.fileno(), other._pid)
+        self.deadline = other.deadline
+        self._pid = self.receive()["pid"]
+
+    def send(self, request: dict[str, Any], seconds: float = 0) -> None:
+        self.deadline = time.monotonic() + seconds + _IMPORT_SECONDS
+        with contextlib.suppress(OSError):  # `receive` tells of it
+            self.connection.send_bytes(json.dumps(request).encode())
+
+    def receive(self) -> dict[str, Any]:
+        try:
+            if self.connection.poll(max(0.0, self.deadline - time.monotonic())):
+                reply: dict[str, Any] = json.loads(self.connection.recv_bytes())
+                return reply
+            how = f"did not answer in over {_IMPORT_SECONDS:g} s"
+        except (EOFError, OSError):
+            how = "stopped"
+        log = files.tail(self._log, 2000).strip()
+        raise NoAnswer(f"The process that imports torch {how}. Check that `import torch` works there.\n{log}")
+
+    def close(self) -> None:
+        if self._pid is not None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._pid, signal.SIGKILL)
+            if self._process is not None:
+                self._process.wait()
+            else:  # a fork is no child of ours, but its connection closes as it dies
+                self.connection.poll(_EXIT_SECONDS)
+        self.connection.close()
+        shutil.rmtree(self.folder, ignore_errors=True)

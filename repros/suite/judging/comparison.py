@@ -1,0 +1,156 @@
+"""One step of every rank, beside that step of the reference or of a predicted failure."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
+
+import torch
+
+from repros.harness.run import LOSS_SCALE
+from repros.harness.setups import Setup
+from repros.harness.signatures import Prediction
+from repros.suite.judging import compare, defects
+from repros.suite.judging.evidence import Step, matching
+from repros.suite.judging.measures import is_close, is_finite, same
+from repros.suite.judging.references import SOUND, Testimony
+from repros.suite.judging.tolerances import TOLERANCE
+
+T = TypeVar("T")
+
+
+def by_rank(problems: Iterable[Iterable[str]]) -> list[str]:
+    """Each rank's problems as one list. One that rank 0 lacks says where it is."""
+    first, *others = map(list, problems)
+    return first + [f"{each} on rank {n}" for n, theirs in enumerate(others, 1) for each in theirs if each not in first]
+
+
+def _less(values: dict[str, T], names: Collection[str]) -> dict[str, T]:
+    return {name: value for name, value in values.items() if name not in names}
+
+
+def _without(step: Step, gradients: Collection[str], updates: Collection[str]) -> Step:
+    kept = _less(step.gradients, gradients)
+    return replace(step, gradients=kept, updates=_less(step.updates, updates), states=_less(step.states, updates))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    ranks: Sequence[Testimony]
+    setup: Setup
+    number: int  # of the step
+    position: int = SOUND
+    prediction: Prediction = Prediction()  # noqa: RUF009
+
+    @property
+    def _tolerance(self) -> float:
+        return TOLERANCE[self.setup.dtype]
+
+    @property
+    def _sound(self) -> Step:
+        return self.ranks[0].together[SOUND].steps[self.number]
+
+    def _named(self, patterns: Sequence[str]) -> list[str]:
+        return matching(patterns, (name for name, gradient in self._sound.gradients.items() if gradient is not None))
+
+    def _predictable(self, step: Step) -> Step:
+        """Less the values of which the failure only says that they are bad."""
+        bad = {*self._named(self.prediction.non_finite), *self._named(self.prediction.wrong)}
+        return _without(step, bad, bad.difference(self._named(self.prediction.skipped))) if bad else step
+
+    def _unscaled(self, step: Step) -> Step:
+        """GradScaler leaves its scale on the gradients that no optimizer holds."""
+        left = [name for name in self._named(self.prediction.skipped) if self.setup.scaler and name not in step.states]
+        unscaled = {name: gradient / LOSS_SCALE for name in left if (gradient := step.gradients.get(name)) is not None}
+        return replace(step, gradients=step.gradients | unscaled)
+
+    @cached_property
+    def seen(self) -> list[Step]:
+        return [self._predictable(self._unscaled(rank.evidence.steps[self.number])) for rank in self.ranks]
+
+    @cached_property
+    def _together(self) -> Step:
+        return self._predictable(self.ranks[0].together[self.position].steps[self.number])
+
+    @cached_property
+    def _apart(self) -> list[Step]:
+        """Each rank's reference on its own shard, where there is one."""
+        references = (rank.apart.get(self.position) for rank in self.ranks)
+        steps = (each.steps[self.number :] if each else () for each in references)
+        return [self._predictable(each[0]) if each else self._together for each in steps]
+
+    def _partly_averaged(self) -> list[Step]:
+        """The replicas' weights differ, so only their own references can tell what DDP averages."""
+        means = {}
+        for name in _less(self._together.gradients, self._named(self.prediction.apart)):
+            if gradients := [each for step in self._apart if (each := step.gradients.get(name)) is not None]:
+                means[name] = torch.stack(gradients).sum(0) / len(self.ranks)
+        return [replace(step, gradients=step.gradients | means) for step in self._apart]
+
+    def _step(self, shard: int, reference: Step) -> Iterator[str]:
+        seen, noted = self.seen[shard], reference if self.prediction.apart else self._together
+        yield from compare.wrong_gradients(seen, reference, self._tolerance)
+        notes = {key: value for key, value in noted.notes.items() if key[1] == shard}
+        notes |= {(name, shard): value for name, value in self.prediction.notes.items()}
+        yield from compare.wrong_notes(seen, notes, self._tolerance)
+        # If the reference never takes a step, the verdict says so.
+        if self.prediction.skipped or any(step.updates for step in self.ranks[0].together[self.position].steps):
+            yield from compare.wrong_updates(seen, reference, self._tolerance)
+
+    def _buffers(self) -> list[str]:
+        """A rank's statistics come from its own shard, or on every rank from all shards, as SyncBatchNorm's do."""
+        pairs = zip(self.seen, self._apart, strict=True)
+        apart = by_rank(compare.wrong_buffers(seen, own, self._tolerance) for seen, own in pairs)
+        if apart and not any(any(compare.wrong_buffers(seen, self._together, self._tolerance)) for seen in self.seen):
+            return []
+        return apart
+
+    def differences(self, references: Sequence[Step] = ()) -> list[str]:
+        """From each rank's entry in `references`, or else from the one over every shard."""
+        references = references or [self._together] * len(self.ranks)
+        return [*by_rank(self._step(shard, each) for shard, each in enumerate(references)), *self._buffers()]
+
+    def defects(self) -> list[str]:
+        # NaN is unequal even to itself, so that ranks disagree on it would be no news.
+        return by_rank(map(defects.non_finite, self.seen)) or list(defects.disagreements(self.seen))
+
+    def _not_as_bad(self, rank: Testimony) -> Iterator[str]:
+        prediction, seen = self.prediction, rank.evidence.steps[self.number].gradients
+        for name in self._named([*prediction.non_finite, *prediction.wrong]):
+            gradient, right = seen.get(name), self._sound.gradients[name]
+            if gradient is None or right is None:
+                yield f"{name} has no gradient"
+            elif not is_finite(right):
+                yield f"the gradient of {name} is not finite in the reference either"
+            elif is_finite(gradient) == bool(matching(prediction.non_finite, [name])):
+                yield f"the gradient of {name} is {'finite' if is_finite(gradient) else 'not finite'}"
+            elif is_close(gradient, right, prediction.at_least):
+                yield f"the gradient of {name} is less than {prediction.at_least:.0%} off"
+
+    def _still_shared(self) -> Iterator[str]:
+        for name in self._named(self.prediction.apart):
+            first, *others = (step.gradients.get(name) for step in self.seen)
+            if first is not None and all(each is not None and same(each, first) for each in others):
+                yield f"the ranks agree on the gradient of {name}"
+
+    def surprises(self) -> list[str]:
+        """All that keeps the step from being this silent failure's, and right in everything else."""
+        prediction = self.prediction
+        problems = [*by_rank(map(defects.non_finite, self.seen)), *by_rank(map(self._not_as_bad, self.ranks))]
+        if prediction.apart:
+            parted = self._named(prediction.apart)
+            problems += defects.disagreements([_without(step, parted, parted) for step in self.seen])
+            return [*problems, *self._still_shared(), *self.differences(self._partly_averaged())]
+        disagreements = list(defects.disagreements(self.seen))
+        if disagreements and self.starved:
+            # DDP waits for every gradient before it averages any, so the others may be left as each rank made them.
+            return problems + self.differences(self._apart)
+        return [*problems, *disagreements, *self.differences()]
+
+    @property
+    def starved(self) -> set[str]:
+        """The parameters that have a gradient in a sound step, and none in the predicted one."""
+        predicted = self.ranks[0].together[self.position].steps[self.number].gradients
+        return {name for name in self._named(["*"]) if predicted.get(name) is None}

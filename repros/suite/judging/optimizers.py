@@ -1,0 +1,114 @@
+"""Watch a run's optimizers, and have a reference's step on the run's own gradients.
+
+An optimizer can magnify rounding without bound: Adam makes a full step of it, and Muon mixes it into every element.
+Wherever a reference's gradient agrees with the run's, it therefore steps on the run's. What is then left between
+their updates is the optimizers' own doing.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from repros.base.files import MIB
+from repros.suite.judging.measures import floor_among, is_close, portable
+
+HISTORY_LIMIT = 512 * MIB  # past this, a reference steps on its own gradients
+Parameters = Callable[[], dict[str, nn.Parameter]]
+Spoil = Callable[[Optimizer], AbstractContextManager[None]]  # held round each step, to make it a predicted failure's
+
+
+@dataclass
+class History:
+    """The gradients that each parameter was stepped on, in order."""
+
+    gradients: dict[str, list[Tensor]] = field(default_factory=dict)
+    size: int = 0
+
+    def add(self, name: str, gradient: Tensor) -> None:
+        self.size += gradient.numel() * gradient.element_size()
+        if self.size <= HISTORY_LIMIT:
+            self.gradients.setdefault(name, []).append(gradient.detach().clone())
+
+    def gather(self) -> None:
+        """Make sharded gradients whole while every rank is there to help. A reference runs on one alone."""
+        for gradients in self.gradients.values():
+            gradients[:] = [portable(each) if hasattr(each, "full_tensor") else each for each in gradients]
+
+
+class Optimizers:
+    """Those of one training function. A run writes `history`, and a reference, given a `tolerance`, reads it."""
+
+    def __init__(self, parameters: Parameters, history: History, tolerance: float | None, spoil: Spoil) -> None:
+        self._parameters, self._history, self._tolerance, self._spoil = parameters, history, tolerance, spoil
+        self._found: list[Optimizer] = []
+        self._steps: Counter[str] = Counter()
+
+    def noticing(self) -> Any:
+        """A case may step through a library, such as timm's NativeScaler, and never show `run` its optimizer."""
+        initialise = Optimizer.__init__
+
+        @functools.wraps(initialise)
+        def noticed(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            initialise(optimizer, *args, **kwargs)
+            if type(optimizer).__name__ != "ZeroRedundancyOptimizer":  # another inside it has the state, and steps
+                self._watch(optimizer)
+
+        return mock.patch.object(Optimizer, "__init__", noticed)
+
+    def _watch(self, optimizer: Optimizer) -> None:
+        """Not by a step hook, which torch 1 lacks. Schedulers need `step` to stay a method."""
+        step: Callable[..., Any] = type(optimizer).step
+
+        @functools.wraps(step)
+        def watched(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            with self._spoil(optimizer):
+                own = self._before_step(optimizer)
+                try:
+                    return step(optimizer, *args, **kwargs)
+                finally:
+                    for parameter, gradient in own:
+                        parameter.grad = gradient
+
+        vars(optimizer)["step"] = types.MethodType(watched, optimizer)
+        self._found.append(optimizer)
+
+    def _held_by(self, optimizer: Optimizer) -> Iterator[tuple[str, nn.Parameter]]:
+        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        return ((name, parameter) for name, parameter in self._parameters().items() if id(parameter) in held)
+
+    def _before_step(self, optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
+        """Each parameter whose gradient was swapped for the run's, with its own."""
+        stepped = [(name, p, p.grad) for name, p in self._held_by(optimizer) if p.grad is not None]
+        if self._tolerance is None:
+            for name, _, gradient in stepped:
+                self._history.add(name, gradient)
+            return []
+        floor = functools.cache(lambda: floor_among(portable(gradient) for _, _, gradient in stepped))
+        swapped: list[tuple[Tensor, Tensor]] = []
+        for name, parameter, own in stepped:
+            earlier, history = self._steps[name], self._history.gradients.get(name, ())
+            self._steps[name] += 1
+            if earlier < len(history) and history[earlier].layout == own.layout:
+                theirs, ours = portable(history[earlier]), portable(own)
+                if not theirs.equal(ours.to(theirs)) and is_close(theirs, ours, self._tolerance, floor()):
+                    parameter.grad = own.detach().clone().copy_(history[earlier])
+                    swapped.append((parameter, own))
+        return swapped
+
+    def states(self) -> dict[str, dict[str, Any]]:
+        """For each parameter that an optimizer holds."""
+        states: dict[str, dict[str, Any]] = {}
+        for optimizer in self._found:
+            for name, parameter in self._held_by(optimizer):
+                states.setdefault(name, {}).update(optimizer.state.get(parameter, {}))
+        return states

@@ -1,0 +1,55 @@
+"""Results as GitHub Markdown, for a job summary."""
+
+from __future__ import annotations
+
+import re
+
+from repros.base.text import one_line, printable
+from repros.suite.report.grid import LEGEND, Grid
+
+# GitHub drops a job summary over 1 MiB.
+MOST_SURPRISES = 50
+LONGEST_BLOCK = 8000
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def code(text: str) -> str:
+    """A code span, in which links, mentions and HTML are all inert."""
+    line = one_line(text) or " "
+    pad = " " if "`" in line else ""
+    return f"{_ticks(line, 1)}{pad}{line}{pad}{_ticks(line, 1)}"
+
+
+def block(text: str) -> str:
+    body = printable(text)
+    if len(body) > LONGEST_BLOCK:
+        body = f"{body[: LONGEST_BLOCK // 2]}\n...\n{body[-LONGEST_BLOCK // 2 :]}"
+    return f"{_ticks(body, 3)}text\n{body}\n{_ticks(body, 3)}"
+
+
+def _row(cells: list[str]) -> str:
+    # A backslash before a bar would undo the bar's escape.
+    return "| " + " | ".join(re.sub(r"\\*\|", r"\\|", cell) for cell in cells) + " |"
+
+
+def render(grid: Grid) -> str:
+    parts = ["## repros", code(grid.headline)]
+    for column, result in grid.surprises[:MOST_SURPRISES]:
+        parts += [f"### Surprise: {code(result.name)} on {code(column.title)}", block(result.account())]
+    if len(grid.surprises) > MOST_SURPRISES:
+        parts.append(f"{len(grid.surprises) - MOST_SURPRISES} more surprises are in the JSON and the HTML page.")
+    lines = [_row(["", *(code(column.title) for column in grid.columns)]), "| --- |" + " :-: |" * len(grid.columns)]
+    lines += [_row([code(name), *(cell.symbol for cell in cells)]) for name, cells in grid.rows.items()]
+    parts += ["\n".join(lines), code(LEGEND)]
+    for column in grid.untested:
+        parts += [f"### Untested: {code(column.title)}", block(column.batch.untested)]
+    for column, result in grid.leaks[:MOST_SURPRISES]:
+        parts += [f"### Kept and fresh ranks differ on {code(column.title)}", block(result.leak_notice)]
+    for titles, warning in grid.warnings[:MOST_SURPRISES]:
+        parts += [f"### Warning on {code(titles)}", block(warning)]
+    environments = [_row([code(column.title), code(column.environment)]) for column in grid.columns]
+    parts.append("\n".join(["| Column | Environment |", "| --- | --- |", *environments]))
+    return "\n\n".join(parts) + "\n"

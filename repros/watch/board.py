@@ -1,0 +1,166 @@
+"""Each rank posts what it knows, and reads what others have posted. No collective is used, since that could hang.
+
+On one machine a page is a file in memory: cheap enough to write before each collective, and still readable when its
+rank has died. The job's store says where the pages are, and carries copies to other machines.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from repros.watch.events import WorldStart
+
+_NEAR = 8  # ranks on either side, which are looked for at the start
+_PATIENCE = 2.0  # seconds to wait for them then
+_MOST_SEARCHES = 16  # for others, by the job's own threads
+_TURN = 0.25  # seconds
+_ABSENT = "-"
+
+
+@contextlib.contextmanager
+def _locked(descriptor: int, how: int) -> Iterator[None]:
+    fcntl.flock(descriptor, how)
+    try:
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def _machine() -> str:
+    """Containers on one machine count as apart if they cannot see each other's processes."""
+    return f"{socket.gethostname()}/{os.stat('/proc/self/ns/pid').st_ino}"
+
+
+def _open(address: str) -> int | None:
+    """None if only the store can carry it. Raises FileNotFoundError if it has gone."""
+    machine, path, name = address.split()
+    try:
+        if machine != _machine():
+            return None
+        if name not in os.readlink(path):
+            raise FileNotFoundError(path)
+        return os.open(path, os.O_RDONLY)
+    except PermissionError:
+        return None
+
+
+class Board:
+    """`each_turn` is called a few times a second, on a thread of the board's own."""
+
+    def __init__(self, topic: str, world: WorldStart, each_turn: Callable[[], None]) -> None:
+        self.world, self._each_turn = world, each_turn
+        self._prefix, self._pid = f"repros/{world.name}/{topic}", os.getpid()
+        self._pages: dict[int, int | None] = {}  # of the ranks that have been found: None for a far one
+        self._copies: dict[int, bytes] = {}  # of far pages
+        self._wanted: set[int] = set()
+        self._searches = 0
+        self._posted = self._sent = b""
+        self._lock, self._is_over = threading.RLock(), threading.Event()
+        name = uuid.uuid4().hex
+        self._own = os.memfd_create(name)
+        with contextlib.suppress(RuntimeError):
+            address = f"{_machine()} /proc/{self._pid}/fd/{self._own} {name}"
+            world.store().set(f"{self._prefix}/address/{world.rank}", address)
+        self._find_the_near(_PATIENCE if world.is_new else 0)
+        self._thread = threading.Thread(target=self._run, name="repros", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_open(self) -> bool:
+        """A fork has none of its parent's say."""
+        return not self._is_over.is_set() and os.getpid() == self._pid
+
+    def _fetch(self, key: str) -> bytes | None:
+        # Unlike `get`, it does not wait for the key.
+        value: bytes = self.world.store().compare_set(f"{self._prefix}/{key}", "", _ABSENT)
+        return None if value == _ABSENT.encode() else value
+
+    def _find(self, rank: int) -> bool:
+        if rank not in self._pages and (address := self._fetch(f"address/{rank}")):
+            with contextlib.suppress(FileNotFoundError):  # it is an earlier block's
+                self._pages[rank] = _open(address.decode())
+        return rank in self._pages
+
+    def _find_the_near(self, patience: float) -> None:
+        world, deadline = self.world, time.monotonic() + patience
+        with contextlib.suppress(RuntimeError):
+            for rank in {(world.rank + offset) % world.size for offset in range(-_NEAR, _NEAR + 1)} - {world.rank}:
+                while not self._find(rank) and time.monotonic() < deadline:
+                    time.sleep(0.005)
+
+    def post(self, value: object) -> None:
+        with self._lock:
+            if self.is_open:
+                self._posted = json.dumps(value).encode()
+                with _locked(self._own, fcntl.LOCK_EX):
+                    os.ftruncate(self._own, os.pwrite(self._own, self._posted, 0))
+
+    def look_for(self, rank: int) -> None:
+        """A page can be found only while its board is open, and read ever after."""
+        if rank not in self._pages and self._searches < _MOST_SEARCHES:
+            self._searches += 1
+            with contextlib.suppress(RuntimeError, ValueError):
+                self._find(rank)
+
+    def read(self, rank: int) -> Any:
+        """What that rank last posted, or None. From another machine it comes a moment late."""
+        self.look_for(rank)
+        with self._lock:
+            if (page := self._pages.get(rank)) is None:
+                self._wanted.add(rank)
+                text = self._copies.get(rank)
+            else:
+                with _locked(page, fcntl.LOCK_SH):
+                    text = os.pread(page, os.fstat(page).st_size, 0)
+        return json.loads(text) if text else None
+
+    def neighbours(self, ranks: Sequence[int]) -> set[int]:
+        """If the ranks of a group disagree, two neighbours do."""
+        at = ranks.index(self.world.rank)
+        return {ranks[at - 1], ranks[(at + 1) % len(ranks)]} - {self.world.rank}
+
+    def has_found(self, rank: int) -> bool:
+        return rank in self._pages
+
+    def is_near(self, rank: int) -> bool:
+        return self._pages.get(rank) is not None
+
+    def exchange(self) -> None:
+        """With the store, which may have gone with the rank that served it."""
+        with contextlib.suppress(RuntimeError, ValueError):
+            for rank in sorted(self._wanted):
+                self._wanted.discard(rank)
+                if self._find(rank) and not self.is_near(rank) and (text := self._fetch(f"page/{rank}")):
+                    self._copies[rank] = text
+            has_far = self.world.size > 2 * _NEAR or None in self._pages.values()
+            if has_far and (posted := self._posted) != self._sent:
+                self.world.store().set(f"{self._prefix}/page/{self.world.rank}", posted)
+                self._sent = posted
+
+    def _run(self) -> None:
+        while not self._is_over.wait(_TURN * max(1, self.world.size / 32)):
+            self.exchange()
+            self._each_turn()
+
+    def close(self) -> None:
+        """Those who have found the page keep it."""
+        if not self.is_open:
+            return
+        self._is_over.set()
+        self._thread.join(_PATIENCE)
+        self._wanted.clear()
+        self.exchange()
+        with self._lock:
+            for page in (self._own, *self._pages.values()):
+                if page is not None:
+                    os.close(page)
+            self._pages.clear()

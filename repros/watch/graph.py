@@ -1,0 +1,84 @@
+"""Walk an autograd graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
+
+from repros.base.messages import FREED
+from repros.watch.sites import Site
+
+next_node_number = torch._C._autograd._get_sequence_nr
+MADE_IN_BACKWARD = "repros.backward"  # in a node's metadata: the line of the backward that made it
+
+
+def nodes_from(roots: Iterable[Any], stop_at: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
+    """Each node that `roots` (tensors, gradient edges or nodes) reach, without going past one to `stop_at`."""
+    pending = [root.grad_fn if isinstance(root, Tensor) else getattr(root, "node", root) for root in roots]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            if not stop_at(node):
+                pending += [parent for parent, _ in node.next_functions]
+            yield node
+
+
+def current_node_name() -> str | None:
+    node = torch._C._current_autograd_node()
+    return node.name() if node else None
+
+
+def is_reentrant_checkpoint(node: Any) -> bool:
+    return getattr(node, "_forward_cls", None) is CheckpointFunction
+
+
+def leaf_of(node: Any) -> Tensor | None:
+    """The tensor whose gradient `node` accumulates, if that is what it does."""
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None
+
+
+def is_freed(node: Any) -> bool:
+    """Call it under `Runtime.substituting({})`, which stops whatever is still saved from being unpacked."""
+    for name in dir(node):
+        if name.startswith("_saved_") or name == "saved_tensors":
+            try:
+                getattr(node, name)
+            except (RuntimeError, KeyError) as error:
+                if FREED in str(error):
+                    return True
+    return False
+
+
+def history_of(tensor: Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view made under no_grad whose base has changed since
+        return None
+
+
+def number_of(node: Any) -> int:
+    """Each thread numbers its nodes in the order in which it makes them."""
+    number: int = node._sequence_nr()
+    return number
+
+
+def was_made_since(tensor: Tensor, node_number: int) -> bool:
+    node = history_of(tensor)
+    return node is not None and node_number <= number_of(node) < next_node_number()  # a higher is another thread's
+
+
+def mark_new_nodes(
+    roots: Sequence[Any], incoming: Sequence[Any], gradients: Sequence[Any] | None, site: Site | None
+) -> None:
+    """After a backward with create_graph. A device's thread has given its nodes numbers that the forward's have too."""
+    old = set(nodes_from([*roots, *incoming]))
+    results = gradients or [leaf.grad for node in old if (leaf := leaf_of(node)) is not None]
+    for node in nodes_from(results, stop_at=old.__contains__):
+        if node not in old:
+            node.metadata.setdefault(MADE_IN_BACKWARD, site)

@@ -1,0 +1,207 @@
+"""Which memory a tensor covers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from repros import compat
+from repros.watch import keys
+
+_C: Any = torch._C
+PLAIN = (Tensor, torch.nn.Parameter)
+_TRACED = ("FakeTensor", "FunctionalTensor")  # a compiler's, with no values
+
+# Private attributes, for detectors. These getters cost no Python frame.
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+address_of: Callable[[Tensor | torch.UntypedStorage], int] = attrgetter("_cdata")  # of the C++ object
+
+
+class unobserved:
+    """Our own tensor operations, hidden from autograd, from the runtime and from the user's modes."""
+
+    def __enter__(self) -> None:
+        self._guards = (
+            _C.DisableTorchFunction(),
+            _C._DisableTorchDispatch(),
+            _C._DisableFuncTorch(),
+            _C._ExcludeDispatchKeyGuard(keys.BOTH),
+        )
+        for guard in self._guards:
+            guard.__enter__()
+        self._had_grad = torch.is_grad_enabled()
+        _C._set_grad_enabled(False)
+
+    def __exit__(self, *exception: Any) -> None:
+        _C._set_grad_enabled(self._had_grad)
+        for guard in reversed(self._guards):
+            guard.__exit__(*exception)
+
+
+def whole_of(tensor: Tensor) -> Tensor:
+    """What it is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def key_of(tensor: Tensor) -> int:
+    """The same for all aliases of a tensor. One with no storage, such as a sparse one, has only itself."""
+    try:
+        key: int = _C._storage_id(tensor)
+    except RuntimeError:
+        key = tensor._cdata
+    return key
+
+
+def share_a_counter(one: Tensor, other: Tensor) -> bool:
+    """Views and `detach` share a version counter and `.data` does not. Only moving it tells which."""
+    if one._version != other._version:
+        return False
+    version = one._version
+    compat.set_version(one, version + 1)
+    shared: bool = other._version != version
+    compat.set_version(one, version)
+    return shared
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    return type(tensor) not in PLAIN and _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
+
+
+def without_history(tensor: Tensor) -> Tensor:
+    """An alias that shares its version counter, made out of sight of the user's modes."""
+    with _C._ExcludeDispatchKeyGuard(keys.BOTH):
+        if is_wrapper(tensor):
+            return tensor.detach()
+        with _C._DisableTorchDispatch():
+            return tensor.detach()
+
+
+def is_traced(tensor: Tensor) -> bool:
+    return type(tensor).__name__ in _TRACED
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether its values lie in its storage, where its strides say."""
+    odd = tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.layout is not torch.strided
+    return not odd and not is_wrapper(tensor) and _C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
+
+
+def _inner(wrapper: Any) -> list[Tensor]:
+    if is_traced(wrapper):
+        return []
+    names = wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else None
+    if not isinstance(names, list | tuple):
+        names = [*vars(wrapper), *getattr(type(wrapper), "__slots__", ())]
+    values = [getattr(wrapper, name, None) for name in names]
+    return [value for value in values if isinstance(value, Tensor) and value is not wrapper]
+
+
+def parts_of(tensor: Tensor) -> list[Tensor]:
+    """The readable tensors that hold its values: itself, or what a wrapper subclass such as DTensor wraps."""
+    if is_readable(tensor):
+        return [tensor]
+    return [part for inner in _inner(tensor) for part in parts_of(inner)] if is_wrapper(tensor) else []
+
+
+def parts_in(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """With each wrapper replaced by its parts."""
+    for tensor in tensors:
+        if type(tensor) not in PLAIN:
+            return [part for each in tensors for part in (parts_of(each) if is_wrapper(each) else [each])]
+    return tensors
+
+
+class WeakStorages:
+    """Whole storages, far cheaper to add than a Span. Not by `weakref.ref`, whose result can crash torch."""
+
+    _free = staticmethod(torch.UntypedStorage._free_weak_ref)  # torch may be gone by the time that this is called
+
+    def __init__(self) -> None:
+        self._held: dict[int, tuple[Any, torch.dtype]] = {}
+
+    def __del__(self) -> None:
+        for pointer, _ in self._held.values():
+            self._free(pointer)
+
+    def add(self, key: int, tensor: Tensor) -> None:
+        if key not in self._held and _C._has_storage(tensor) and not tensor.is_quantized:
+            self._held[key] = tensor.untyped_storage()._weak_ref(), tensor.dtype
+
+    def still_alive(self) -> list[Tensor]:
+        """Each as one flat tensor."""
+        revived = [(torch.UntypedStorage._new_with_weak_ptr(pointer), dtype) for pointer, dtype in self._held.values()]
+        alive: list[tuple[Any, torch.dtype]] = [each for each in revived if each[0] is not None]
+        with unobserved():
+            return [torch.empty(0, dtype=dtype, device=storage.device).set_(storage) for storage, dtype in alive]
+
+
+def outside_transforms(tensor: Tensor) -> Tensor:
+    """What vmap and the like have wrapped."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+class Span:
+    """A readable tensor's place in memory. It does not keep that memory alive, only its key unique."""
+
+    __slots__ = ("_conjugated", "_negated", "_storage", "dtype", "key", "offset", "shape", "storage_bytes", "stride")
+
+    def __init__(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        self._storage, self.key, self.storage_bytes = StorageWeakRef(storage), storage._cdata, storage.nbytes()
+        self.dtype, self.shape, self.stride = tensor.dtype, tensor.shape, tensor.stride()
+        self.offset: Any = tensor.storage_offset()
+        self._conjugated, self._negated = tensor.is_conj(), tensor.is_neg()
+
+    @property
+    def place(self) -> tuple[object, ...]:
+        return self.key, self.offset, self.shape, self.stride, self.dtype, self._conjugated, self._negated
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
+    @property
+    def freed(self) -> bool:
+        return bool(self._storage.expired())
+
+    @property
+    def period(self) -> int | None:
+        """The shortest stride, in bytes, that leaves a gap. A column's is its matrix's row."""
+        extent = 1
+        for stride, size in sorted(zip(self.stride, self.shape, strict=True)):
+            if size > 1 and stride > extent:
+                return stride * self.dtype.itemsize
+            extent += (size - 1) * stride
+        return None
+
+    def bounds(self, period: int | None = None) -> tuple[int, int]:
+        """In bytes: from the start of the storage, or else from the start of each `period`."""
+        if not all(self.shape):
+            return 0, 0
+        width = self.dtype.itemsize
+        steps = [(size - 1, stride * width) for size, stride in zip(self.shape, self.stride, strict=True)]
+        start = self.offset * width % period if period else self.offset * width
+        stop = start + width + sum(count * step for count, step in steps if not period or step % period)
+        return (0, period) if period and stop > period else (start, stop)
+
+    def may_overlap(self, other: Span) -> bool:
+        pairs = ((self.bounds(period), other.bounds(period)) for period in {None, self.period, other.period})
+        return all(ours[0] < theirs[1] and theirs[0] < ours[1] for ours, theirs in pairs)
+
+    def tensor(self) -> Tensor | None:
+        """What is there now, unless it has been freed."""
+        storage: Any = torch.UntypedStorage._new_with_weak_ptr(self._storage.cdata)
+        if storage is None or storage.nbytes() < self.bounds()[1]:
+            return None
+        view = torch.empty(0, dtype=self.dtype, device=storage.device)
+        view.set_(storage, self.offset, self.shape, self.stride)
+        view = view.conj() if self._conjugated else view
+        return torch._neg_view(view) if self._negated else view
