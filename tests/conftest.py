@@ -128,7 +128,7 @@ def repros_run(cpu_suite, cli, monkeypatch, capsys):
         suite.timeout, suite.processes = timeout, processes
         return suite
 
-    monkeypatch.setattr("repros.suite.Suite", forked)
+    monkeypatch.setattr("repros.suite.runner.Suite", forked)
     monkeypatch.chdir(cli.folder)
     return lambda *arguments: in_this_process(["run", *arguments], capsys)
 

@@ -139,7 +139,10 @@ def whereabouts(thread: int | None) -> tuple[Site | None, bool]:
 def is_in_distributed(frame: FrameType | None) -> bool:
     """Whether one of torch.distributed's own functions has made the innermost call."""
     modules = (str(each.f_globals.get("__name__")) for each in _callers(frame))
-    innermost = next((name for name in modules if not name.startswith(("repros.explainer.", "torch._dynamo."))), None)
+    innermost = next(
+        (name for name in modules if not name.startswith(("repros.watch.", "repros.explainer.", "torch._dynamo."))),
+        None,
+    )
     return innermost == "torch.distributed.distributed_c10d"
 
 

@@ -33,7 +33,7 @@ def test_a_candidate_runs_only_when_asked_for():
 
 
 def test_a_candidate_among_proven_variants_has_to_be_named(tmp_path):
-    template = (catalog.CASES.parent / "sharing" / "template.py").read_text()
+    template = (catalog.CASES.parent / "suite" / "sharing" / "template.py").read_text()
     (path := tmp_path / "case.py").write_text(template.replace("[PLAIN],", "[PLAIN], candidate=True,"))
     assert "write-first" not in {trial.variant.name for trial in catalog.select([str(path)])}
     assert "write-first" in {trial.variant.name for trial in catalog.select([str(path)], candidates=True)}

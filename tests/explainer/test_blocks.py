@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import repros
-from repros.explainer import watch
+from repros.explainer import watching as watch
 from tests.explainer.marks import assert_marked, leaf, spoil
 
 PATIENCE = 120

@@ -143,7 +143,7 @@ def test_a_failure_that_lies_past_the_gradients_shows_in_the_script(tmp_path):
 
 
 def with_template(tmp_path, old, new):
-    template = (catalog.CASES.parent / "sharing" / "template.py").read_text()
+    template = (catalog.CASES.parent / "suite" / "sharing" / "template.py").read_text()
     (tmp_path / "case.py").write_text(template.replace(old, new))
     return str(tmp_path / "case.py")
 
