@@ -20,7 +20,11 @@ PATIENCE = 300  # seconds
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # workers fill the cores already, and idle torch threads spin
 
 
-def pytest_configure():
+def pytest_configure(config):
+    # Whoever names a path wants its slow tests too, so the default -m gives way.
+    if config.args_source == pytest.Config.ArgsSource.ARGS and config.option.markexpr in config.getini("addopts"):
+        config.option.markexpr = "not sweep"
+
     # A shell's background job ignores SIGINT, and so would every command that a test interrupts. A handler is
     # not inherited in that way, so one that does nothing leaves this process as it was and its children sane.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -37,13 +41,6 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
-
-
-def pytest_collection_modifyitems(config, items):
-    """Most of these start several Pythons that each import torch."""
-    if config.args_source != pytest.Config.ArgsSource.ARGS and "slow" not in config.option.markexpr:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 class Process(subprocess.Popen):

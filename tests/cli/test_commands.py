@@ -20,6 +20,7 @@ def test_these_do_not_import_torch(cli, arguments):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.end_to_end("list")
 def test_list_names_every_case(cli):
     assert [line.split()[0] for line in cli("list").stdout.splitlines()[1:]] == [
         f.case.name for f in catalog.built_in()
@@ -38,6 +39,7 @@ def test_ranges_are_joined_only_where_they_meet(name, releases):
     assert affected(catalog.find(name)[0].case) == releases
 
 
+@pytest.mark.end_to_end("show")
 def test_show_tells_the_whole_story(cli):
     shown = " ".join(cli("show", "poseguider-batchnorm").stdout.split())
     for part in (
@@ -78,7 +80,7 @@ def test_a_case_file_is_never_overwritten_and_never_hides_a_module(cli):
     assert "would hide the module random" in cli("new", "random").stderr
 
 
-@pytest.mark.slow
+@pytest.mark.end_to_end("run")
 def test_run_writes_the_documented_json(cli):
     setup = "fp16-scaler"
     done = cli(

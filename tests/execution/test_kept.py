@@ -17,27 +17,27 @@ compiled compiler-config"""
 REPLACED = "inference patch thread memory group-destroyed group-added"
 
 
-def shuffled(seed):
-    trials = catalog.select()
+def shuffled(seed, stride=1):
+    trials = catalog.select()[::stride]
     return random.Random(seed).sample(trials, len(trials))
 
 
 @pytest.mark.slow
-def test_the_whole_catalogue_gets_the_verdicts_of_fresh_ranks_in_any_order(cpu_suite):
+@pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.sweep)], ids=["sample", "whole"])
+def test_the_catalogue_gets_the_verdicts_of_fresh_ranks_in_any_order(cpu_suite, stride):
     def verdicts(trials, processes):
         results = [cpu_suite.run(trial, processes=processes) for trial in trials]
         assert {result.processes for result in results} == {processes}  # none had to be run again
         return {result.name: (result.outcome, result.detail) for result in results}
 
-    fresh = verdicts(catalog.select(), "fresh")
+    fresh = verdicts(catalog.select()[::stride], "fresh")
     assert sum(outcome != "skipped" for outcome, _ in fresh.values()) > len(fresh) / 2
     for seed in (1, 2):
-        hanging = [
-            trial for trial in shuffled(seed) if any(each.signature.ends_process for each in trial.variant.fails)
-        ]
+        trials = shuffled(seed, stride)
+        hanging = [trial for trial in trials if any(each.signature.ends_process for each in trial.variant.fails)]
         kept = verdicts(hanging, "kept")
         process = look(cpu_suite)[0]
-        assert kept | verdicts([trial for trial in shuffled(seed) if trial not in hanging], "kept") == fresh
+        assert kept | verdicts([trial for trial in trials if trial not in hanging], "kept") == fresh
         assert look(cpu_suite)[0] == process  # and no other case spoils its ranks
 
 

@@ -89,6 +89,7 @@ def test_a_signal_reaches_the_script(cli, number):
     assert process.returncode == 5
 
 
+@pytest.mark.end_to_end("explain")
 def test_a_module_that_ends_abruptly_keeps_its_finding(cli):
     cli.write("package/__init__.py", "")
     script = cli.write("package/train.py", FAULTY + "print(sys.argv[1:], __package__, flush=True)\nos._exit(0)")

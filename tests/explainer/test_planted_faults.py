@@ -113,7 +113,12 @@ def explained(kind, text, path):
     return on_ranks(run_on_rank, str(path), timeout=4) if kind in DISTRIBUTED else watch(runpy.run_path, str(path))
 
 
-@pytest.mark.parametrize("seed", range(40))
+FIRST_OF_EACH_KIND = {program(seed, is_planted=True)[0]: seed for seed in reversed(range(40))}.values()
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=() if seed in FIRST_OF_EACH_KIND else pytest.mark.sweep) for seed in range(40)]
+)
 def test_the_planted_line_is_named(seed, tmp_path):
     assert_quiet(explained(*program(seed, is_planted=False), tmp_path / "sound.py"))
     kind, text = program(seed, is_planted=True)

@@ -40,7 +40,7 @@ def test_the_catalogue_is_collected_beside_the_projects_tests(project, run):
     assert collected(run(*listing, "-m", "repros_fix and repros_full_stack")) == names(fixes)
 
 
-@pytest.mark.slow
+@pytest.mark.end_to_end("--repros-cases")
 def test_it_runs_with_the_same_json_and_junit(project, run):
     project.makeconftest("""
         import pytest

@@ -108,7 +108,7 @@ TESTS = """
 """
 
 
-@pytest.mark.parametrize("workers", ["0", "2"])
+@pytest.mark.parametrize("workers", [pytest.param("0", marks=pytest.mark.end_to_end("--repros-explain")), "2"])
 def test_just_the_tests_that_hold_a_fault_fail(workers, project, run, subtests):
     project.makepyfile(model=MODEL, test_model=TESTS)
     done = run("--repros-explain", "-n", workers, "--strict-markers", "-W", "error::UserWarning:model")

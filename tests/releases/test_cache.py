@@ -51,6 +51,7 @@ def test_free_space_is_checked_before_an_install(monkeypatch):
     assert kept() == []
 
 
+@pytest.mark.end_to_end("cache")
 def test_clean_spares_what_is_in_use_and_what_is_not_ours(repros, cli):
     theirs = cli.write("cache/envs/theirs", "")
     use("2.0.0")
@@ -62,6 +63,7 @@ def test_clean_spares_what_is_in_use_and_what_is_not_ours(repros, cli):
     assert (disk_usage(Cache().root), theirs.exists()) == (0, True)
 
 
+@pytest.mark.end_to_end("bisect", "matrix")
 def test_two_commands_run_at_once_and_neither_imports_torch(cli):
     cli.write("shadow/torch.py", "raise SystemExit('torch was imported')")
     cli.variables = with_python_path(cli.variables, cli.folder / "shadow")

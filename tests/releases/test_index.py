@@ -28,6 +28,7 @@ def stocked(index):
         (["2.10 2.9.1+cpu,2.10.0"], ["2.9.1", "2.10.0"]),
     ],
 )
+@pytest.mark.end_to_end("releases")
 def test_choosing_releases(stocked, repros, arguments, chosen):
     assert repros("releases", "--torch", *arguments).stdout.split() == chosen
 

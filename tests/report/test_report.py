@@ -158,6 +158,7 @@ def test_a_damaged_file_is_refused_with_the_cause(tmp_path, old, new, message):
         ([], 3),
     ],
 )
+@pytest.mark.end_to_end("report")
 def test_the_command_writes_both_forms_and_exits_by_the_results(cli, batches, code):
     result_file.save(cli.folder / "in.json", batches)
     assert cli("report", "in.json", "--markdown", "out.md", "--html", "out.html").returncode == code

@@ -101,6 +101,7 @@ def test_a_script_agrees_with_the_verdict(trial, cpu_suite, tmp_path):
 def test_an_exported_hang_ends_by_itself_and_shows_where_it_waited(cli):
     text = script(catalog.select_variant("rank-skips-batch")[0])
     assert "rank 0 waits in `run.backward(`, rank 1 waits in `dist.barrier()`" in text
+    text = text.replace("dump_traceback_later(30,", "dump_traceback_later(10,")  # only to save time
     text = text.replace("spawn(one_rank,", "start_processes(one_rank,")  # forked ranks, only to save time
     path = cli.write(
         "hang.py", "import torch._dynamo\n" + text.replace("SETUP.ranks)\n", 'SETUP.ranks, start_method="fork")\n')
@@ -126,7 +127,7 @@ def test_a_case_may_use_the_names_that_the_comparison_has(tmp_path):
     assert run_exported(catalog.select_variant(f"{path}:out-of-place")[0], tmp_path) is None
 
 
-@pytest.mark.slow
+@pytest.mark.end_to_end("export")
 def test_a_script_starts_its_own_ranks(cli, device):
     assert cli("export", "poseguider-batchnorm:silent-buffer", "-o", "bug.py").returncode == 0
     error = str(run_script(cli.folder / "bug.py", device))
@@ -231,6 +232,7 @@ def test_every_trial_exports_to_short_code_with_no_loose_name(tmp_path):
     assert done.returncode == 0, done.stdout
 
 
+@pytest.mark.end_to_end("new")
 def test_a_new_case_runs_and_exports_as_it_is(cli, cpu_suite):
     assert cli("new", "stale-mask").returncode == 0
     path = cli.folder / "stale_mask.py"

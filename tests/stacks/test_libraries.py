@@ -12,6 +12,8 @@ import torch
 from tests.conftest import Process
 from tests.explainer.marks import assert_marked, assert_told, fit, watch
 
+pytestmark = pytest.mark.slow
+
 RANKS = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0", "--monitor-interval=0.1"]
 TORCHRUN = ["-m", "torch.distributed.run", *RANKS]
 # Each program's launcher, and the ranks that have its fault.
