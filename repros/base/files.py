@@ -16,12 +16,8 @@ FORMAT = 1
 
 
 def decode(data: bytes) -> str:
-    """Text as any editor or shell may have saved it. Not for workers: another release's environment lacks bs4."""
-    from bs4 import UnicodeDammit
-
-    # The statistical detectors take a coloured log in UTF-16 for Chinese, so they get no turn: Latin-1 reads anything.
-    encodings = [json.detect_encoding(data), "cp1252", "latin-1"]
-    return str(UnicodeDammit(data, user_encodings=encodings).unicode_markup) if data else ""
+    """UTF-8, or the UTF-16 that PowerShell writes. A stray byte costs one character, and leaves the rest intact."""
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def read_stream(stream: BinaryIO, name: str, limit: int) -> bytes:

@@ -82,14 +82,22 @@ def test_a_trial_named_twice_runs_once():
 
 
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-le", "\n"), ("cp1252", "\r")]
+    ("encoding", "newline", "declaration"),
+    [("utf-8", "\n", ""), ("utf-8-sig", "\r\n", ""), ("cp1252", "\r\n", "# coding: cp1252\n"), ("utf-8", "\r", "")],
 )
-def test_a_case_file_reads_however_it_was_saved(tmp_path, encoding, newline):
-    path = tmp_path / "my case.py"
-    path.write_bytes(TEMPLATE.replace("One line on", "Café:").replace("\n", newline).encode(encoding))
+def test_a_case_file_reads_as_python_reads_it(tmp_path, encoding, newline, declaration):
+    path, text = tmp_path / "my case.py", declaration + TEMPLATE.replace("One line on", "Café:")
+    path.write_bytes(text.replace("\n", newline).encode(encoding))
     found, _ = catalog.find(f"{path}:reported")
     assert found.case.title == "Café: what fails"
     assert len(found.marked_lines) == 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_case_file_that_python_cannot_decode_is_refused(tmp_path, encoding):
+    (tmp_path / "case.py").write_text(TEMPLATE.replace("One line on", "Café:"), encoding=encoding)
+    with pytest.raises(WrongCall, match="Save it as UTF-8"):
+        catalog.find(str(tmp_path / "case.py"))
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,10 @@ def test_a_log_matches_however_it_arrives(log):
     assert best(files.decode(log)) == "uniformer-dpe"
 
 
+def test_a_stray_byte_leaves_the_rest_of_a_log_intact():
+    assert files.decode("│ café ".encode() + b"\xff" + " │".encode()) == "│ café \ufffd │"
+
+
 PREFIXES = [
     "trainer-1  | ",
     "[2026-01-02T03:04:{n:02}.{n}23Z] ",

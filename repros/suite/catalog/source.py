@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import ast
-import io
-import tokenize
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from importlib.util import decode_source
 from pathlib import Path
 
 from repros.base import files
@@ -23,16 +22,14 @@ class Source:
 
     @classmethod
     def read(cls, path: Path) -> Source:
-        data = files.read_bytes(path, SIZE_LIMIT)
         try:
-            text = data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0])
+            text = decode_source(files.read_bytes(path, SIZE_LIMIT))  # as Python itself reads a module
         except (SyntaxError, UnicodeDecodeError):
-            text = "\0"
-        return cls.parse(path, files.decode(data) if "\0" in text else text)
+            raise WrongCall(f"Python cannot decode {path}. Save it as UTF-8.") from None
+        return cls.parse(path, text)
 
     @classmethod
     def parse(cls, path: Path, text: str) -> Source:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
         try:
             return cls(path, text, ast.parse(text, str(path)))
         except (SyntaxError, ValueError) as error:

@@ -62,9 +62,8 @@ def parse_batch(entry: object) -> Batch:
 
 
 def load(path: Path) -> list[Batch]:
-    text = files.decode(files.read_bytes(path, SIZE_LIMIT))
     try:
-        document = json.loads(text)
+        document = json.loads(files.read_bytes(path, SIZE_LIMIT))
         if not isinstance(document, dict) or not isinstance(document.get("runs"), list):
             raise ValueError('it has no "runs" list')
         if not isinstance(document.get("format"), int | float):
