@@ -6,12 +6,13 @@ import argparse
 import sys
 import tempfile
 from functools import partial
+from typing import get_args
 
 from measure import REPROS, ROOT, Table, call, command_medians, medians, peak_memory, seconds
 
 from repros.base.errors import ReprosError
-from repros.harness.setups import DEVICES
 from repros.suite import catalog
+from repros.suite.choices import Device
 from repros.suite.execution.machine import Machine
 from repros.suite.runner import Suite, by_group
 
@@ -106,7 +107,7 @@ def whole_suite(table: Table, machine: Machine) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=DEVICES, default="cpu")
+    parser.add_argument("--device", choices=get_args(Device), default="cpu")
     try:
         with Suite(parser.parse_args().device) as probe:
             found = probe.machine

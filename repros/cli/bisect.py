@@ -41,8 +41,8 @@ def bisect(
     match: options.Match = None,
     explain: options.Explain = False,
     repeat: Annotated[int, typer.Option(min=1, metavar="N", help="Runs per release, to expose flakiness.")] = 1,
-    device: options.Device = options.Devices.auto,
-    size: options.Size = options.Sizes.small,
+    device: options.Device = "auto",
+    size: options.Size = "small",
     setup: options.SetupId = None,
     timeout: options.Timeout = None,
     json: options.Json = None,
@@ -67,15 +67,15 @@ def bisect(
     from repros.releases.paragraph import paragraph
     from repros.releases.release import Release
     from repros.suite import catalog
+    from repros.suite.choices import DEFAULT_TIMEOUT
     from repros.suite.report.grid import count
     from repros.suite.report.terminal import say
-    from repros.suite.runner import DEFAULT_TIMEOUT
 
     package = canonicalize_name(package)
     command = options.command_in(context, selector is not None, match, timeout, explain)
     if command is None and selector is None:
         raise WrongCall("Name a case, or give a command after `--`, such as `-- python train.py`.")
-    subject = command or Cases(catalog.select_variant(selector or "", size.value, setup), timeout or DEFAULT_TIMEOUT)
+    subject = command or Cases(catalog.select_variant(selector or "", size, setup), timeout or DEFAULT_TIMEOUT)
     oldest = subject.oldest(package)
     if torch and package == "torch":
         raise WrongCall("--torch holds torch fixed while --package is bisected. For torch, use --old and --new.")
@@ -93,7 +93,7 @@ def bisect(
         with contextlib.suppress(WrongCall):  # the disk may have room again by the end
             save()
 
-    how = Options(device.value, named or (), index or (), pre, torch_backend, python, cache_gb)
+    how = Options(device, named or (), index or (), pre, torch_backend, python, cache_gb)
     with status() as show, Environments(how, show) as environments:
         releases = selection.between(environments.releases(package), old, new, pre, oldest)
         fixed = (torch or installed("torch")) if package != "torch" else None

@@ -69,7 +69,7 @@ def new(
 def export(
     case: Selector,
     setup: options.SetupId = None,
-    size: options.Size = options.Sizes.small,
+    size: options.Size = "small",
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Instead of standard output.")
     ] = None,
@@ -79,7 +79,7 @@ def export(
     from repros.suite import catalog
     from repros.suite.sharing.export import script
 
-    trial = catalog.select_variant(case, size.value, setup)[0]
+    trial = catalog.select_variant(case, size, setup)[0]
     if output is None:
         sys.stdout.buffer.write(script(trial).encode())
         return

@@ -17,15 +17,15 @@ def matrix(
     context: typer.Context,
     torch: options.Versions,
     selectors: options.Selectors = None,
-    device: options.Device = options.Devices.auto,
-    size: options.Size = options.Sizes.small,
+    device: options.Device = "auto",
+    size: options.Size = "small",
     setup: options.SetupId = None,
     match: options.Match = None,
     explain: options.Explain = False,
     timeout: options.Timeout = None,
     json: options.Json = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume an interrupted run.")] = False,
-    processes: options.Processes = options.ProcessKinds.auto,
+    processes: options.Processes = "auto",
     candidates: options.Candidates = False,
     named: options.With = None,
     index: options.Index = None,
@@ -41,17 +41,17 @@ def matrix(
     from repros.releases.environments import Environments, Options
     from repros.releases.matrix import UNFINISHED, Matrix
     from repros.suite import catalog
+    from repros.suite.choices import DEFAULT_TIMEOUT
     from repros.suite.report import grid, result_file, terminal
     from repros.suite.results import Batch, exit_code
-    from repros.suite.runner import DEFAULT_TIMEOUT
 
     command = options.command_in(context, bool(selectors), match, timeout, explain)
-    trials = [] if command else catalog.select(selectors or (), size.value, setup, candidates)
-    if command and processes != options.ProcessKinds.auto:
+    trials = [] if command else catalog.select(selectors or (), size, setup, candidates)
+    if command and processes != "auto":
         raise WrongCall("--processes is for cases; a command starts its own. Leave it out.")
     if command and candidates:
         raise WrongCall("--candidates is for cases, and a command has none. Leave it out.")
-    subject = command or Cases(trials, timeout or DEFAULT_TIMEOUT, processes.value)
+    subject = command or Cases(trials, timeout or DEFAULT_TIMEOUT, processes)
     files.check_writable(json, inputs=subject.paths)
     saved_at = 0.0
 
@@ -67,7 +67,7 @@ def matrix(
                 result_file.save(json, batches)
             saved_at = time.monotonic()
 
-    how = Options(device.value, named or (), index or (), pre, torch_backend, python, cache_gb)
+    how = Options(device, named or (), index or (), pre, torch_backend, python, cache_gb)
     with status() as show, Environments(how, show) as environments:
         chosen = environments.torch_releases(torch)
         terminal.say(out, f"{grid.count(len(chosen), 'torch release')} on {environments.device.type}", "bold")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,32 +10,14 @@ import typer
 from typer.core import TyperCommand
 
 from repros.base.errors import WrongCall
+from repros.suite import choices
 
 if TYPE_CHECKING:
     from repros.releases.command import Command
 
 
-class Devices(str, Enum):
-    auto = "auto"
-    cpu = "cpu"
-    cuda = "cuda"
-
-
-class Sizes(str, Enum):
-    small = "small"
-    reported = "reported"
-
-
-class ProcessKinds(str, Enum):
-    auto = "auto"
-    kept = "kept"
-    fresh = "fresh"
-
-
-def _positive(value: float | None) -> float | None:
-    if value is not None and not 0 < value <= 1e6:  # NaN fails this too
-        raise typer.BadParameter("give a number above 0 and up to a million")
-    return value
+def _positive(option: typer.CallbackParam, value: float | None) -> float | None:
+    return choices.check_positive(option.opts[0], value)
 
 
 def _building(*names: str, **options: Any) -> Any:
@@ -47,10 +28,10 @@ Selectors = Annotated[
     list[str] | None,
     typer.Argument(metavar="[CASE[:VARIANT]]...", help="Case names or case files; by default every case."),
 ]
-Device = Annotated[Devices, typer.Option(help="auto takes CUDA when there is a GPU.")]
-Size = Annotated[Sizes, typer.Option(help="reported uses the report's own tensor sizes.")]
+Device = Annotated[choices.Device, typer.Option(help="auto takes CUDA when there is a GPU.")]
+Size = Annotated[choices.Size, typer.Option(help="reported uses the report's own tensor sizes.")]
 Processes = Annotated[
-    ProcessKinds,
+    choices.Processes,
     typer.Option(help="Ranks that live from trial to trial, or new ones for each. auto keeps them for built-in cases."),
 ]
 Candidates = Annotated[

@@ -21,29 +21,30 @@ def _worker_count(text: str) -> int | None:
 
 def run(
     selectors: options.Selectors = None,
-    device: options.Device = options.Devices.auto,
-    size: options.Size = options.Sizes.small,
+    device: options.Device = "auto",
+    size: options.Size = "small",
     setup: options.SetupId = None,
     timeout: options.Timeout = None,
     json: options.Json = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show every setup.")] = False,
     workers: Annotated[str, typer.Option("--workers", "-n", metavar="N|auto", help="Workers side by side.")] = "auto",
-    processes: options.Processes = options.ProcessKinds.auto,
+    processes: options.Processes = "auto",
     candidates: options.Candidates = False,
 ) -> None:
     """Reproduce the failures and verify their fixes on the installed torch."""
     from repros.base import files
     from repros.cli.screen import out, status
     from repros.suite import catalog
+    from repros.suite.choices import DEFAULT_TIMEOUT
     from repros.suite.report import result_file, terminal
     from repros.suite.results import Batch, Result, exit_code
-    from repros.suite.runner import DEFAULT_TIMEOUT, Suite
+    from repros.suite.runner import Suite
     from repros.suite.side_by_side import run_side_by_side, workers_for
 
     asked = _worker_count(workers)
-    trials = catalog.select(selectors or (), size.value, setup, candidates)
+    trials = catalog.select(selectors or (), size, setup, candidates)
     files.check_writable(json, inputs={trial.path for trial in trials})
-    with Suite(device.value, timeout=timeout or DEFAULT_TIMEOUT, processes=processes.value) as suite, status() as show:
+    with Suite(device, timeout=timeout or DEFAULT_TIMEOUT, processes=processes) as suite, status() as show:
         show("importing torch")
         batch = Batch.on(suite.machine)
         terminal.say(out, str(suite.machine), "bold")

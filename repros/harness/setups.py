@@ -8,8 +8,6 @@ from typing import Any
 DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 CHECKPOINTS = ("none", "reentrant", "non-reentrant")
 COMPILERS = {"none": "", "eager": "dynamo", "aot_eager": "aot", "inductor": "inductor"}  # torch.compile's backends
-SIZES = ("small", "reported")
-DEVICES = ("auto", "cpu", "cuda")
 
 
 @dataclass(frozen=True)

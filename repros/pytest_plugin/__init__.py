@@ -13,9 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from repros.base import files
+from repros.base.errors import WrongCall
 from repros.base.versions import within
 from repros.pytest_plugin import options
 from repros.pytest_plugin.case_summary import CaseSummary
+from repros.suite.choices import check_positive
 
 if TYPE_CHECKING:
     from repros.pytest_plugin.runner import Runner
@@ -60,8 +63,11 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError("--repros-with, -index, -pre and -torch-backend need --repros-torch VERSION.")
     if (given.repros_ignore or given.repros_closely) and not given.repros_explain:
         raise pytest.UsageError("--repros-ignore and --repros-closely need --repros-explain.")
-    if not 0 < given.repros_setup_timeout <= 1e6:
-        raise pytest.UsageError("--repros-setup-timeout needs a number of seconds above 0, and up to a million.")
+    try:
+        check_positive("--repros-setup-timeout", given.repros_setup_timeout)
+        files.check_writable(given.repros_json)
+    except WrongCall as error:
+        raise pytest.UsageError(str(error)) from None
     if not hasattr(config, "workerinput"):
         register(CaseSummary(config, _places_workers(config)))
     if _places_workers(config) or given.repros_torch or given.repros_device != "auto":

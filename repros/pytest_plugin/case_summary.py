@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from repros.base import files
-from repros.base.errors import NoAnswer, WrongCall
+from repros.base.errors import NoAnswer
 from repros.base.text import printable
 from repros.base.versions import OLDEST_TORCH_TO_EXPLAIN
 from repros.explainer.findings import describe
-from repros.suite.results import Batch, Result
+
+if TYPE_CHECKING:
+    from repros.suite.results import Result
 
 
-def _ending(record: dict[str, Any]) -> str:
+def _outcome(record: dict[str, Any]) -> str:
     return "{outcome} ({detail})".format_map(record["result"]) if "result" in record else "no result"
 
 
@@ -29,16 +31,12 @@ class CaseSummary:
         self._run_again: set[str] = set()
         self._was_skipped: dict[str, bool] = {}
         self._json = self._given.repros_json and self._given.repros_json.absolute()  # a test may change folder
-        try:
-            files.check_writable(self._json)
-        except WrongCall as error:
-            raise pytest.UsageError(str(error)) from None
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         name = report.nodeid
         if report.when == "setup" and name in self._run_again:
             self._run_again.remove(name)
-            self._earlier[name].append(_ending(self._records.pop(name, {})))
+            self._earlier[name].append(_outcome(self._records.pop(name, {})))
         if str(report.outcome) == "rerun":  # pytest-rerunfailures' word
             self._run_again.add(name)
         is_an_answer = "repros_case" in report.keywords or not self._given.repros_cases  # for the cases, only their own
@@ -47,7 +45,9 @@ class CaseSummary:
         if record := getattr(report, "repros_record", None):
             self._records[name] = record
 
+    @cached_property
     def _results(self) -> list[Result]:
+        """Read only once the last test has ended."""
         from repros.suite.report.result_file import parse_result
 
         records = sorted((name, each["result"]) for name, each in self._records.items() if "result" in each)
@@ -68,7 +68,7 @@ class CaseSummary:
                 say(describe(finding))
         if self._gathered("unexplained"):
             say(f"repros: causes not checked, as explain needs torch {OLDEST_TORCH_TO_EXPLAIN}")
-        reruns = [each.rerun_notice for each in self._results() if each.earlier_attempts] if self._records else []
+        reruns = [each.rerun_notice for each in self._results if each.earlier_attempts] if self._records else []
         for notice in [*self._gathered("leak"), *reruns]:
             say(f"repros: {printable(notice)}", yellow=True)
         for cause, tests in Counter(self._gathered("unanswered")).items():
@@ -86,7 +86,8 @@ class CaseSummary:
             session.exitstatus = NoAnswer.exit_code
         if self._json and self._gathered("result"):
             from repros.suite.report import result_file
+            from repros.suite.results import Batch
 
-            batch = Batch(**self._gathered("batch")[0] | {"results": self._results()})
+            batch = Batch(**self._gathered("batch")[0] | {"results": self._results})
             batch.conclude("pytest was interrupted" if session.exitstatus == pytest.ExitCode.INTERRUPTED else "")
             result_file.save(self._json, [batch])

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from repros.harness.setups import DEVICES, SIZES
-from repros.suite.runner import DEFAULT_TIMEOUT, PROCESSES
+from repros.suite.choices import DEFAULT_TIMEOUT, Device, Processes, Size
 
 _FLAG = {"action": "store_true"}
 _MANY = {"action": "append", "default": []}
@@ -18,9 +17,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "closely": {"metavar": "STEPS", "help": "watch every operator in these steps of each test too: 40, 40-45 or all"},
     "cases": {**_FLAG, "help": "add the built-in cases to the tests"},
     "placement": {**_FLAG, "help": "fit -n auto to the GPUs for cases of your own, as --repros-cases does"},
-    "device": {"choices": DEVICES, "default": "auto", "help": "for the cases; auto takes CUDA when there is a GPU"},
-    "size": {"choices": SIZES, "default": "small", "help": "reported uses the reports' own tensor sizes"},
-    "processes": {"choices": PROCESSES, "default": "auto", "help": "as for `repros run`"},
+    "device": {"choices": get_args(Device), "default": "auto", "help": "auto runs the cases on CUDA if it can"},
+    "size": {"choices": get_args(Size), "default": "small", "help": "reported uses the reports' own tensor sizes"},
+    "processes": {"choices": get_args(Processes), "default": "auto", "help": "as for `repros run`"},
     "candidates": {**_FLAG, "help": "also run the variants that have never run on their device"},
     "findings": {**_FLAG, "help": "print what `repros explain` finds in each case test"},
     "json": {"type": Path, "metavar": "FILE", "help": "write the cases' results for `repros report`"},

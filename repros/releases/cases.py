@@ -14,8 +14,9 @@ from repros.releases.failure import first_words
 from repros.releases.subject import Behaviour, Subject
 from repros.suite import catalog
 from repros.suite.catalog.trial import Trial
+from repros.suite.choices import DEFAULT_TIMEOUT
 from repros.suite.results import Batch, Result
-from repros.suite.runner import DEFAULT_TIMEOUT, Suite, by_group
+from repros.suite.runner import Suite, by_group
 
 
 @dataclass

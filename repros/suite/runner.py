@@ -13,12 +13,10 @@ from pathlib import Path
 from repros.base.errors import NoAnswer
 from repros.suite import catalog
 from repros.suite.catalog.trial import Trial
+from repros.suite.choices import DEFAULT_TIMEOUT
 from repros.suite.execution.link import Link
 from repros.suite.execution.machine import Machine
 from repros.suite.results import Result
-
-DEFAULT_TIMEOUT = 120.0
-PROCESSES = ("auto", "kept", "fresh")
 
 
 def by_group(trials: Iterable[Trial]) -> list[Trial]:

@@ -151,8 +151,9 @@ def run_pytest(cli, *arguments):
 def test_pytest_in_parallel_explains_and_writes_results(cli):
     cli.variables["PYTEST_XDIST_AUTO_NUM_WORKERS"] = "1"
     results, junit = cli.folder / "out.json", cli.folder / "junit.xml"
-    selection = ["tests/test_uniformer_dpe.py", "-m", "failure and full_stack and not fsdp", "-k", "reported"]
-    done = run_pytest(cli, *selection, "-n", "auto", "--explain", "--json", results, "--junitxml", junit)
+    markers = "repros_failure and repros_full_stack and not repros_fsdp"
+    selection = ["tests/test_uniformer_dpe.py", "-m", markers, "-k", "reported"]
+    done = run_pytest(cli, *selection, "-n", "auto", "--repros-findings", "--json", results, "--junitxml", junit)
     assert done.returncode == 0, done.stdout
     assert "1 worker [2 items]" in done.stdout
     assert "tokens[1:] = tokens[1:] + as_patches(position)" in done.stdout
@@ -173,10 +174,10 @@ def test_pytest_fails_when_it_has_no_answer(cli, arguments, message):
 
 @pytest.mark.slow
 def test_pytest_tells_of_no_answer_and_of_a_leak(cli):
-    cli.write("pytest.ini", "[pytest]\nmarkers = case\n")
+    cli.write("pytest.ini", "[pytest]\n")
     variants = [f"{UNTIDY}:{name}" for name in ("unknown-to-us", "sound", "no-memory")]
-    body = "def test_{}(result):\n    assert result.outcome == result.expected\n"
-    tests = "".join(f"@pytest.mark.case({variant!r})\n{body.format(at)}" for at, variant in enumerate(variants))
+    body = "def test_{}(repros_result):\n    assert repros_result.outcome == repros_result.expected\n"
+    tests = "".join(f"@pytest.mark.repros_case({variant!r})\n{body.format(at)}" for at, variant in enumerate(variants))
     path, results = cli.write("test_mine.py", f"import pytest\n{tests}"), cli.folder / "out.json"
     done = run_pytest(cli, "-p", "conftest", path, "--processes", "kept", f"--json={results}")
     assert done.returncode == 3, done.stdout

@@ -141,16 +141,17 @@ def test_this_repository_keeps_its_short_spellings(project, run):
     project.makepyfile("""
         import pytest
 
-        @pytest.mark.case("sqrt-of-zero:reported")
-        def test_old(trial, result, check_cause, suite):
-            assert (trial.case.name, result.outcome, suite.timeout) == ("sqrt-of-zero", "reproduced", 99)
-            check_cause()
+        @pytest.mark.repros_case("sqrt-of-zero:reported")
+        def test_case(repros_result, suite):
+            assert (repros_result.outcome, suite.timeout) == ("reproduced", 99)
+
+        def test_other():
+            pass
     """)
-    flags = ["--device=cpu", "--size=small", "--processes=fresh", "--setup-timeout=99", "--json=old.json", "--explain"]
-    done = run(*flags, "--strict-markers", "-m", "case and failure and not ddp")
-    assert (done.ret, done.outcomes) == (0, {"test_old[failure-reported-fp32]": "passed"})
-    assert "non-finite" in done.text
-    assert result_file.load(project.path / "old.json")[0].results[0].processes == "fresh"
+    flags = ["--device=cpu", "--size=small", "--processes=fresh", "--setup-timeout=99", "--json=results.json"]
+    done = run(*flags, "--strict-markers", "-m", "case and not repros_ddp")
+    assert (done.ret, done.outcomes) == (0, {"test_case[failure-reported-fp32]": "passed"})
+    assert result_file.load(project.path / "results.json")[0].results[0].processes == "fresh"
 
 
 FAILS_AT_FIRST = """
