@@ -14,13 +14,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from repros.base import files
+from repros.base import files, processes
 from repros.base.errors import NoAnswer, WrongCall
 from repros.base.messages import machine_trouble
 from repros.base.text import one_line, redacted
 from repros.base.versions import OLDEST_TORCH
 from repros.harness.setups import PLAIN
-from repros.releases import processes, witness
+from repros.releases import witness
 from repros.releases.environment import Environment
 from repros.releases.failure import Failure, Record, failure_of
 from repros.releases.subject import Behaviour, Subject

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from repros.base.exits import ending
+from repros.base.processes import Finished
 from repros.base.text import one_line, printable, redacted
-from repros.releases.processes import Finished
 
 _EXCEPTION = re.compile(r"^(?:\[\w+\]:)?[ E]*(?:\w+\.)*([A-Z]\w*(?:Error|Exception)|Exception)(?:: *(.*))?$", re.M)
 _IN_PYTEST = re.compile(

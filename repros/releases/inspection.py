@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from repros.base import interpreters
-from repros.releases import processes
+from repros.base import interpreters, processes
 
 _SECONDS = 600
 _EXECUTABLE_STACK = (

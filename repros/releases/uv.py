@@ -15,10 +15,10 @@ from typing import Any
 
 from uv import find_uv_bin
 
+from repros.base import processes
 from repros.base.errors import NoAnswer
 from repros.base.exits import ending
 from repros.base.text import redacted
-from repros.releases import processes
 from repros.releases.index_settings import Address
 
 # Of uv's settings only these pass, which say how to reach the network and where to get a Python.

@@ -13,11 +13,11 @@ CALLS = 30  # enough for several turns of a polling loop
 
 
 def interrupt_the_wait(after, exception):
-    """A profile function that raises when the first `wait` has made that many built-in calls."""
+    """A profile function that raises when the first `_wait` has made that many built-in calls."""
     count, waits = itertools.count(), []
 
     def profile(frame, event, _):
-        if event == "call" and frame.f_code.co_name == "wait" and not waits:
+        if event == "call" and frame.f_code.co_name == "_wait" and not waits:
             waits.append(frame)
         elif event == "return" and frame in waits:
             sys.setprofile(None)

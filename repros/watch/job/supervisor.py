@@ -13,8 +13,9 @@ import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from repros.base import files, interpreters, watchdog
+from repros.base import files
 from repros.base.errors import WrongCall
+from repros.base.processes import watchdog
 from repros.explainer.explanation import Announcer, Explanation, say
 from repros.explainer.settings import Settings
 from repros.watch.job import processes, startup
@@ -79,7 +80,7 @@ class Supervisor:
     def _execute(self, each_turn: Callable[[], None]) -> tuple[int, int, dict[int, str]]:
         setting = f"{self._address} {self._settings}"
         variables = startup.with_watch({**os.environ, startup.VARIABLE: setting}, setting)
-        with watchdog.guarding([*interpreters.command(sys.executable, processes.__name__), setting]) as tell_watchdog:
+        with watchdog(startup.VARIABLE, setting) as tell_watchdog:
             script = subprocess.Popen([sys.executable, *self._arguments], env=variables, close_fds=False)
             tell_watchdog(script.pid)
 

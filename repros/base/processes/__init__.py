@@ -1,0 +1,158 @@
+"""The one way to start, signal and end a process, with the standard library alone.
+
+`start` and `kill_group` are for a program that the caller talks to, and `run` for one that runs to its end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from repros.base import files, interpreters
+from repros.base.processes import table
+
+OUTPUT_LIMIT = 16 * files.MIB
+_MARK = "REPROS_PROBE"
+_POLL_SECONDS = 0.2  # a signal that lands just before a blocking call is only handled after it
+_WATCHDOG = 'trap "" HUP INT QUIT TERM USR1 USR2; read -r pid; read -r _ || exec "$@" $pid'
+
+
+def start(
+    arguments: Sequence[str | Path],
+    variables: Mapping[str, str],
+    output: int | IO[bytes],
+    *,
+    folder: Path | None = None,
+    pass_fds: Sequence[int] = (),
+) -> subprocess.Popen[bytes]:
+    """Start a program with no input and no terminal, as the leader of a new group. Both its streams go to `output`."""
+    return subprocess.Popen(
+        arguments,
+        env=variables,
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=subprocess.STDOUT,
+        pass_fds=pass_fds,
+        start_new_session=True,
+    )
+
+
+def kill_group(leader: int) -> None:
+    """Kill what is left of a process group. A descendant that leads a group of its own lives on."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def _kill_all(name: str, value: str, *roots: int) -> None:
+    """Kill `roots` and those that have the variable, with their descendants and groups.
+
+    The variable finds a process that has lost its parent, or was interrupted as it started.
+    """
+    for pid in {pid for root in (*roots, *table.with_variable(name, value)) for pid in table.family(root)}:
+        kill_group(pid)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def watchdog(name: str, value: str) -> Iterator[Callable[[int], object]]:
+    """If this process is killed inside the block, so is every process that has this environment variable.
+
+    A shell waits for its pipe to close, and then runs `main`. Yields a function that names one more pid to kill.
+    """
+    command = ["/bin/sh", "-c", _WATCHDOG, "watchdog", *interpreters.command(sys.executable, __name__), name, value]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True
+    ) as shell:
+        try:
+            pipe = shell.stdin
+            assert pipe is not None
+            yield lambda pid: os.write(pipe.fileno(), f"{pid}\n".encode())
+        finally:
+            shell.kill()
+
+
+def main() -> None:
+    name, value, *pids = sys.argv[1:]
+    _kill_all(name, value, *map(int, pids))
+
+
+@dataclass(frozen=True)
+class Finished:
+    pid: int
+    code: int | None  # None: it outlasted its time, or was stopped
+    output: str  # the end of both streams
+
+
+class _Output:
+    """A pipe and not a file, so that a full disk can never make the program's own `print` fail."""
+
+    def __init__(self, pipe: int, copy: Callable[[bytes], object]) -> None:
+        self._pipe, self._copy = pipe, copy
+        self.is_open, self.end = True, bytearray()
+
+    def read(self, seconds: float) -> bool:
+        """Whether anything came within `seconds`."""
+        if not (self.is_open and select.select([self._pipe], [], [], seconds)[0]):
+            return False
+        chunk = os.read(self._pipe, files.MIB)
+        self.is_open = bool(chunk)
+        self._copy(chunk)
+        self.end += chunk
+        del self.end[:-OUTPUT_LIMIT]
+        return self.is_open
+
+
+def _wait(pid: int, output: _Output, timeout: float, stop: threading.Event | None) -> int | None:
+    """Not Popen's timed wait: Ctrl-C can leave its lock held, and the next wait then never returns."""
+    deadline = time.monotonic() + timeout
+    while (left := deadline - time.monotonic()) > 0 and not (stop and stop.is_set()):
+        output.read(min(left, _POLL_SECONDS))
+        has_ended, status = os.waitpid(pid, os.WNOHANG)
+        if has_ended:
+            return os.waitstatus_to_exitcode(status)
+        if not output.is_open:
+            time.sleep(0.005)
+    return None
+
+
+def run(
+    arguments: Sequence[str | Path],
+    variables: Mapping[str, str],
+    timeout: float,
+    *,
+    copy: Callable[[bytes], object] = lambda _: None,
+    folder: Path | None = None,
+    stop: threading.Event | None = None,
+) -> Finished:
+    """Run a program under a time limit, and leave none of its processes behind, even if this one is killed.
+
+    `copy` gets all of the output as it comes. Setting `stop` ends the program at once.
+    """
+    mark, process = uuid.uuid4().hex, None
+    with contextlib.ExitStack() as stack, watchdog(_MARK, mark) as add_pid:
+        try:
+            process = start(arguments, {**variables, _MARK: mark}, subprocess.PIPE, folder=folder)
+            stack.enter_context(process)  # it closes the pipe, and waits
+            assert process.stdout is not None
+            output = _Output(process.stdout.fileno(), copy)
+            add_pid(process.pid)
+            code = _wait(process.pid, output, timeout, stop)
+        finally:
+            _kill_all(_MARK, mark, *([process.pid] if process else []))
+        deadline = time.monotonic() + 5  # a process that could not be found may never stop printing
+        while output.read(0) and time.monotonic() < deadline:
+            pass
+    return Finished(process.pid, code, output.end.decode(errors="replace"))
