@@ -91,7 +91,6 @@ def assert_unchanged(program):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("reentrant", [None, True, False], ids=["plain", "reentrant", "non-reentrant"])
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.slow
 def test_layers_in_training_mode(name, reentrant):
     build, shape = LAYERS[name]
 

@@ -9,8 +9,6 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-pytestmark = pytest.mark.slow
-
 VIEWS = ["{}[1:]", "{}[:-1]", "{}[::2]", "{}.t()", "{}[:, :2]", "{}[:, -1:]", "{}.view_as({})", "{}.detach()"]
 SAVES = [
     "{}.sin()",
@@ -69,9 +67,10 @@ def gradient(program, how):
     return x.grad
 
 
-def test_the_planted_write_is_named_exactly_when_it_does_harm(explained):
+@pytest.mark.parametrize("programs", [50, pytest.param(250, marks=pytest.mark.sweep)])
+def test_the_planted_write_is_named_exactly_when_it_does_harm(programs, explained):
     seen = collections.Counter()
-    for seed in range(250):
+    for seed in range(programs):
         lines, line = generate(seed)
         namespace = {"torch": torch}
         exec(compile("\n".join(lines), f"<program {seed}>", "exec"), namespace)
@@ -91,5 +90,6 @@ def test_the_planted_write_is_named_exactly_when_it_does_harm(explained):
             assert blamed == (set() if outcome == "harmless" else {line}), context
             assert any(not finding["silent"] for finding in findings) == (outcome == "loud"), context
             seen[how, outcome] += 1
-    assert min(seen[how, outcome] for how in ("plain", "reentrant") for outcome in ("loud", "silent", "harmless")) >= 5
-    assert min(seen["hooks", "silent"], seen["non-reentrant", "silent"]) >= 25
+    rarest = min(seen[how, outcome] for how in ("plain", "reentrant") for outcome in ("loud", "silent", "harmless"))
+    assert rarest >= programs / 50
+    assert min(seen["hooks", "silent"], seen["non-reentrant", "silent"]) >= programs / 10
