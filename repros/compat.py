@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import inspect
 import re
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,87 +20,10 @@ def torch_since(version: str) -> bool:
     return within(torch.__version__, since=version)
 
 
-def missing_on_cpu(dtype: str, scaler: bool) -> str | None:
-    """What this release lacks to train in `dtype` on the CPU."""
-    if scaler and not torch_since("2.3"):
-        return "needs torch 2.3 or later for GradScaler on the CPU"
-    if dtype == "float16" and not torch_since("2.2"):
-        return "needs torch 2.2 or later for float16 on the CPU"
-    return None
-
-
-def missing_to_wrap(device: str, fsdp: bool, compiles: bool) -> str | None:
-    """What this release lacks to shard a model, or to compile it."""
-    if fsdp and not torch_since("2.6"):
-        return "needs torch 2.6 or later for FSDP2"
-    if fsdp and device == "cpu" and not torch_since("2.9"):  # 2.7 and 2.8 run, but sum what they should average
-        return "needs torch 2.9 or later for FSDP2 on the CPU"
-    if compiles and not torch_since("2.1"):
-        return "needs torch 2.1 or later for torch.compile"
-    if compiles and not importlib.import_module("torch._dynamo").is_dynamo_supported():
-        return "needs a Python that this release's torch.compile supports"
-    return None
-
-
-def compiled_graph_count() -> int:
-    return int(importlib.import_module("torch._dynamo.utils").counters["stats"]["unique_graphs"])
-
-
-def grad_scaler(device: torch.device, scale: float) -> Any:
-    if not hasattr(getattr(torch, "amp", None), "GradScaler"):
-        return torch.cuda.amp.GradScaler(init_scale=scale)
-    return torch.amp.GradScaler(device.type, init_scale=scale)
-
-
 def no_buffer_sync() -> dict[str, bool]:
     """The DDP argument that stops the broadcast before each forward."""
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     return {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-
-
-def make_exact() -> None:
-    """Turn TF32 off and make cuDNN repeatable, so that tolerances can stay tight on a GPU."""
-    torch.backends.cudnn.deterministic = True
-    torch.backends.cudnn.benchmark = False
-    torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cuda.matmul.allow_tf32 = False
-
-
-def gpu_count() -> int:
-    """As CUDA counts them once started. `device_count` may ask NVML, which counts too many under MIG."""
-    return int(torch._C._cuda_getDeviceCount()) if torch.cuda.is_available() else 0
-
-
-@contextlib.contextmanager
-def gpu_count_known(count: int) -> Iterator[None]:
-    """Answer in CUDA's place, since asking starts it. Importing torch 2.3's compiler asks, wherever NVML cannot say."""
-    ask = torch._C._cuda_getDeviceCount
-    torch._C._cuda_getDeviceCount = lambda: count
-    try:
-        yield
-    finally:
-        torch._C._cuda_getDeviceCount = ask
-
-
-def bound_to(device: torch.device, backend: str) -> dict[str, Any]:
-    """For `init_process_group`. From torch 2.15 an unbound NCCL group picks its GPU by rank, whatever was set."""
-    can_bind = backend == "nccl" and hasattr(torch.distributed.ProcessGroup, "bound_device_id")
-    return {"device_id": device} if can_bind else {}
-
-
-def process_group_count() -> int:
-    """How many exist now. The public count is of all that ever did, and older releases lack it."""
-    return len(torch.distributed.distributed_c10d._pg_map)
-
-
-def lazy_modules() -> list[str]:
-    """What torch imports on the first optimizer, checkpoint or DDP call."""
-    return ["torch._dynamo"] if torch_since("2.1") else []
-
-
-def compiler_modules() -> list[str]:
-    """Most of a first compilation's time goes to importing these. In old releases that starts a pool of processes."""
-    return ["torch._inductor.lowering", "torch._inductor.pattern_matcher"] if torch_since("2.9") else []
 
 
 # The rest serves `repros explain`, from torch 2.1. It is private API, which has no public equivalent.

@@ -26,8 +26,8 @@ def list_cases(
     from repros.base.errors import NoAnswer, WrongCall
     from repros.cli.screen import out
     from repros.suite import catalog
+    from repros.suite.match import SIZE_LIMIT, matches
     from repros.suite.report import case_text
-    from repros.suite.sharing.match import SIZE_LIMIT, matches
 
     cases = [found.case for found in catalog.built_in()]
     if match is None:
@@ -60,7 +60,7 @@ def new(
     ] = None,
 ) -> None:
     """Write a working case file to start from."""
-    from repros.suite.sharing.new import write_case
+    from repros.suite.new import write_case
 
     path = write_case(name, folder, like)
     print(f"Wrote {path}. Run it with: repros run {shlex.quote(str(path))}")
@@ -77,7 +77,7 @@ def export(
     """Write one variant as a standalone script for a bug report."""
     from repros.base import files
     from repros.suite import catalog
-    from repros.suite.sharing.export import script
+    from repros.suite.export import script
 
     trial = catalog.select_variant(case, size, setup)[0]
     if output is None:

@@ -39,7 +39,7 @@ def run(
     from repros.suite.report import result_file, terminal
     from repros.suite.results import Batch, Result, exit_code
     from repros.suite.runner import Suite
-    from repros.suite.side_by_side import run_side_by_side, workers_for
+    from repros.suite.runner.side_by_side import run_side_by_side, workers_for
 
     asked = _worker_count(workers)
     trials = catalog.select(selectors or (), size, setup, candidates)

@@ -12,17 +12,19 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from repros.compat import grad_scaler
 from repros.harness.setups import Setup
 
 LOSS_SCALE = 256.0  # GradScaler's default overflows on a first step, which it then skips
 
 
-class Run:
-    """One process's part in a training.
+def grad_scaler(device: torch.device) -> Any:
+    if hasattr(getattr(torch, "amp", None), "GradScaler"):
+        return torch.amp.GradScaler(device.type, init_scale=LOSS_SCALE)
+    return torch.cuda.amp.GradScaler(init_scale=LOSS_SCALE)
 
-    A rank trains on its own shard of the data. A reference has no DDP and takes every shard in turn.
-    """
+
+class Run:
+    """One process's training. A rank takes its own shard of the data, and a reference every shard in turn."""
 
     def __init__(self, setup: Setup, device: torch.device, shards: Sequence[int]) -> None:
         torch.manual_seed(0)
@@ -32,7 +34,7 @@ class Run:
         self.notes: dict[tuple[str, int], Any] = {}
         self.steps_done = 0
         if self.setup.scaler:
-            self.scaler = grad_scaler(device, LOSS_SCALE)
+            self.scaler = grad_scaler(device)
 
     def prepare(self, model: Any, *, units: Any = (), **ddp_options: Any) -> nn.Module:
         """Move `model` to the device, have its steps judged, and wrap it as the setup says.
@@ -123,7 +125,7 @@ class Run:
         """Forget the models and the scaler, as a new job would. Prepare new ones in the same order, then `load`."""
         del self.models[:]
         if self.setup.scaler:
-            self.scaler = grad_scaler(self.device, LOSS_SCALE)
+            self.scaler = grad_scaler(self.device)
 
     def load(self, saved: bytes, *others: Any) -> None:
         states, (host_seed, device_seed) = pickle.loads(saved)

@@ -35,7 +35,7 @@ class Prediction:
     non_finite: Sequence[str] = ()  # their gradients hold NaN or inf
     wrong: Sequence[str] = ()  # their gradients are finite, and off by `at_least`
     skipped: Sequence[str] = ()  # the optimizer leaves them as they are
-    apart: Sequence[str] = ()  # each rank keeps its own gradients of them
+    unsynced: Sequence[str] = ()  # each rank keeps its own gradients of them
     at_least: float = 0.0
     gradient_share: float = 1.0
     rate_share: float = 1.0
@@ -73,7 +73,7 @@ class Signature(abc.ABC):
         """What is expected, for `show`, a surprise and an exported script's header."""
 
 
-def _settle(signature: Signature, **fields: object) -> None:
+def _normalize(signature: Signature, **fields: object) -> None:
     """Replace what was passed with its one spelling, which a frozen dataclass otherwise refuses."""
     vars(signature).update(fields)
 
@@ -96,7 +96,7 @@ class Raises(Signature):
             raise ValueError(f"Raises takes one exception class or its name, not {given!r}")
         if not isinstance(self.text, str):
             raise ValueError(f"Raises takes a part of the message as plain text, not {self.text!r}")
-        _settle(self, type=_last_part(name))
+        _normalize(self, type=_last_part(name))
 
     def is_raised(self, types: Sequence[str], message: str, dtype: str) -> bool:
         return self.type in types and self.text in message
@@ -120,7 +120,7 @@ class Overwritten(Signature):
 
     def __post_init__(self) -> None:
         node = self.node and re.sub(r"Backward\d*$", "", self.node)
-        _settle(self, shape=tuple(self.shape), node=node)
+        _normalize(self, shape=tuple(self.shape), node=node)
 
     @classmethod
     def parse(cls, message: str) -> Overwritten | None:
@@ -175,7 +175,7 @@ class NoGradient(Signature):
 
     def __post_init__(self) -> None:
         if isinstance(self.parameters, str):  # ("weight"), with its comma forgotten
-            _settle(self, parameters=(self.parameters,))
+            _normalize(self, parameters=(self.parameters,))
 
     @property
     def prediction(self) -> Prediction:
@@ -212,7 +212,7 @@ class _OfParameters(Signature):
     def __post_init__(self) -> None:
         if not self.parameters:
             raise ValueError(f'{type(self).__name__} takes the names of parameters, or "*" for all')
-        _settle(self, parameters=_patterns(self.parameters))
+        _normalize(self, parameters=_patterns(self.parameters))
 
     @property
     def _named(self) -> str:
@@ -255,7 +255,7 @@ class ReplicasPart(_OfParameters):
 
     @property
     def prediction(self) -> Prediction:
-        return Prediction(apart=self.parameters)
+        return Prediction(unsynced=self.parameters)
 
     def __str__(self) -> str:
         return f"no error, and the replicas part on {self._named}"
@@ -332,7 +332,7 @@ class Crashes(Signature):
 
     def __post_init__(self) -> None:
         if isinstance(self.how, signal.Signals):
-            _settle(self, how=self.how.name)
+            _normalize(self, how=self.how.name)
         if not isinstance(self.how, int) and self.how not in signal.Signals.__members__:
             raise ValueError(f'Crashes takes a signal such as "SIGSEGV", or an exit code, not {self.how!r}')
         if not self.at and not self.text:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from repros.harness.setups import Setup
+from repros.suite.catalog.trial import Trial
 from repros.suite.execution.machine import Machine
 
 OUTCOMES = ("reproduced", "clean", "error", "skipped")
@@ -34,6 +35,12 @@ class Result:
     candidate: bool = False  # its variant needs a device that it has never run on, so no count includes it
     earlier_attempts: list[str] = field(default_factory=list)  # how each ended, if pytest ran its test again
 
+    @classmethod
+    def of(cls, trial: Trial, outcome: str, expected: str, detail: str, **more: Any) -> Result:
+        variant = trial.variant
+        names = trial.case.name, variant.name, variant.role
+        return cls(*names, trial.setup, outcome, expected, detail, candidate=variant.candidate, **more)
+
     @property
     def surprise(self) -> bool:
         return self.outcome not in (self.expected, "skipped")
@@ -44,12 +51,6 @@ class Result:
         if self.unanswered:
             return "untested"
         return "surprise" if self.surprise else self.outcome
-
-    def overruling(self, kept: Result) -> Result:
-        """This result from fresh ranks, with what kept ones had shown if the two answers differ."""
-        if kept.outcome == self.outcome or kept.unanswered or self.unanswered:
-            return self
-        return replace(self, leak=f"{kept.outcome} ({kept.detail})")
 
     @property
     def leak_notice(self) -> str:

@@ -15,8 +15,8 @@ from repros.suite import catalog
 from repros.suite.catalog import declaration
 from repros.suite.judging import defects
 from repros.suite.judging.optimizers import History
-from repros.suite.judging.recording import Recording, record
-from repros.suite.judging.references import Witness
+from repros.suite.judging.recording import RecordOptions, record_training
+from repros.suite.judging.references import RankRunner
 from repros.suite.judging.verdict import judge
 from repros.suite.report import grid
 from repros.suite.results import Batch, Result
@@ -33,7 +33,7 @@ def test_a_candidate_runs_only_when_asked_for():
 
 
 def test_a_candidate_among_proven_variants_has_to_be_named(tmp_path):
-    template = (catalog.CASES.parent / "suite" / "sharing" / "template.py").read_text()
+    template = (catalog.CASES.parent / "suite" / "new" / "template.py").read_text()
     (path := tmp_path / "case.py").write_text(template.replace("[PLAIN],", "[PLAIN], candidate=True,"))
     assert "write-first" not in {trial.variant.name for trial in catalog.select([str(path)])}
     assert "write-first" in {trial.variant.name for trial in catalog.select([str(path)], candidates=True)}
@@ -82,7 +82,7 @@ def test_every_reference_takes_a_sound_step_on_the_cpu(trial):
     variant = case.variant(trial.variant.name)
     predicted = [fails.signature.prediction.train for fails in variant.fails if fails.signature.prediction]
     for train in filter(None, [case.reference_for(variant), *predicted]):
-        evidence = record(train, trial.setup, CPU, [0], Recording(History()))
+        evidence = record_training(train, trial.setup, CPU, [0], RecordOptions(History()))
         assert evidence.raised is None
         assert [*defects.idle(evidence.steps), *defects.non_finite(evidence.steps[-1])] == []
 
@@ -133,8 +133,8 @@ def in_order(monkeypatch):
 )
 def test_with_everything_in_order_a_variant_is_its_reference(trial, in_order):
     case = declaration.imported(catalog.read(trial.path).source)
-    witness = Witness(case, case.variant(trial.variant.name), trial.setup, CPU, 0)
-    verdict = judge([], trial.setup, [witness.testify(witness.train()(), [])])
+    witness = RankRunner(case, case.variant(trial.variant.name), trial.setup, CPU, 0)
+    verdict = judge([], trial.setup, [witness.with_references(witness.train()(), [])])
     assert verdict.outcome == "clean", verdict
 
 
@@ -142,6 +142,6 @@ def test_a_fused_attention_kernel_meets_what_is_asked_of_the_efficient_one():
     case = declaration.imported(catalog.find("cudnn-attention-nan")[0].source)
     variant = case.variant("efficient-kernel")
     on_the_cpu = replace(variant, train=partial(variant.train, backend="FLASH_ATTENTION"))
-    witness = Witness(case, on_the_cpu, variant.setups[0], CPU, 0)
-    verdict = judge([], variant.setups[0], [witness.testify(witness.train()(), [])])
+    witness = RankRunner(case, on_the_cpu, variant.setups[0], CPU, 0)
+    verdict = judge([], variant.setups[0], [witness.with_references(witness.train()(), [])])
     assert verdict.outcome == "clean" and "query_gradient_is_finite=True" in verdict.detail

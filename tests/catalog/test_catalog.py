@@ -10,7 +10,7 @@ from repros.suite import catalog
 from repros.suite.catalog import declaration
 
 CASES = catalog.built_in()
-TEMPLATE = (catalog.CASES.parent / "suite" / "sharing" / "template.py").read_text()
+TEMPLATE = (catalog.CASES.parent / "suite" / "new" / "template.py").read_text()
 
 
 @pytest.mark.parametrize("found", CASES, ids=lambda found: found.case.name)
@@ -18,7 +18,7 @@ def test_a_built_in_case_is_complete(found):
     case, path = found.case, found.source.path
     assert path.stem == case.name.replace("-", "_")
     assert (Path(__file__).parent.parent / f"test_{path.name}").exists()
-    assert found.story and case.report.startswith("https://")
+    assert found.description and case.report.startswith("https://")
     assert any("# FAULT" in line for line in found.marked_lines.values())
     assert {variant.role for variant in case.variants} == {"failure", "fix", "control"}
     assert {package.name for package in case.variant("reported").needs} <= {"torch", "triton"}
@@ -41,7 +41,7 @@ def test_every_case_that_explain_names_exists():
 def test_version_numbers_are_pinned_only_where_a_report_gives_them():
     pinned = {
         (f"{found.case.name}:{variant.name}", fails.signature.version, fails.signature.expected)
-        for found in [*CASES, catalog.read(catalog.CASES.parent / "suite" / "sharing" / "template.py")]
+        for found in [*CASES, catalog.read(catalog.CASES.parent / "suite" / "new" / "template.py")]
         for variant in found.case.variants
         for fails in variant.fails
         if isinstance(fails.signature, Overwritten) and {fails.signature.version, fails.signature.expected} != {None}

@@ -14,9 +14,9 @@ from repros.base.cuda_driver import Gpu, visible_gpus
 from repros.base.errors import NoAnswer
 from repros.base.messages import READY_TWICE, gpu_trouble
 from repros.suite import catalog
+from repros.suite.export import script
 from repros.suite.runner import Suite
-from repros.suite.sharing.export import script
-from repros.suite.side_by_side import run_side_by_side, workers_for
+from repros.suite.runner.side_by_side import run_side_by_side, workers_for
 from tests.execution.untidy import look, run_kept, trial
 from tests.host.variables import with_python_path
 

@@ -100,7 +100,7 @@ def test_each_trial_finds_its_own_group_in_the_same_process(cpu_suite):
 
 
 def test_two_cases_may_have_neighbours_of_one_name(cpu_suite, tmp_path):
-    template = (catalog.CASES.parent / "suite" / "sharing" / "template.py").read_text()
+    template = (catalog.CASES.parent / "suite" / "new" / "template.py").read_text()
     for name in ("first", "second"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "neighbour.py").write_text(f"NAME = {name!r}")

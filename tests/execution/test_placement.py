@@ -3,7 +3,7 @@ import pytest
 from repros.suite import catalog
 from repros.suite.execution.machine import Machine
 from repros.suite.execution.placement import GIB, Placement, place, worker_count
-from repros.suite.side_by_side import workers_for
+from repros.suite.runner.side_by_side import workers_for
 
 
 @pytest.mark.parametrize(

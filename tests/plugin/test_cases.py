@@ -10,7 +10,7 @@ from repros.suite.report import result_file
 from tests.host.variables import with_python_path
 
 ROOT = Path(__file__).parents[2]
-TEMPLATE = (ROOT / "repros/suite/sharing/template.py").read_text()
+TEMPLATE = (ROOT / "repros/suite/new/template.py").read_text()
 OWN_TEST = """
     import pytest
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from repros import harness
 from repros.suite import catalog
+from repros.suite.export import script
 from repros.suite.report import grid, result_file
-from repros.suite.sharing.export import script
 
 CASE = Path(__file__).with_name("documented_case.py")
 STORED = Path(__file__).with_name("cuda-results.json")

@@ -31,7 +31,7 @@ class CaseFile:
         return self.source.path.parent == CASES
 
     @property
-    def story(self) -> str:
+    def description(self) -> str:
         return ast.get_docstring(self.source.tree) or ""
 
     @property

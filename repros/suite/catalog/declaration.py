@@ -16,7 +16,7 @@ from repros.suite.catalog.source import Source, defined_by, used_by
 
 
 @dataclass(frozen=True)
-class Named:
+class Placeholder:
     """Stands for a function, class or import of the case file that was not run."""
 
     expression: str
@@ -32,10 +32,10 @@ class Named:
         """For Raises(SomeError, ...). A rank imports the file, and so matches by the class's true name."""
         return self.expression
 
-    def __getattr__(self, name: str) -> Named:
+    def __getattr__(self, name: str) -> Placeholder:
         if name.startswith("__"):
             raise AttributeError(name)
-        return Named(f"{self.expression}.{name}")
+        return Placeholder(f"{self.expression}.{name}")
 
     def __repr__(self) -> str:
         return self.expression
@@ -67,11 +67,11 @@ def _case_in(namespace: dict[str, Any], source: Source) -> Case:
 
 
 def declared(source: Source) -> Case:
-    """`CASE`, with a `Named` in place of each function, from only the statements that it depends on."""
+    """`CASE`, with a `Placeholder` in place of each function, from only the statements that it depends on."""
     namespace: dict[str, Any] = {}
     for statement in source.needed_for(["CASE"], lambda s: set() if _is_left_out(s) else used_by(s)):
         if _is_left_out(statement):
-            namespace.update({name: Named(name) for name in defined_by(statement)})
+            namespace.update({name: Placeholder(name) for name in defined_by(statement)})
             continue
         try:
             exec(compile(ast.Module([statement], []), source.path, "exec"), namespace)

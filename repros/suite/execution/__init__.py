@@ -1,1 +1,1 @@
-"""Processes, and the devices that they run on. It tells what each rank did, and judges nothing."""
+"""Ranks, and the devices that they run on. It reports what each rank did, and judges nothing."""

@@ -1,4 +1,4 @@
-"""A worker's ranks: fresh for one trial, or kept for as long as they stay sound."""
+"""A worker's ranks: fresh for one trial, or kept for as long as they can be reset."""
 
 from __future__ import annotations
 
@@ -10,62 +10,62 @@ from pathlib import Path
 from typing import Any
 
 from repros.suite.execution import rank
+from repros.suite.execution.forks import CallResult, ExpectedHang, Forks
 from repros.suite.execution.placement import Placement
-from repros.suite.execution.processes import Ending, Processes, Stall
-from repros.suite.execution.rank import Seat
+from repros.suite.execution.rank import RankSpec
 
 _HOUSEKEEPING_SECONDS = 10.0
 
 
 class Ranks:
-    """The same processes serve every kept trial, and the same group every run of trials with one placement."""
+    """Kept ranks also keep their process group, until a trial needs another placement."""
 
     def __init__(self, folder: Path, caller: Connection) -> None:
-        self._processes = Processes(folder, caller)
+        self._forks = Forks(folder, caller)
         self._stores = (folder / f"store{number}" for number in itertools.count())
-        self._seats: list[Seat] = []  # those of the last trial, while its processes live
+        self._specs: list[RankSpec] = []  # those of the last trial, while its processes live
 
     def run(
         self,
-        task: Callable[[Seat], object],
+        task: Callable[[RankSpec], object],
         placement: Placement,
         *,
         keep: bool,
         modules: Sequence[str],
         timeout: float,
-        is_decisive: Callable[[Any], bool],
-        stall: Stall | None = None,
-    ) -> list[Ending]:
-        """Call `task` on each rank. Kept ranks import `modules` for good."""
-        if not keep or not self._are_sound():
-            self.dismiss()
-        if not self._seats or self._seats[0].placement != placement:
+        is_fatal: Callable[[Any], bool],
+        hang: ExpectedHang | None = None,
+    ) -> list[CallResult]:
+        """Call `task` on each rank. Kept ranks import `modules` first, and a reset leaves those imported."""
+        if not keep or not self._are_reusable():
+            self.close()
+        if not self._specs or self._specs[0].placement != placement:
             if not self._leave_group():
-                self.dismiss()
+                self.close()
             store = next(self._stores)
-            self._seats = [Seat(index, placement, store) for index in range(len(placement.devices))]
-        self._processes.send([partial(rank.work, task, seat, modules, keep) for seat in self._seats])
-        endings = self._processes.collect(timeout, is_decisive, stall)
-        if any(each.how != "finished" or is_decisive(each.value) for each in endings):
-            self.dismiss()
+            self._specs = [RankSpec(index, placement, store) for index in range(len(placement.devices))]
+        self._forks.send([partial(rank.run_task, task, spec, modules, keep) for spec in self._specs])
+        calls = self._forks.collect(timeout, is_fatal, hang)
+        if any(each.status != "finished" or is_fatal(each.value) for each in calls):
+            self.close()
         elif keep:
-            self._processes.send([partial(rank.tidy, seat) for seat in self._seats])  # while the worker judges
+            self._forks.send([partial(rank.reset, spec) for spec in self._specs])  # while the worker judges
         else:
             self._leave_group()
-            self.dismiss()
-        return endings
+            self.close()
+        return calls
 
-    def _are_sound(self) -> bool:
-        tidied = self._processes.collect(_HOUSEKEEPING_SECONDS, is_decisive=bool)
-        return all(each.how == "finished" and not each.value for each in tidied) and self._processes.are_alive
+    def _are_reusable(self) -> bool:
+        resets = self._forks.collect(_HOUSEKEEPING_SECONDS, is_fatal=bool)
+        return all(each.status == "finished" and not each.value for each in resets) and self._forks.are_alive
 
     def _leave_group(self) -> bool:
-        """All at once and only now: a rank that left early would break a collective that a peer is still in."""
-        self._processes.send([rank.leave_group for seat in self._seats if seat.placement.backend])
-        return all(each.how == "finished" for each in self._processes.collect(_HOUSEKEEPING_SECONDS))
+        """All ranks at once: one that left early would break a collective that a peer is still in."""
+        self._forks.send([rank.leave_group for spec in self._specs if spec.placement.backend])
+        return all(each.status == "finished" for each in self._forks.collect(_HOUSEKEEPING_SECONDS))
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         """End the processes. The next trial forks new ones."""
         # The next trial may need their GPU memory, or the whole of an exclusive card.
-        self._processes.close(await_exit=any(seat.device.type == "cuda" for seat in self._seats))
-        self._seats = []
+        self._forks.close(await_exit=any(spec.device.type == "cuda" for spec in self._specs))
+        self._specs = []

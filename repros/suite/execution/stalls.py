@@ -21,16 +21,16 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
 
 
 def _statuses(pid: str) -> Iterator[tuple[str, str]]:
-    """Of each thread of a process and of its descendants, such as a data loader's workers."""
+    """The id and /proc status of each thread of a process and its descendants, such as a data loader's workers."""
     with contextlib.suppress(OSError):  # the process has gone
         for thread in Path("/proc", pid, "task").iterdir():
-            with contextlib.suppress(OSError):  # this thread has
+            with contextlib.suppress(OSError):  # the thread has gone
                 yield thread.name, (thread / "status").read_text(errors="replace")
                 for child in (thread / "children").read_text().split():
                     yield from _statuses(child)
 
 
-class Sleep:
+class SleepMonitor:
     """Call `sample` every SAMPLE_SECONDS."""
 
     def __init__(self, pid: int, seconds: float) -> None:
@@ -48,13 +48,13 @@ class Sleep:
         self._switches = switches
 
     @property
-    def is_deep(self) -> bool:
-        """Its main thread has not stirred in all that time, and the others only to poll, as gloo's does."""
+    def is_blocked(self) -> bool:
+        """Its main thread has not run in all that time, and other threads have run only to poll, as gloo's does."""
         times_awake = Counter(thread for threads in self._awake for thread in threads)
         return len(self._awake) == self._awake.maxlen and max(times_awake.values(), default=0) < len(self._awake) / 2
 
 
 def frames_in(output: str) -> Frames:
-    """Those that `faulthandler` printed, of one thread after another. It escapes what is not ASCII."""
+    """The frames that `faulthandler` printed, thread after thread. It escapes what is not ASCII."""
     first = _DUMP.search(output)
     return tuple((file, int(line)) for file, line in _FRAME.findall(output, first.start())) if first else ()

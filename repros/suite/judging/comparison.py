@@ -12,10 +12,11 @@ import torch
 from repros.harness.run import LOSS_SCALE
 from repros.harness.setups import Setup
 from repros.harness.signatures import Prediction
-from repros.suite.judging import compare, defects
-from repros.suite.judging.evidence import Step, matching
+from repros.suite.judging import defects
+from repros.suite.judging.differences import wrong_buffers, wrong_gradients, wrong_notes, wrong_updates
 from repros.suite.judging.measures import is_close, is_finite, same
-from repros.suite.judging.references import SOUND, Testimony
+from repros.suite.judging.records import Step, matching
+from repros.suite.judging.references import REFERENCE, RankResult
 from repros.suite.judging.tolerances import TOLERANCE
 
 T = TypeVar("T")
@@ -38,10 +39,10 @@ def _without(step: Step, gradients: Collection[str], updates: Collection[str]) -
 
 @dataclass(frozen=True)
 class Comparison:
-    ranks: Sequence[Testimony]
+    ranks: Sequence[RankResult]
     setup: Setup
     number: int  # of the step
-    position: int = SOUND
+    position: int = REFERENCE
     prediction: Prediction = Prediction()  # noqa: RUF009
 
     @property
@@ -49,11 +50,11 @@ class Comparison:
         return TOLERANCE[self.setup.dtype]
 
     @property
-    def _sound(self) -> Step:
-        return self.ranks[0].together[SOUND].steps[self.number]
+    def _correct(self) -> Step:
+        return self.ranks[0].all_shards[REFERENCE].steps[self.number]
 
     def _named(self, patterns: Sequence[str]) -> list[str]:
-        return matching(patterns, (name for name, gradient in self._sound.gradients.items() if gradient is not None))
+        return matching(patterns, (name for name, gradient in self._correct.gradients.items() if gradient is not None))
 
     def _predictable(self, step: Step) -> Step:
         """Less the values of which the failure only says that they are bad."""
@@ -68,58 +69,58 @@ class Comparison:
 
     @cached_property
     def seen(self) -> list[Step]:
-        return [self._predictable(self._unscaled(rank.evidence.steps[self.number])) for rank in self.ranks]
+        return [self._predictable(self._unscaled(rank.record.steps[self.number])) for rank in self.ranks]
 
     @cached_property
-    def _together(self) -> Step:
-        return self._predictable(self.ranks[0].together[self.position].steps[self.number])
+    def _all_shards(self) -> Step:
+        return self._predictable(self.ranks[0].all_shards[self.position].steps[self.number])
 
     @cached_property
-    def _apart(self) -> list[Step]:
+    def _own_shard(self) -> list[Step]:
         """Each rank's reference on its own shard, where there is one."""
-        references = (rank.apart.get(self.position) for rank in self.ranks)
+        references = (rank.own_shard.get(self.position) for rank in self.ranks)
         steps = (each.steps[self.number :] if each else () for each in references)
-        return [self._predictable(each[0]) if each else self._together for each in steps]
+        return [self._predictable(each[0]) if each else self._all_shards for each in steps]
 
     def _partly_averaged(self) -> list[Step]:
         """The replicas' weights differ, so only their own references can tell what DDP averages."""
         means = {}
-        for name in _less(self._together.gradients, self._named(self.prediction.apart)):
-            if gradients := [each for step in self._apart if (each := step.gradients.get(name)) is not None]:
+        for name in _less(self._all_shards.gradients, self._named(self.prediction.unsynced)):
+            if gradients := [each for step in self._own_shard if (each := step.gradients.get(name)) is not None]:
                 means[name] = torch.stack(gradients).sum(0) / len(self.ranks)
-        return [replace(step, gradients=step.gradients | means) for step in self._apart]
+        return [replace(step, gradients=step.gradients | means) for step in self._own_shard]
 
     def _step(self, shard: int, reference: Step) -> Iterator[str]:
-        seen, noted = self.seen[shard], reference if self.prediction.apart else self._together
-        yield from compare.wrong_gradients(seen, reference, self._tolerance)
+        seen, noted = self.seen[shard], reference if self.prediction.unsynced else self._all_shards
+        yield from wrong_gradients(seen, reference, self._tolerance)
         notes = {key: value for key, value in noted.notes.items() if key[1] == shard}
         notes |= {(name, shard): value for name, value in self.prediction.notes.items()}
-        yield from compare.wrong_notes(seen, notes, self._tolerance)
+        yield from wrong_notes(seen, notes, self._tolerance)
         # If the reference never takes a step, the verdict says so.
-        if self.prediction.skipped or any(step.updates for step in self.ranks[0].together[self.position].steps):
-            yield from compare.wrong_updates(seen, reference, self._tolerance)
+        if self.prediction.skipped or any(step.updates for step in self.ranks[0].all_shards[self.position].steps):
+            yield from wrong_updates(seen, reference, self._tolerance)
 
     def _buffers(self) -> list[str]:
         """A rank's statistics come from its own shard, or on every rank from all shards, as SyncBatchNorm's do."""
-        pairs = zip(self.seen, self._apart, strict=True)
-        apart = by_rank(compare.wrong_buffers(seen, own, self._tolerance) for seen, own in pairs)
-        if apart and not any(any(compare.wrong_buffers(seen, self._together, self._tolerance)) for seen in self.seen):
+        pairs = zip(self.seen, self._own_shard, strict=True)
+        apart = by_rank(wrong_buffers(seen, own, self._tolerance) for seen, own in pairs)
+        if apart and not any(any(wrong_buffers(seen, self._all_shards, self._tolerance)) for seen in self.seen):
             return []
         return apart
 
     def differences(self, references: Sequence[Step] = ()) -> list[str]:
         """From each rank's entry in `references`, or else from the one over every shard."""
-        references = references or [self._together] * len(self.ranks)
+        references = references or [self._all_shards] * len(self.ranks)
         return [*by_rank(self._step(shard, each) for shard, each in enumerate(references)), *self._buffers()]
 
     def defects(self) -> list[str]:
         # NaN is unequal even to itself, so that ranks disagree on it would be no news.
         return by_rank(map(defects.non_finite, self.seen)) or list(defects.disagreements(self.seen))
 
-    def _not_as_bad(self, rank: Testimony) -> Iterator[str]:
-        prediction, seen = self.prediction, rank.evidence.steps[self.number].gradients
+    def _not_as_bad(self, rank: RankResult) -> Iterator[str]:
+        prediction, seen = self.prediction, rank.record.steps[self.number].gradients
         for name in self._named([*prediction.non_finite, *prediction.wrong]):
-            gradient, right = seen.get(name), self._sound.gradients[name]
+            gradient, right = seen.get(name), self._correct.gradients[name]
             if gradient is None or right is None:
                 yield f"{name} has no gradient"
             elif not is_finite(right):
@@ -130,7 +131,7 @@ class Comparison:
                 yield f"the gradient of {name} is less than {prediction.at_least:.0%} off"
 
     def _still_shared(self) -> Iterator[str]:
-        for name in self._named(self.prediction.apart):
+        for name in self._named(self.prediction.unsynced):
             first, *others = (step.gradients.get(name) for step in self.seen)
             if first is not None and all(each is not None and same(each, first) for each in others):
                 yield f"the ranks agree on the gradient of {name}"
@@ -139,18 +140,18 @@ class Comparison:
         """All that keeps the step from being this silent failure's, and right in everything else."""
         prediction = self.prediction
         problems = [*by_rank(map(defects.non_finite, self.seen)), *by_rank(map(self._not_as_bad, self.ranks))]
-        if prediction.apart:
-            parted = self._named(prediction.apart)
+        if prediction.unsynced:
+            parted = self._named(prediction.unsynced)
             problems += defects.disagreements([_without(step, parted, parted) for step in self.seen])
             return [*problems, *self._still_shared(), *self.differences(self._partly_averaged())]
         disagreements = list(defects.disagreements(self.seen))
-        if disagreements and self.starved:
+        if disagreements and self.lost_gradients:
             # DDP waits for every gradient before it averages any, so the others may be left as each rank made them.
-            return problems + self.differences(self._apart)
+            return problems + self.differences(self._own_shard)
         return [*problems, *disagreements, *self.differences()]
 
     @property
-    def starved(self) -> set[str]:
+    def lost_gradients(self) -> set[str]:
         """The parameters that have a gradient in a sound step, and none in the predicted one."""
-        predicted = self.ranks[0].together[self.position].steps[self.number].gradients
+        predicted = self.ranks[0].all_shards[self.position].steps[self.number].gradients
         return {name for name in self._named(["*"]) if predicted.get(name) is None}

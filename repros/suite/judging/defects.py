@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from repros.suite.judging.evidence import Step
 from repros.suite.judging.measures import is_finite, same
+from repros.suite.judging.records import Step
 
 
 def non_finite(step: Step) -> Iterator[str]:

@@ -24,7 +24,7 @@ from repros.suite.judging.measures import floor_among, is_close, portable
 
 HISTORY_LIMIT = 512 * MIB  # past this, a reference steps on its own gradients
 Parameters = Callable[[], dict[str, nn.Parameter]]
-Spoil = Callable[[Optimizer], AbstractContextManager[None]]  # held round each step, to make it a predicted failure's
+StepContext = Callable[[Optimizer], AbstractContextManager[None]]  # wraps each step, to simulate a failure
 
 
 @dataclass
@@ -48,8 +48,15 @@ class History:
 class Optimizers:
     """Those of one training function. A run writes `history`, and a reference, given a `tolerance`, reads it."""
 
-    def __init__(self, parameters: Parameters, history: History, tolerance: float | None, spoil: Spoil) -> None:
-        self._parameters, self._history, self._tolerance, self._spoil = parameters, history, tolerance, spoil
+    def __init__(
+        self, parameters: Parameters, history: History, tolerance: float | None, around_step: StepContext
+    ) -> None:
+        self._parameters, self._history, self._tolerance, self._around_step = (
+            parameters,
+            history,
+            tolerance,
+            around_step,
+        )
         self._found: list[Optimizer] = []
         self._steps: Counter[str] = Counter()
 
@@ -71,7 +78,7 @@ class Optimizers:
 
         @functools.wraps(step)
         def watched(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            with self._spoil(optimizer):
+            with self._around_step(optimizer):
                 own = self._before_step(optimizer)
                 try:
                     return step(optimizer, *args, **kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -14,14 +15,14 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from repros.compat import compiled_graph_count, no_buffer_sync
+from repros.compat import no_buffer_sync
 from repros.harness.case import Training
 from repros.harness.run import Run
 from repros.harness.setups import Setup
 from repros.harness.signatures import Prediction
-from repros.suite.judging.evidence import Evidence, Raised, Step, matching
-from repros.suite.judging.moments import Moment, copied, numbers, step_to, stored
 from repros.suite.judging.optimizers import History, Optimizers
+from repros.suite.judging.records import Raised, Step, TrainingRecord, matching
+from repros.suite.judging.step_state import StepState, copied, numbers, step_to, stored
 
 _NO_GRAPH = (
     "torch.compile made no graph, so this setup would prove nothing. Call what `run.prepare` returns, and under DDP "
@@ -30,7 +31,7 @@ _NO_GRAPH = (
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordOptions:
     """How to record. Only a reference has the last two."""
 
     history: History
@@ -42,16 +43,16 @@ class Recording:
 class _RecordedRun(Run):
     """Also remembers where the models began and each step ended, and can widen everything to float64."""
 
-    def __init__(self, setup: Setup, device: torch.device, shards: Sequence[int], how: Recording) -> None:
+    def __init__(self, setup: Setup, device: torch.device, shards: Sequence[int], options: RecordOptions) -> None:
         super().__init__(setup, device, shards)
-        self._how = how
+        self._options = options
         self._initial: dict[str, Tensor] = {}  # by the name in `self.models`, as the tensor may be replaced
         self._sharded: dict[str, nn.Parameter] = {}
-        self._started = 0  # how many of the models a backward has found prepared
+        self._started = 0  # options many of the models a backward has found prepared
         self._broadcasts: Counter[int] = Counter()
-        self._moments: list[Moment] = []
+        self._step_ends: list[StepState] = []
         self._is_in_step = False
-        self.optimizers = Optimizers(self._parameters, how.history, how.follow_within, self._acting_out)
+        self.optimizers = Optimizers(self._parameters, options.history, options.follow_within, self._simulating_failure)
         if setup.scaler and not self.scaler.is_enabled():
             raise RuntimeError(f"GradScaler turned itself off on {device}, so this setup would prove nothing")
 
@@ -67,7 +68,7 @@ class _RecordedRun(Run):
         (syncs_buffers,) = no_buffer_sync()  # the option's name in this release
         if self.setup.fsdp:
             self._sharded |= dict(model.named_parameters(str(index)))
-        elif self._how.buffers and self.shard and self.setup.ranks and getattr(prepared, syncs_buffers):
+        elif self._options.buffers and self.shard and self.setup.ranks and getattr(prepared, syncs_buffers):
             broadcasts = self._broadcasts
             prepared.register_forward_pre_hook(lambda *_: broadcasts.update([index]))
         return prepared
@@ -113,7 +114,7 @@ class _RecordedRun(Run):
     @property
     def _failure(self) -> Prediction:
         """What this step is to act out."""
-        prediction = self._how.prediction
+        prediction = self._options.prediction
         return prediction if self.steps_done >= (prediction.first_step or 0) else Prediction()
 
     def _named(self, patterns: Sequence[str]) -> list[nn.Parameter]:
@@ -125,7 +126,7 @@ class _RecordedRun(Run):
             parameter.grad = None
 
     @contextlib.contextmanager
-    def _acting_out(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    def _simulating_failure(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
         """Round an optimizer's step, to make it as small as predicted, or to skip it."""
         failure = self._failure
         if failure.gradient_share != 1:
@@ -148,7 +149,7 @@ class _RecordedRun(Run):
     def _end_step(self, is_last: bool = False) -> None:
         parameters, buffers = self._parameters(), stored(self.models.named_buffers())
         names = {id(parameter): name for name, parameter in self.models.named_parameters()}
-        moment = Moment(
+        end = StepState(
             parameters=stored(parameters.items()),
             gradients={name: each.grad for name, each in parameters.items() if each.requires_grad},
             states={name: numbers(state) for name, state in self.optimizers.states().items()},
@@ -160,47 +161,53 @@ class _RecordedRun(Run):
                 for model in self.models
             ],
         )
-        self._moments.append(moment if is_last else Moment(**copied(vars(moment))))
+        self._step_ends.append(end if is_last else StepState(**copied(vars(end))))
         self._is_in_step = False
 
     def _steps(self) -> Iterator[Step]:
         before = self._initial
-        for moment in self._moments:
-            yield step_to(moment, before, self._shown, self._how.buffers)
-            before = self._initial | moment.parameters | moment.buffers
+        for end in self._step_ends:
+            yield step_to(end, before, self._shown, self._options.buffers)
+            before = self._initial | end.parameters | end.buffers
 
     @property
     def last_step(self) -> int | None:
-        begun = len(self._moments) + self._is_in_step
+        begun = len(self._step_ends) + self._is_in_step
         return begun - 1 if begun else None
 
-    def evidence(self, warned: tuple[str, ...]) -> Evidence:
+    def record(self, warned: tuple[str, ...]) -> TrainingRecord:
         last_step = self.last_step
-        del self._moments[last_step or 0 :]  # what follows the last step counts as part of it
+        del self._step_ends[last_step or 0 :]  # what follows the last step counts as part of it
         self._end_step(is_last=True)
-        self._how.history.gather()
-        return Evidence(None, tuple(self._steps()), warned, last_step)
+        self._options.history.gather()
+        return TrainingRecord(None, tuple(self._steps()), warned, last_step)
 
 
-def start(
-    train: Training, setup: Setup, device: torch.device, shards: Sequence[int], how: Recording
-) -> Evidence | Callable[[], Evidence]:
+def _compiled_graphs() -> int:
+    return int(importlib.import_module("torch._dynamo.utils").counters["stats"]["unique_graphs"])
+
+
+def start_training(
+    train: Training, setup: Setup, device: torch.device, shards: Sequence[int], options: RecordOptions
+) -> TrainingRecord | Callable[[], TrainingRecord]:
     """The evidence if it raised. Otherwise the way to gather it, which under FSDP2 every rank must take together."""
-    graphs = compiled_graph_count() if setup.compile != "none" else None
+    graphs = _compiled_graphs() if setup.compile != "none" else None
     run = None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            run = _RecordedRun(setup, device, shards, how)
+            run = _RecordedRun(setup, device, shards, options)
             with run.optimizers.noticing(), run.starting_at_backward():
                 train(run)
         except (Exception, SystemExit) as error:
-            return Evidence(Raised.of(error), last_step=run.last_step if run else None)
-    if graphs is not None and graphs == compiled_graph_count():
-        return Evidence(Raised(("Nothing was compiled",), _NO_GRAPH, ""))
-    return functools.partial(run.evidence, tuple(str(warning.message) for warning in caught))
+            return TrainingRecord(Raised.of(error), last_step=run.last_step if run else None)
+    if graphs is not None and graphs == _compiled_graphs():
+        return TrainingRecord(Raised(("Nothing was compiled",), _NO_GRAPH, ""))
+    return functools.partial(run.record, tuple(str(warning.message) for warning in caught))
 
 
-def record(train: Training, setup: Setup, device: torch.device, shards: Sequence[int], how: Recording) -> Evidence:
-    started = start(train, setup, device, shards, how)
-    return started if isinstance(started, Evidence) else started()
+def record_training(
+    train: Training, setup: Setup, device: torch.device, shards: Sequence[int], options: RecordOptions
+) -> TrainingRecord:
+    started = start_training(train, setup, device, shards, options)
+    return started if isinstance(started, TrainingRecord) else started()

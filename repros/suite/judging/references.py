@@ -12,12 +12,12 @@ import torch
 from repros.harness.case import Case, Fails, Variant
 from repros.harness.setups import AS_REFERENCE, Setup
 from repros.harness.signatures import Prediction
-from repros.suite.judging.evidence import Evidence
 from repros.suite.judging.optimizers import History
-from repros.suite.judging.recording import Recording, record, start
+from repros.suite.judging.recording import RecordOptions, record_training, start_training
+from repros.suite.judging.records import TrainingRecord
 from repros.suite.judging.tolerances import TOLERANCE
 
-SOUND = 0  # the position of the reference itself among the predictions
+REFERENCE = 0  # the position of the reference itself among the predictions
 
 
 def predictions(failures: Sequence[Fails], setup: Setup) -> list[Prediction]:
@@ -31,23 +31,23 @@ def predictions(failures: Sequence[Fails], setup: Setup) -> list[Prediction]:
 
 
 @dataclass(frozen=True)
-class Testimony:
+class RankResult:
     """All that one rank hands in. Its references are by their position among the predictions."""
 
-    evidence: Evidence
-    is_foreseen: bool = False  # what it raised is one of the case's own failures
-    together: Mapping[int, Evidence] = field(default_factory=dict)  # on every shard; only from rank 0
-    apart: Mapping[int, Evidence] = field(default_factory=dict)  # on this rank's shard alone; only where needed
-    float64: Evidence | None = None
+    record: TrainingRecord
+    is_expected_error: bool = False  # what it raised is one of the case's own failures
+    all_shards: Mapping[int, TrainingRecord] = field(default_factory=dict)  # only from rank 0
+    own_shard: Mapping[int, TrainingRecord] = field(default_factory=dict)  # only where needed
+    float64: TrainingRecord | None = None
 
     @property
-    def is_unforeseen(self) -> bool:
-        return self.evidence.raised is not None and not self.is_foreseen
+    def has_unexpected_error(self) -> bool:
+        return self.record.raised is not None and not self.is_expected_error
 
 
 @dataclass(frozen=True)
-class Witness:
-    """One rank's run of a variant: first `train`, and then `testify`."""
+class RankRunner:
+    """One rank's run of a variant: first `train`, and then `with_references`."""
 
     case: Case
     variant: Variant
@@ -57,39 +57,39 @@ class Witness:
     history: History = field(default_factory=History)
 
     @property
-    def _recording(self) -> Recording:
-        return Recording(self.history, self.case.compares_buffers_in(self.variant))
+    def _recording(self) -> RecordOptions:
+        return RecordOptions(self.history, self.case.compares_buffers_in(self.variant))
 
-    def train(self) -> Evidence | Callable[[], Evidence]:
-        return start(self.variant.train, self.setup, self.device, [self.rank], self._recording)
+    def train(self) -> TrainingRecord | Callable[[], TrainingRecord]:
+        return start_training(self.variant.train, self.setup, self.device, [self.rank], self._recording)
 
     def _reference(
         self, prediction: Prediction, shards: Sequence[int], follow_always: bool = False, **changes: Any
-    ) -> Evidence:
+    ) -> TrainingRecord:
         """On the same device at the same precision, with no DDP, sharding, checkpoint or compiler."""
         train = prediction.train or self.case.reference_for(self.variant)
         setup = replace(self.setup, **AS_REFERENCE, **changes)
         within = math.inf if follow_always else TOLERANCE[self.setup.dtype]
         how = replace(self._recording, follow_within=within, prediction=prediction)
-        return record(train, setup, self.device, shards, how)
+        return record_training(train, setup, self.device, shards, how)
 
-    def testify(self, evidence: Evidence, failures: Sequence[Fails]) -> Testimony:
-        if raised := evidence.raised:
-            due = (fails.signature for fails in failures if fails.step in (None, evidence.last_step or 0))
-            return Testimony(
-                evidence, any(each.is_raised(raised.types, raised.message, self.setup.dtype) for each in due)
+    def with_references(self, record: TrainingRecord, failures: Sequence[Fails]) -> RankResult:
+        if raised := record.raised:
+            due = (fails.signature for fails in failures if fails.step in (None, record.last_step or 0))
+            return RankResult(
+                record, any(each.is_raised(raised.types, raised.message, self.setup.dtype) for each in due)
             )
         every_shard = range(max(1, self.setup.ranks))
-        has_own_buffers = any(step.buffers.keys() - step.borrowed_buffers for step in evidence.steps)
-        lacks_gradients = any(gradient is None for step in evidence.steps for gradient in step.gradients.values())
-        together, apart, float64 = {}, {}, None
+        has_own_buffers = any(step.buffers.keys() - step.borrowed_buffers for step in record.steps)
+        lacks_gradients = any(gradient is None for step in record.steps for gradient in step.gradients.values())
+        all_shards, own_shard, float64 = {}, {}, None
         for position, prediction in enumerate(predictions(failures, self.setup)):
             if self.rank == 0:
-                together[position] = self._reference(prediction, every_shard)
-            if self.setup.ranks > 1 and (has_own_buffers or lacks_gradients or prediction.apart):
+                all_shards[position] = self._reference(prediction, every_shard)
+            if self.setup.ranks > 1 and (has_own_buffers or lacks_gradients or prediction.unsynced):
                 # It has to keep the run's weights, which the other shards moved too.
-                follows = bool(prediction.apart) or not lacks_gradients
-                apart[position] = self._reference(prediction, [self.rank], follow_always=follows)
+                follows = bool(prediction.unsynced) or not lacks_gradients
+                own_shard[position] = self._reference(prediction, [self.rank], follow_always=follows)
         if self.rank == 0 and self.case.well_conditioned:
             float64 = self._reference(Prediction(), every_shard, dtype="float64", scaler=False)
-        return Testimony(evidence, together=together, apart=apart, float64=float64)
+        return RankResult(record, all_shards=all_shards, own_shard=own_shard, float64=float64)

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from repros.harness.case import Fails
 from repros.harness.setups import Setup
 from repros.harness.signatures import Prediction
-from repros.suite.judging import compare, defects
+from repros.suite.judging import defects
 from repros.suite.judging.comparison import Comparison, by_rank
-from repros.suite.judging.evidence import Evidence, matching
-from repros.suite.judging.references import SOUND, Testimony, predictions
+from repros.suite.judging.differences import wrong_gradients
+from repros.suite.judging.records import TrainingRecord, matching
+from repros.suite.judging.references import REFERENCE, RankResult, predictions
 from repros.suite.judging.tolerances import TOLERANCE_FP64
 
 
@@ -26,35 +27,35 @@ def _in_step(number: int | None, text: str) -> str:
     return text if number is None else f"in step {number}, {text}"
 
 
-def _judge_exception(ranks: Sequence[Testimony]) -> Verdict:
-    errors = [(rank, raised) for rank in ranks if (raised := rank.evidence.raised)]
+def _judge_exception(ranks: Sequence[RankResult]) -> Verdict:
+    errors = [(rank, raised) for rank in ranks if (raised := rank.record.raised)]
     for rank, raised in errors:
-        if not rank.is_foreseen:
-            return Verdict("error", _in_step(rank.evidence.last_step, str(raised)), raised.traceback)
+        if not rank.is_expected_error:
+            return Verdict("error", _in_step(rank.record.last_step, str(raised)), raised.traceback)
     rank, raised = errors[0]
     if len(errors) < len(ranks):
-        return Verdict("error", _in_step(rank.evidence.last_step, f"only some ranks raised {raised}"), raised.traceback)
-    return Verdict("reproduced", _in_step(rank.evidence.last_step, raised.message), raised.traceback)
+        return Verdict("error", _in_step(rank.record.last_step, f"only some ranks raised {raised}"), raised.traceback)
+    return Verdict("reproduced", _in_step(rank.record.last_step, raised.message), raised.traceback)
 
 
 @dataclass(frozen=True)
 class _Training:
     """Every rank's steps, with none that raised."""
 
-    ranks: Sequence[Testimony]
+    ranks: Sequence[RankResult]
     setup: Setup
 
     @property
     def numbers(self) -> range:
-        return range(len(self.ranks[0].evidence.steps))
+        return range(len(self.ranks[0].record.steps))
 
     def brief(self, problems: Sequence[str], number: int | None = None) -> str:
         unique = list(dict.fromkeys(problems))
         text = "; ".join(unique[:3]) + (f"; and {len(unique) - 3} more" if len(unique) > 3 else "")
-        return _in_step(None if self.ranks[0].evidence.last_step is None else number, text)
+        return _in_step(None if self.ranks[0].record.last_step is None else number, text)
 
     def idle(self) -> list[str]:
-        return by_rank(defects.idle(rank.evidence.steps) for rank in self.ranks)
+        return by_rank(defects.idle(rank.record.steps) for rank in self.ranks)
 
     def first_wrong(self) -> tuple[int | None, list[str], list[str]]:
         """That step, its defects, and its differences from the reference."""
@@ -69,21 +70,21 @@ class _Training:
         """What the prediction asks of the training as a whole."""
         if prediction.first_step not in (None, first.number):
             yield f"that starts in step {prediction.first_step}"
-        warned = (" ".join(rank.evidence.warnings) for rank in self.ranks)
+        warned = (" ".join(rank.record.warnings) for rank in self.ranks)
         if prediction.warning is not None and not all(prediction.warning in text for text in warned):
             yield f"there was no warning {prediction.warning!r}"
-        sound = self.ranks[0].together[SOUND].steps[first.number].gradients
+        sound = self.ranks[0].all_shards[REFERENCE].steps[first.number].gradients
         trained = [name for name, gradient in sound.items() if gradient is not None]
         named = (
             prediction.without_gradient,
             prediction.non_finite,
             prediction.wrong,
             prediction.skipped,
-            prediction.apart,
+            prediction.unsynced,
         )
         if never_due := {pattern for patterns in named for pattern in patterns if not matching([pattern], trained)}:
             yield f"the reference has no gradient for {', '.join(sorted(never_due))} either"
-        if not first.starved and not prediction.skipped:
+        if not first.lost_gradients and not prediction.skipped:
             yield from self.idle()
 
     def surprises(self, position: int, prediction: Prediction, first_wrong: int) -> str:
@@ -96,14 +97,14 @@ class _Training:
                 return self.brief(problems, number)
         return ""
 
-    def against_float64(self, wide: Evidence) -> str:
-        for number, (seen, right) in enumerate(zip(self.ranks[0].evidence.steps, wide.steps, strict=True)):
-            if problems := list(compare.wrong_gradients(seen, right, TOLERANCE_FP64[self.setup.dtype])):
+    def against_float64(self, wide: TrainingRecord) -> str:
+        for number, (seen, right) in enumerate(zip(self.ranks[0].record.steps, wide.steps, strict=True)):
+            if problems := list(wrong_gradients(seen, right, TOLERANCE_FP64[self.setup.dtype])):
                 return self.brief([f"{problem} against float64" for problem in problems], number)
         return ""
 
 
-def _what_matched(seen: Evidence, reference: Evidence) -> str:
+def _what_matched(seen: TrainingRecord, reference: TrainingRecord) -> str:
     last = seen.steps[-1]
     detail = f"{len(last.gradients)} gradients match the reference"
     if not any(step.updates for step in reference.steps):
@@ -118,38 +119,38 @@ def _what_matched(seen: Evidence, reference: Evidence) -> str:
     return detail
 
 
-def _unusable(ranks: Sequence[Testimony]) -> Verdict | None:
-    references = [each for each in (*ranks[0].together.values(), ranks[0].float64) if each]
+def _unusable(ranks: Sequence[RankResult]) -> Verdict | None:
+    references = [each for each in (*ranks[0].all_shards.values(), ranks[0].float64) if each]
     for reference in references:
         if reference.raised:
             return Verdict("error", f"a reference raised {reference.raised}", reference.raised.traceback)
-    others = [(f"rank {number}", rank.evidence) for number, rank in enumerate(ranks)]
-    taken = len(ranks[0].evidence.steps)
-    for who, evidence in others + [("a reference", each) for each in references]:
-        if len(evidence.steps) != taken:
-            return Verdict("error", f"the number of steps is {taken} on rank 0, and {len(evidence.steps)} on {who}")
+    others = [(f"rank {number}", rank.record) for number, rank in enumerate(ranks)]
+    taken = len(ranks[0].record.steps)
+    for who, record in others + [("a reference", each) for each in references]:
+        if len(record.steps) != taken:
+            return Verdict("error", f"the number of steps is {taken} on rank 0, and {len(record.steps)} on {who}")
     return None
 
 
-def judge(failures: Sequence[Fails], setup: Setup, ranks: Sequence[Testimony]) -> Verdict:
+def judge(failures: Sequence[Fails], setup: Setup, ranks: Sequence[RankResult]) -> Verdict:
     """`reproduced` for one of `failures`, `clean` for sound steps like the reference's, else `error`."""
-    if any(rank.evidence.raised for rank in ranks):
+    if any(rank.record.raised for rank in ranks):
         return _judge_exception(ranks)
     if verdict := _unusable(ranks):
         return verdict
 
     training = _Training(ranks, setup)
     number, flaws, differences = training.first_wrong()
-    silent, unpredicted = list(enumerate(predictions(failures, setup)))[SOUND + 1 :], []
+    silent, unpredicted = list(enumerate(predictions(failures, setup)))[REFERENCE + 1 :], []
     if number is not None and differences:
         unpredicted = [training.surprises(position, prediction, number) for position, prediction in silent]
     if "" in unpredicted:
         prediction = silent[unpredicted.index("")][1]
-        told = flaws if prediction.apart or prediction.non_finite else differences
+        told = flaws if prediction.unsynced or prediction.non_finite else differences
         return Verdict("reproduced", f"no error, but {training.brief(told, number)}")
     if problems := [*flaws, *training.idle(), *differences]:
         nor = f". Nor is it the predicted failure: {min(unpredicted, key=len)}" if unpredicted else ""
         return Verdict("error", training.brief(problems, number) + nor)
     if ranks[0].float64 and (wide := training.against_float64(ranks[0].float64)):
         return Verdict("error", wide)
-    return Verdict("clean", _what_matched(ranks[0].evidence, ranks[0].together[SOUND]))
+    return Verdict("clean", _what_matched(ranks[0].record, ranks[0].all_shards[REFERENCE]))

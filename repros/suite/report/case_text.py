@@ -83,7 +83,7 @@ def print_case(console: Console, found: CaseFile, only: str | None) -> None:
     if any(variant.candidate for variant in case.variants):
         say(console, f"{_CANDIDATE}\n", "yellow")
     say(console, "Cause", "bold")
-    for paragraph in found.story.split("\n\n"):
+    for paragraph in found.description.split("\n\n"):
         _indented(console, paragraph, 2)
         console.print()
     say(console, f"Faulty lines, in {found.source.path}", "bold")

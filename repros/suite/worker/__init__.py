@@ -1,1 +1,1 @@
-"""The process that imports torch, where execution and judging meet. It may run in another release's environment."""
+"""The process that imports torch, runs trials on its ranks and judges them, perhaps on another release of torch."""

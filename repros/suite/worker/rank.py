@@ -1,36 +1,23 @@
-"""One rank's part in a trial: import the case, train, and compute the references."""
+"""What one rank does in a trial: import the case, train, and compute the references."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from repros import Explanation, explain
 from repros.base import files
-from repros.harness.setups import Setup
 from repros.suite import catalog
 from repros.suite.catalog import declaration
-from repros.suite.execution.rank import Seat
-from repros.suite.judging.evidence import Evidence, Raised
-from repros.suite.judging.references import Testimony, Witness
-from repros.suite.worker.finish_line import FinishLine
-
-
-@dataclass(frozen=True)
-class Part:
-    """What a rank is sent."""
-
-    path: Path
-    text: str
-    variant: str
-    setup: Setup
-    failures: Sequence[int]  # positions in the variant's `fails`: those that would count as reproduced
-    explain: bool
-    folder: Path  # this trial's own
+from repros.suite.execution.rank import RankSpec
+from repros.suite.judging.records import Raised, TrainingRecord
+from repros.suite.judging.references import RankResult, RankRunner
+from repros.suite.protocol import RunTrial
+from repros.suite.worker.training_locks import TrainingLocks
 
 
 @contextlib.contextmanager
@@ -51,24 +38,21 @@ def findings_in(folder: Path) -> list[dict[str, Any]]:
     return [finding for path in sorted(folder.glob("rank*.json")) for finding in json.loads(path.read_bytes())]
 
 
-def _ready(part: Part, seat: Seat) -> Witness:
-    case = declaration.imported(catalog.parse(part.path, part.text).source)
-    variant = case.variant(part.variant)
-    seat.join()  # after the import, which may set variables that the group reads
-    return Witness(case, variant, part.setup, seat.device, seat.rank)
-
-
-def play(part: Part, seat: Seat) -> Testimony:
-    finish_line = FinishLine(part.folder)
-    with finish_line.training(seat.rank):
+def run_rank(request: RunTrial, failures: Sequence[int], folder: Path, spec: RankSpec) -> RankResult:
+    """`failures` are positions in the variant's `fails`, since only a rank imports the functions that those name."""
+    locks = TrainingLocks(folder)
+    with locks.training(spec.rank):
         try:
-            witness = _ready(part, seat)
+            case = declaration.imported(catalog.parse(Path(request.path), request.text).source)
+            runner = RankRunner(case, case.variant(request.variant), request.setup, spec.device, spec.rank)
+            spec.join()  # after the import, which may set variables that the group reads
         except Exception as error:
-            # Never the case's own failure, whatever it says.
-            return Testimony(Evidence(replace(Raised.of(error), types=(f"{type(error).__name__} before training",))))
-        with _explained(part.folder / f"rank{seat.rank:03}.json") if part.explain else contextlib.nullcontext():
-            evidence = witness.train()
-    if not isinstance(evidence, Evidence):
-        finish_line.cross(seat.rank)
-        evidence = evidence()
-    return witness.testify(evidence, [witness.variant.fails[position] for position in part.failures])
+            # Under another type, so that it can never match the case's own failure.
+            raised = replace(Raised.of(error), types=(f"{type(error).__name__} before training",))
+            return RankResult(TrainingRecord(raised))
+        with _explained(folder / f"rank{spec.rank:03}.json") if request.explain else contextlib.nullcontext():
+            record = runner.train()
+    if not isinstance(record, TrainingRecord):
+        locks.finish(spec.rank)
+        record = record()
+    return runner.with_references(record, [runner.variant.fails[position] for position in failures])

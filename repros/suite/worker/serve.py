@@ -1,40 +1,44 @@
-"""Import torch once, and answer requests in JSON over a socket. This process forks, so it never touches CUDA."""
+"""Import torch once, and answer the caller's requests. This process forks, so it never touches CUDA."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
-import json
 import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import partial
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from unittest import mock
 
 gc.disable()  # before torch: collecting during its import finds little, and takes a fifth of the time
 
 import torch
 
-from repros import compat
+from repros.base.errors import NoAnswer
+from repros.compat import torch_since
 from repros.explainer import detectors
-from repros.harness.setups import Setup
 from repros.suite import catalog
 from repros.suite.catalog.trial import Trial
+from repros.suite.execution.devices import probe
+from repros.suite.execution.forks import Forks, print_to
 from repros.suite.execution.machine import Machine
-from repros.suite.execution.probe import probe
-from repros.suite.execution.processes import Processes, print_to
 from repros.suite.execution.rank import preload
 from repros.suite.execution.ranks import Ranks
-from repros.suite.worker.trial import Job, run_trial
+from repros.suite.protocol import Fork, Preload, Probe, RunTrial
+from repros.suite.results import Result
+from repros.suite.worker.trial import run_trial
 
 _PROBE_SECONDS = 300
 _EXPLAINER = ["repros.explainer.watching", *map(detectors.module_of, detectors.KINDS)]
+# torch imports this on the first optimizer, checkpoint or DDP call.
+_LAZY = ["torch._dynamo"] if torch_since("2.1") else []
+# Most of a first compilation's time goes to importing these. In older releases that starts a pool of processes.
+_COMPILER = ["torch._inductor.lowering", "torch._inductor.pattern_matcher"] if torch_since("2.9") else []
 
 
 class _Worker:
@@ -46,61 +50,55 @@ class _Worker:
         tempfile.tempdir = str(self._folder)
         with contextlib.suppress(EOFError, ConnectionError, SystemExit):
             while True:
-                request = json.loads(self._caller.recv_bytes())
-                if "fork" in request:
-                    self._fork(request["fork"], request["log"])
-                elif "probe" in request:
-                    self._reply(self._probe(request["probe"]))
-                elif "preload" in request:
-                    self._preload(request["preload"], request["compiles"], request["gpus"])
-                else:
-                    self._reply(self._run(request))
+                match request := self._caller.recv():
+                    case Probe():
+                        self._caller.send(self._probe(request))
+                    case Preload():
+                        self._preload(request)
+                    case Fork():
+                        self._fork(request)
+                    case RunTrial():
+                        self._caller.send(self._run(request))
         # The caller was killed before it could do this.
-        self._ranks.dismiss()
+        self._ranks.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _reply(self, reply: dict[str, Any]) -> None:
-        self._caller.send_bytes(json.dumps(reply).encode())
+    def _probe(self, request: Probe) -> Machine | NoAnswer:
+        with contextlib.closing(Forks(self._folder, self._caller)) as forks:
+            forks.send([partial(probe, request.device)])
+            (call,) = forks.collect(_PROBE_SECONDS)
+        return (
+            NoAnswer(f"The process that looked for a device {call.detail}\n{call.log}") if call.failed else call.value
+        )
 
-    def _probe(self, device: str) -> dict[str, Any]:
-        with contextlib.closing(Processes(self._folder, self._caller)) as processes:
-            processes.send([partial(probe, device)])
-            (ending,) = processes.collect(_PROBE_SECONDS)
-        if ending.is_lost:
-            return {"refusal": f"The process that looked for a device {ending.detail}\n{ending.log}"}
-        return {"refusal": ending.value} if isinstance(ending.value, str) else asdict(ending.value)
+    def _preload(self, request: Preload, ours: Sequence[str] = ()) -> None:
+        if request.gpus:
+            # Some libraries ask CUDA for its devices on import, and no later fork could then use one. So each rank
+            # imports those. The compiler of torch 2.3 asks too, wherever NVML cannot say, and gets the probe's answer.
+            with mock.patch.object(torch._C, "_cuda_getDeviceCount", lambda: request.gpus):
+                preload([*_LAZY, *ours])
+            return
+        wrappers = [*(_COMPILER if request.compiles else ()), *(["torch.distributed.fsdp"] if request.shards else ())]
+        if preload([*_LAZY, *ours, *request.libraries, *wrappers]):
+            self._ranks.close()  # with no CUDA context to lose, a new fork is cheaper than the import
 
-    def _preload(self, libraries: Sequence[str], compiles: bool, gpus: int, ours: Sequence[str] = ()) -> None:
-        """Import here what every rank would otherwise import for itself."""
-        # Some libraries ask CUDA for its devices on import, and no later fork could then use one.
-        if gpus:
-            with compat.gpu_count_known(gpus):
-                preload([*compat.lazy_modules(), *ours])
-        elif preload([*compat.lazy_modules(), *ours, *libraries, *(compat.compiler_modules() if compiles else ())]):
-            self._ranks.dismiss()  # with no CUDA context to lose, a new fork is cheaper than the import
+    def _run(self, request: RunTrial) -> Result:
+        case = catalog.parse(Path(request.path), request.text).case
+        trial = Trial(Path(request.path), case, case.variant(request.variant), request.setup)
+        self._preload(Preload.of([trial], request.machine.gpus), _EXPLAINER if request.explain else ())
+        return run_trial(trial, request, self._ranks)
 
-    def _run(self, request: dict[str, Any]) -> dict[str, Any]:
-        path = Path(request["path"])
-        case = catalog.parse(path, request["text"]).case
-        trial = Trial(path, case, case.variant(request["variant"]), Setup(**request["setup"]))
-        machine = Machine(**request["machine"])
-        job = Job(trial, request["text"], machine, request["slot"], request["timeout"], request["explain"])
-        self._preload(trial.libraries, trial.setup.compile != "none", machine.gpus, _EXPLAINER if job.explain else [])
-        return asdict(run_trial(job, self._ranks, request["processes"]))
-
-    def _fork(self, folder: str, log: str) -> None:
-        """Become two workers. The new one answers on the connection that follows the request."""
-        self._ranks.dismiss()
+    def _fork(self, request: Fork) -> None:
+        self._ranks.close()
         with Connection(reduction.recv_handle(self._caller)) as connection:
             if os.fork():
                 return
             try:
                 os.setsid()
                 self._caller.close()
-                print_to(log)
-                worker = _Worker(connection, folder)
-                worker._reply({"pid": os.getpid()})
-                worker.serve()
+                print_to(request.log)
+                connection.send(os.getpid())
+                _Worker(connection, request.folder).serve()
             except Exception:
                 sys.excepthook(*sys.exc_info())
             finally:

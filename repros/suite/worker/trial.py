@@ -4,122 +4,87 @@ from __future__ import annotations
 
 import tempfile
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from repros import compat
 from repros.base.messages import machine_trouble
-from repros.base.versions import installed, within
+from repros.base.versions import installed
+from repros.harness.case import Fails
 from repros.harness.signatures import Hangs
 from repros.suite.catalog.trial import Trial
-from repros.suite.execution.machine import Machine
+from repros.suite.execution.forks import CallResult, ExpectedHang
 from repros.suite.execution.placement import place
-from repros.suite.execution.processes import Ending, Stall
 from repros.suite.execution.ranks import Ranks
 from repros.suite.judging.verdict import Verdict, judge
+from repros.suite.protocol import RunTrial
 from repros.suite.results import Result
-from repros.suite.worker.endings import Endings
-from repros.suite.worker.finish_line import FinishLine
-from repros.suite.worker.rank import Part, findings_in, play
+from repros.suite.worker.hangs_and_crashes import HangsAndCrashes
+from repros.suite.worker.rank import findings_in, run_rank
+from repros.suite.worker.skips import unmet_needs
+from repros.suite.worker.training_locks import TrainingLocks
 
-_STALL_SECONDS = 1.0
-_EXPLAINED_STALL_SECONDS = 2.5  # `explain` compares the ranks once they have been quiet for a second
-
-
-@dataclass(frozen=True)
-class Job:
-    trial: Trial
-    text: str  # of its case file
-    machine: Machine
-    slot: int
-    timeout: float
-    explain: bool
+_HANG_SECONDS = 1.0
+_EXPLAINED_HANG_SECONDS = 2.5  # `explain` compares the ranks once they have been quiet for a second
 
 
-def _skip_reason(trial: Trial, machine: Machine, packages: Mapping[str, str]) -> str | None:
-    if trial.variant.cuda_only and machine.device != "cuda":
-        return "needs CUDA"
-    for package in trial.variant.needs:
-        if package.name not in packages or not within(packages[package.name], package.since):
-            return f"needs {package} (found {packages.get(package.name, 'none')})"
-    if reason := compat.missing_to_wrap(machine.device, trial.setup.fsdp, trial.setup.compile != "none"):
-        return reason
-    if machine.device == "cpu":
-        return compat.missing_on_cpu(trial.setup.dtype, trial.setup.scaler)
-    if trial.setup.dtype == "bfloat16" and not machine.bfloat16:
-        return "needs a GPU with bfloat16"
-    if machine.exclusive and trial.setup.ranks > machine.gpus:
-        return f"needs {trial.setup.ranks} GPUs, because one in exclusive-process mode takes a single rank"
-    if trial.setup.fsdp and place(trial.setup.ranks, machine.gpus, mig=machine.mig).backend != "nccl":
-        return f"needs {trial.setup.ranks} whole GPUs, because FSDP2 on CUDA is made for NCCL"
-    return None
-
-
-def _errors(endings: Sequence[Ending]) -> Iterable[tuple[str, str]]:
-    """The message and the traceback of all that went wrong on any rank, bar the case's own failure."""
-    for ending in endings:
-        if ending.is_lost:
-            yield ending.detail, ending.log
-        elif ending.how == "finished" and not (testimony := ending.value).is_foreseen:
-            runs = [testimony.evidence, *testimony.together.values(), *testimony.apart.values(), testimony.float64]
+def _errors(calls: Sequence[CallResult]) -> Iterable[tuple[str, str]]:
+    """The message and the traceback of each error on any rank, except the case's own failure."""
+    for call in calls:
+        if call.failed:
+            yield call.detail, call.log
+        elif call.status == "finished" and not (rank := call.value).is_expected_error:
+            runs = [rank.record, *rank.all_shards.values(), *rank.own_shard.values(), rank.float64]
             yield from ((run.raised.message, run.raised.traceback) for run in runs if run and run.raised)
 
 
-def _no_answer(endings: Sequence[Ending]) -> Verdict | None:
-    for message, traceback in _errors(endings):
+def _no_answer(calls: Sequence[CallResult]) -> Verdict | None:
+    for message, traceback in _errors(calls):
         if cause := machine_trouble(f"{message}\n{traceback}"):  # a library may wrap the error in its own
             return Verdict("skipped", f"no answer: {cause}", traceback)
     return None
 
 
-def _run(job: Job, ranks: Ranks, processes: str, failures: Sequence[int], folder: Path) -> tuple[Verdict, str]:
-    """The verdict, and the backend. `failures` are the positions in the variant's `fails` that would count."""
-    trial, machine = job.trial, job.machine
-    counting = [trial.variant.fails[position] for position in failures]
-    lost, stall = Endings(trial.path, job.text, counting, FinishLine(folder)), None
-    placement = place(trial.setup.ranks, machine.gpus, job.slot, machine.exclusive, machine.mig)
-    if any(isinstance(fails.signature, Hangs) for fails in counting):
-        stall = Stall(_EXPLAINED_STALL_SECONDS if job.explain else _STALL_SECONDS, lost.is_the_hang)
+def _run(trial: Trial, request: RunTrial, ranks: Ranks, failures: Sequence[Fails], folder: Path) -> tuple[Verdict, str]:
+    """The verdict, and the backend. Any of `failures` counts as reproduced."""
+    machine, hang = request.machine, None
+    unfinished = HangsAndCrashes(request.path, request.text, failures, TrainingLocks(folder))
+    placement = place(trial.setup.ranks, machine.gpus, request.slot, machine.exclusive, machine.mig)
+    if any(isinstance(fails.signature, Hangs) for fails in failures):
+        hang = ExpectedHang(_EXPLAINED_HANG_SECONDS if request.explain else _HANG_SECONDS, unfinished.is_expected_hang)
         placement = replace(placement, backend=placement.backend and "gloo")  # a rank that waits for NCCL spins
-    endings = ranks.run(
-        partial(play, Part(trial.path, job.text, trial.variant.name, trial.setup, failures, job.explain, folder)),
+    positions = [position for position, fails in enumerate(trial.variant.fails) if any(fails is f for f in failures)]
+    calls = ranks.run(
+        partial(run_rank, request, positions, folder),
         placement,
-        keep=processes == "kept",
+        keep=request.processes == "kept",
         modules=trial.libraries,
-        timeout=job.timeout,
-        is_decisive=lambda testimony: testimony.is_unforeseen,
-        stall=stall,
+        timeout=request.timeout,
+        is_fatal=lambda rank: rank.has_unexpected_error,
+        hang=hang,
     )
-    testimonies = [each.value for each in endings if each.how == "finished"]
-    verdict = _no_answer(endings) or lost.verdict(endings) or judge(counting, trial.setup, testimonies)
+    finished = [call.value for call in calls if call.status == "finished"]
+    verdict = _no_answer(calls) or unfinished.verdict(calls) or judge(failures, trial.setup, finished)
     return verdict, placement.backend or ""
 
 
-def _attempt(job: Job, ranks: Ranks, processes: str) -> Result:
-    trial, machine = job.trial, job.machine
-    variant, setup = trial.variant, trial.setup
-    result = partial(
-        Result, trial.case.name, variant.name, variant.role, setup, processes=processes, candidate=variant.candidate
-    )
+def run_trial(trial: Trial, request: RunTrial, ranks: Ranks) -> Result:
+    variant, setup, machine = trial.variant, trial.setup, request.machine
     names = [package.name for package in variant.needs] + [fails.package for fails in variant.fails]
     packages = {name: version for name in names if (version := machine.packages.get(name) or installed(name))}
-    if reason := _skip_reason(trial, machine, packages):
-        return result("skipped", "skipped", reason)
+    if need := next(unmet_needs(trial, machine, packages), None):
+        return Result.of(trial, "skipped", "skipped", f"needs {need}", processes=request.processes)
 
     # Outside its version range a failure still counts as reproduced: that is how a range is found wrong.
     expected = variant.expected_failure(setup, machine.device, packages)
-    failures = [
-        position
-        for position, fails in enumerate(variant.fails)
-        if (fails is expected if expected else fails.covers(setup, machine.device))
-    ]
+    failures = [expected] if expected else [fails for fails in variant.fails if fails.covers(setup, machine.device)]
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
-        verdict, backend = _run(job, ranks, processes, failures, Path(folder))
+        verdict, backend = _run(trial, request, ranks, failures, Path(folder))
         findings = findings_in(Path(folder))
-    return result(
+    return Result.of(
+        trial,
         verdict.outcome,
         "reproduced" if expected else "clean",
         verdict.detail,
@@ -128,13 +93,6 @@ def _attempt(job: Job, ranks: Ranks, processes: str) -> Result:
         backend=backend,
         traceback=verdict.traceback,
         findings=findings,
+        processes=request.processes,
         unanswered=verdict.outcome == "skipped",
     )
-
-
-def run_trial(job: Job, ranks: Ranks, processes: str) -> Result:
-    """Fresh processes are the authority: kept ones are believed only when they show what was expected."""
-    first = _attempt(job, ranks, processes)
-    if processes == "fresh" or not (first.surprise or first.unanswered):
-        return first
-    return _attempt(job, ranks, "fresh").overruling(first)

@@ -11,9 +11,9 @@ import pytest
 from repros.base.errors import WrongCall
 from repros.base.versions import installed, within
 from repros.suite import catalog
-from repros.suite.judging.evidence import Raised
-from repros.suite.sharing.export import script
-from repros.suite.sharing.new import write_case
+from repros.suite.export import script
+from repros.suite.judging.records import Raised
+from repros.suite.new import write_case
 
 TESTS = Path(__file__).parents[1]
 # A fork of a process that has imported torch, in which this project cannot be imported.
@@ -90,7 +90,7 @@ def test_steps_shards_and_the_compiler_export_too(selector, tmp_path):
     check_exported(catalog.select([f"{TESTS}/{selector}" if "/" in selector else selector])[0], tmp_path, "cpu")
 
 
-@pytest.mark.parametrize("trial", catalog.select([f"{TESTS}/sharing/comparing_case.py"]), ids=lambda trial: trial.id)
+@pytest.mark.parametrize("trial", catalog.select([f"{TESTS}/export/comparing_case.py"]), ids=lambda trial: trial.id)
 def test_a_script_agrees_with_the_verdict(trial, cpu_suite, tmp_path):
     result = cpu_suite.run(trial)
     assert result.outcome == result.expected, result.account()
@@ -116,7 +116,7 @@ def test_an_exported_hang_ends_by_itself_and_shows_where_it_waited(cli):
 
 @pytest.mark.slow
 def test_an_exported_crash_shows_its_line(cli):
-    path = cli.write("crash.py", script(catalog.select([f"{TESTS}/judging/endings_case.py:segfault"])[0]))
+    path = cli.write("crash.py", script(catalog.select([f"{TESTS}/judging/hangs_and_crashes_case.py:segfault"])[0]))
     done = subprocess.run([sys.executable, path], env=cli.variables, capture_output=True, text=True, timeout=120)
     assert done.returncode == -signal.SIGSEGV and " in die\n" in done.stderr
 
@@ -144,7 +144,7 @@ def test_a_failure_that_lies_past_the_gradients_shows_in_the_script(tmp_path):
 
 
 def with_template(tmp_path, old, new):
-    template = (catalog.CASES.parent / "suite" / "sharing" / "template.py").read_text()
+    template = (catalog.CASES.parent / "suite" / "new" / "template.py").read_text()
     (tmp_path / "case.py").write_text(template.replace(old, new))
     return str(tmp_path / "case.py")
 

@@ -1,4 +1,4 @@
-"""Forked processes that call the functions sent to them. Whatever they do, the caller survives and is told."""
+"""Forked processes that call the functions sent to them. The parent survives whatever they do."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import signal
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -21,8 +21,8 @@ import torch
 
 from repros.base import files
 from repros.base.exits import ending
-from repros.suite.execution.stalls import SAMPLE_SECONDS, Frames, Sleep, frames_in
-from repros.suite.execution.wire import dumps, loads
+from repros.suite.execution.pickling import dumps, loads
+from repros.suite.execution.stalls import SAMPLE_SECONDS, Frames, SleepMonitor, frames_in
 
 _EXIT_SECONDS = 5.0
 _DYING_SECONDS = 1.0
@@ -32,14 +32,14 @@ _FATAL = "Fatal Python error"
 
 
 @dataclass(frozen=True)
-class Ending:
+class CallResult:
     """What became of one call.
 
-    It `hung` if its time ran out, and is `stuck` if it sleeps just where the caller foresaw. It was `abandoned` if a
-    peer's ending made waiting for it pointless.
+    It is `timed-out` if its time ran out, and `hung` if it sleeps just where an `ExpectedHang` says. It is `abandoned`
+    if a peer failed, so that it might never have returned.
     """
 
-    how: Literal["finished", "raised", "hung", "stuck", "died", "abandoned"]
+    status: Literal["finished", "raised", "timed-out", "hung", "died", "abandoned"]
     value: Any = None
     detail: str = ""
     log: str = ""  # the traceback, or the end of what the process printed, its stack included
@@ -47,16 +47,16 @@ class Ending:
     code: int = 0  # if it died
 
     @property
-    def is_lost(self) -> bool:
-        return self.how in ("raised", "hung", "stuck", "died")
+    def failed(self) -> bool:
+        return self.status in ("raised", "timed-out", "hung", "died")
 
 
 @dataclass(frozen=True)
-class Stall:
-    """A hang that is foreseen: once all that have not finished have slept for `seconds`, `fits` is asked."""
+class ExpectedHang:
+    """Once every unfinished process has slept for `seconds`, `fits` decides whether this is the hang."""
 
     seconds: float
-    fits: Callable[[Sequence[Ending]], bool]
+    fits: Callable[[Sequence[CallResult]], bool]
 
 
 @dataclass(frozen=True)
@@ -86,62 +86,62 @@ def _serve(parent: Connection, inherited: Sequence[Connection], log: Path) -> No
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             parent.send_bytes(_answer(parent.recv_bytes()))
-    os._exit(0)  # a thread or a process group that is left could hold up an orderly exit for good
+    os._exit(0)  # a thread or a process group that is left could hold up an orderly exit forever
 
 
 def _answer(request: bytes) -> bytes:
     try:
-        return dumps(Ending("finished", loads(request)()))
+        return dumps(CallResult("finished", loads(request)()))
     except BaseException as error:
-        return dumps(Ending("raised", detail=f"raised {type(error).__name__}: {error}", log=traceback.format_exc()))
+        return dumps(CallResult("raised", detail=f"raised {type(error).__name__}: {error}", log=traceback.format_exc()))
 
 
-def _death(child: _Child) -> Ending:
+def _death(child: _Child) -> CallResult:
     child.process.join(_EXIT_SECONDS)
-    code, frames = child.process.exitcode or 0, frames_in(files.tail(child.log, _STACK_BYTES).rpartition(_FATAL)[2])
-    return Ending("died", None, f"{ending(code)} before it reported", files.tail(child.log, _LOG_BYTES), frames, code)
+    code, log = child.process.exitcode or 0, files.tail(child.log, _LOG_BYTES)
+    frames = frames_in(files.tail(child.log, _STACK_BYTES).rpartition(_FATAL)[2])
+    return CallResult("died", None, f"{ending(code)} before it reported", log, frames, code)
 
 
-def _interrupted(children: Sequence[_Child], how: Literal["hung", "stuck"], detail: str = "") -> dict[_Child, Ending]:
-    """Have each print where it is."""
+def _with_stacks(children: Sequence[_Child], result: CallResult) -> dict[_Child, CallResult]:
+    """`result` for each child, with the stack that it prints on SIGUSR1."""
     sizes = {child: child.log.stat().st_size for child in children}
     for child in children:
         if child.process.pid:
             os.kill(child.process.pid, signal.SIGUSR1)
     time.sleep(0.2)  # for the stacks to reach the logs
-    added = {
-        child: files.tail(child.log, min(child.log.stat().st_size - sizes[child], _STACK_BYTES)) for child in sizes
-    }
-    return {
-        child: Ending(how, None, detail, files.tail(child.log, _LOG_BYTES), frames_in(added[child])) for child in sizes
-    }
+    results = {}
+    for child, size in sizes.items():
+        stack = files.tail(child.log, min(child.log.stat().st_size - size, _STACK_BYTES))
+        results[child] = replace(result, log=files.tail(child.log, _LOG_BYTES), frames=frames_in(stack))
+    return results
 
 
-class _StallWatch:
-    def __init__(self, children: Sequence[_Child], stall: Stall) -> None:
-        self._stall = stall
-        self._sleeps = {child: Sleep(child.process.pid or 0, stall.seconds) for child in children}
+class _HangMonitor:
+    def __init__(self, children: Sequence[_Child], hang: ExpectedHang) -> None:
+        self._hang = hang
+        self._sleeps = {child: SleepMonitor(child.process.pid or 0, hang.seconds) for child in children}
 
-    def stuck(self, endings: dict[_Child, Ending]) -> dict[_Child, Ending]:
-        """Those that lack an ending, if they are in the foreseen hang. Otherwise they may yet wake."""
-        pending = {child: sleep for child, sleep in self._sleeps.items() if child not in endings}
+    def hung(self, calls: dict[_Child, CallResult]) -> dict[_Child, CallResult]:
+        """The unfinished children, if they are in the expected hang. Otherwise they may yet wake."""
+        pending = {child: sleep for child, sleep in self._sleeps.items() if child not in calls}
         for sleep in pending.values():
             sleep.sample()
-        if not all(sleep.is_deep for sleep in pending.values()):
+        if not all(sleep.is_blocked for sleep in pending.values()):
             return {}
-        stuck = _interrupted(list(pending), "stuck")
-        return stuck if self._stall.fits([(endings | stuck)[child] for child in self._sleeps]) else {}
+        hung = _with_stacks(list(pending), CallResult("hung"))
+        return hung if self._hang.fits([(calls | hung)[child] for child in self._sleeps]) else {}
 
 
-def _receive(child: _Child) -> Ending:
+def _receive(child: _Child) -> CallResult:
     try:
-        received: Ending = loads(child.pipe.recv_bytes())
+        received: CallResult = loads(child.pipe.recv_bytes())
     except (EOFError, OSError):
         return _death(child)
     return received
 
 
-class Processes:
+class Forks:
     """`caller` is a connection that becomes readable only when whoever wanted the results has gone."""
 
     def __init__(self, folder: Path, caller: Connection) -> None:
@@ -166,51 +166,52 @@ class Processes:
         return all(child.process.is_alive() for child in self._children)
 
     def send(self, tasks: Sequence[Callable[[], object]]) -> None:
-        """Have the first process call the first task, and so on. Those that are lacking are forked."""
+        """Have the first process call the first task, and so on. Missing processes are forked."""
         while len(self._children) < len(tasks):
             self._fork()
         self._called = self._children[: len(tasks)]
         for child, task in zip(self._called, tasks, strict=True):
             child.log.write_bytes(b"")
-            with contextlib.suppress(OSError):  # `collect` tells of its death
+            with contextlib.suppress(OSError):  # `collect` reports its death
                 child.pipe.send_bytes(dumps(task))
 
     def collect(
-        self, timeout: float, is_decisive: Callable[[Any], bool] = lambda _: False, stall: Stall | None = None
-    ) -> list[Ending]:
-        """How the calls last sent ended. The peers of one that is lost, or whose value `is_decisive`, may never end."""
+        self, timeout: float, is_fatal: Callable[[Any], bool] = lambda _: False, hang: ExpectedHang | None = None
+    ) -> list[CallResult]:
+        """Wait for the calls last sent. If one fails, or its value `is_fatal`, its peers get only a moment more."""
         children, self._called = self._called, []
-        deadline, decided = time.monotonic() + timeout, False
-        endings: dict[_Child, Ending] = {}
-        watch = stall and _StallWatch(children, stall)
-        while pending := [child for child in children if child not in endings]:
+        deadline, is_aborted = time.monotonic() + timeout, False
+        calls: dict[_Child, CallResult] = {}
+        monitor = hang and _HangMonitor(children, hang)
+        while pending := [child for child in children if child not in calls]:
             left = max(0.0, deadline - time.monotonic())
             ready = wait(
-                [self._caller, *(child.pipe for child in pending)], min(left, SAMPLE_SECONDS) if watch else left
+                [self._caller, *(child.pipe for child in pending)], min(left, SAMPLE_SECONDS) if monitor else left
             )
             if self._caller in ready:
                 raise SystemExit
-            if watch and left and not ready:
-                endings |= watch.stuck(endings)
+            if monitor and left and not ready:
+                calls |= monitor.hung(calls)
                 continue
             if not ready:
-                endings |= self._overdue(pending, None if decided else timeout)
+                calls |= self._overdue(pending, None if is_aborted else timeout)
                 break
-            endings |= {child: _receive(child) for child in pending if child.pipe in ready}
-            if any(each.how == "died" for each in endings.values()):
+            calls |= {child: _receive(child) for child in pending if child.pipe in ready}
+            if any(each.status == "died" for each in calls.values()):
                 break
-            if decided := any(each.is_lost or is_decisive(each.value) for each in endings.values()):
+            if is_aborted := any(each.failed or is_fatal(each.value) for each in calls.values()):
                 # A dying rank makes its peers raise before it is gone, and its death is the cause.
                 deadline = min(deadline, time.monotonic() + _DYING_SECONDS)
-        return [endings.get(child, Ending("abandoned")) for child in children]
+        return [calls.get(child, CallResult("abandoned")) for child in children]
 
     @staticmethod
-    def _overdue(pending: Sequence[_Child], timeout: float | None) -> dict[_Child, Ending]:
+    def _overdue(pending: Sequence[_Child], timeout: float | None) -> dict[_Child, CallResult]:
         # A child of a dead rank can hold its pipe open.
         dead = {child: _death(child) for child in pending if not child.process.is_alive()}
         if dead or timeout is None:
             return dead
-        return _interrupted(pending, "hung", f"timed out after {timeout:g} s; raise --timeout if it was only slow")
+        detail = f"timed out after {timeout:g} s; raise --timeout if it was only slow"
+        return _with_stacks(pending, CallResult("timed-out", detail=detail))
 
     def close(self, await_exit: bool = True) -> None:
         """Without `await_exit`, they free their memory while the caller goes on, and the next fork reaps them."""

@@ -9,7 +9,7 @@ from functools import partial
 from repros.base.errors import WrongCall
 from repros.harness.case import Training
 from repros.harness.signatures import Hangs, Signature
-from repros.suite.catalog.declaration import Named
+from repros.suite.catalog.declaration import Placeholder
 from repros.suite.catalog.trial import Trial
 from repros.suite.judging.tolerances import TOLERANCE
 
@@ -34,7 +34,7 @@ def _expression(value: object) -> str:
 def call_of(training: Training, run: str | None) -> str:
     """Source text that calls `training` on `run`; with no run, that makes the partial again."""
     bound = training if isinstance(training, partial) else partial(training)
-    if not isinstance(bound.func, Named):
+    if not isinstance(bound.func, Placeholder):
         raise WrongCall("Cannot export a lambda. In CASE, use a named function or a partial of one.")
     arguments = [*map(_expression, bound.args), *filter(None, [run])]
     arguments += [f"{name}={_expression(value)}" for name, value in bound.keywords.items()]
@@ -50,7 +50,7 @@ def _needs_whole_step(trial: Trial) -> bool:
 
 def _checks(trial: Trial, whole_step: bool) -> list[str]:
     reference = trial.reference
-    name = repr(reference) if isinstance(reference, Named) else call_of(reference, None)
+    name = repr(reference) if isinstance(reference, Placeholder) else call_of(reference, None)
     arguments = f"{name}, tolerance={TOLERANCE[trial.setup.dtype]}"
     checks = [f"run.check({arguments})"]
     if whole_step and trial.compares_buffers:

@@ -9,25 +9,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from repros.compat import bound_to
 from repros.harness.run import Run
 from repros.harness.setups import AS_REFERENCE
-from repros.suite.judging.compare import wrong_values
+from repros.suite.execution.devices import bound_to, gpu_count, is_mig
+from repros.suite.judging.differences import wrong_values
 from repros.suite.judging.measures import difference, floor_among, portable, size
-
-
-def gpu_total() -> int:
-    return int(torch._C._cuda_getDeviceCount()) if torch.cuda.is_available() else 0  # NVML counts too many under MIG
 
 
 def device_of_rank(rank: int) -> torch.device:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.deterministic = True
-    return torch.device(f"cuda:{rank % gpu_total()}" if gpu_total() else "cpu")
+    return torch.device(f"cuda:{rank % gpu_count()}" if gpu_count() else "cpu")
 
 
 def require_gpu() -> None:
-    if not gpu_total():
+    if not gpu_count():
         raise SystemExit("This script needs CUDA, and torch finds no GPU.")
 
 
@@ -35,8 +31,7 @@ def require_gpu() -> None:
 def in_process_group(rank: int, ranks: int, folder: str, device: torch.device, backend: str = "") -> Iterator[None]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    is_mig = any("MIG" in torch.cuda.get_device_name(gpu) for gpu in range(gpu_total()))
-    backend = backend or ("nccl" if gpu_total() >= ranks and not is_mig else "gloo")
+    backend = backend or ("nccl" if gpu_count() >= ranks and not is_mig() else "gloo")
     store = torch.distributed.FileStore(f"{folder}/store", ranks)
     torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, **bound_to(device, backend))
     yield

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from repros.suite.snapshot.settings import settings
+from repros.suite.execution.snapshot.settings import settings
 
 
 def _namespaces() -> list[Any]:

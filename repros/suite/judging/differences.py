@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from repros.suite.judging.evidence import Step, Update
 from repros.suite.judging.measures import distance, floor_among, is_close, last_place, same, size
+from repros.suite.judging.records import Step, Update
 
 
 def _how_wrong(seen: Tensor, right: Tensor) -> str:

@@ -11,7 +11,7 @@ from repros.base.messages import IN_PLACE
 from repros.base.versions import OLDEST_TORCH_TO_EXPLAIN, within
 from repros.harness.case import Case, Fails, Variant
 from repros.harness.signatures import Crashes, NoGradient, Overwritten, Raises, Signature
-from repros.suite.sharing import logs
+from repros.suite.match import logs
 
 SIZE_LIMIT = 16 * files.MIB
 _SHORTEST_PHRASE = 20

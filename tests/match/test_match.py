@@ -7,7 +7,7 @@ from repros.base import files
 from repros.base.messages import IN_PLACE
 from repros.harness import Overwritten, Raises
 from repros.suite import catalog
-from repros.suite.sharing.match import matches
+from repros.suite.match import matches
 
 CASES = [found.case for found in catalog.built_in()]
 LOG = f"""\

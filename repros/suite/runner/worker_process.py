@@ -1,12 +1,9 @@
-"""The caller's end of a worker, in this environment or another. This side never imports torch."""
+"""Start a worker, talk to it, and end it."""
 
 from __future__ import annotations
 
 import contextlib
-import json
-import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -15,11 +12,13 @@ from collections.abc import Mapping
 from multiprocessing import reduction
 from multiprocessing.connection import Pipe
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from repros.base import files, interpreters
+from repros.base import files, interpreters, processes
 from repros.base.errors import NoAnswer
+from repros.suite.protocol import Fork, Request
 
+Reply = TypeVar("Reply")
 _IMPORT_SECONDS = 600.0  # a first import compiles torch, perhaps from a network disk
 _EXIT_SECONDS = 5.0
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -32,7 +31,7 @@ _WORKER_VARIABLES = {
 }
 
 
-class Link:
+class WorkerProcess:
     """A worker leads a session of its own, so that one signal ends it and every rank."""
 
     def __init__(self) -> None:
@@ -45,40 +44,31 @@ class Link:
         self._pid: int | None = None
 
     def start(self, python: str | Path, variables: Mapping[str, str]) -> None:
+        socket = self._theirs.fileno()
+        command = [*interpreters.command(python, "repros.suite.worker.serve"), str(socket), str(self.folder)]
         with self._theirs, self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [
-                    *interpreters.command(python, "repros.suite.worker.serve"),
-                    str(self._theirs.fileno()),
-                    str(self.folder),
-                ],
-                env={**variables, **_WORKER_VARIABLES},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[self._theirs.fileno()],
-                start_new_session=True,
-            )
+            self._process = processes.start(command, {**variables, **_WORKER_VARIABLES}, log, pass_fds=[socket])
         self._pid = self._process.pid
 
-    def start_as_fork_of(self, other: Link) -> None:
+    def start_as_fork_of(self, other: WorkerProcess) -> None:
         """Share an idle worker's imports, and most of its memory."""
-        other.send({"fork": str(self.folder), "log": str(self._log)})
-        with self._theirs, contextlib.suppress(OSError):  # `receive` tells of it
+        other.send(Fork(str(self.folder), str(self._log)))
+        with self._theirs, contextlib.suppress(OSError):  # `receive` reports it
             reduction.send_handle(other.connection, self._theirs.fileno(), other._pid)
         self.deadline = other.deadline
-        self._pid = self.receive()["pid"]
+        self._pid = self.receive(int)
 
-    def send(self, request: dict[str, Any], seconds: float = 0) -> None:
+    def send(self, request: Request, seconds: float = 0) -> None:
         self.deadline = time.monotonic() + seconds + _IMPORT_SECONDS
-        with contextlib.suppress(OSError):  # `receive` tells of it
-            self.connection.send_bytes(json.dumps(request).encode())
+        with contextlib.suppress(OSError):  # `receive` reports it
+            self.connection.send(request)
 
-    def receive(self) -> dict[str, Any]:
+    def receive(self, kind: type[Reply]) -> Reply:
         try:
             if self.connection.poll(max(0.0, self.deadline - time.monotonic())):
-                reply: dict[str, Any] = json.loads(self.connection.recv_bytes())
-                return reply
+                if isinstance(reply := self.connection.recv(), kind):
+                    return reply
+                raise reply
             how = f"did not answer in over {_IMPORT_SECONDS:g} s"
         except (EOFError, OSError):
             how = "stopped"
@@ -87,11 +77,10 @@ class Link:
 
     def close(self) -> None:
         if self._pid is not None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._pid, signal.SIGKILL)
+            processes.kill_group(self._pid)
             if self._process is not None:
                 self._process.wait()
-            else:  # a fork is no child of ours, but its connection closes as it dies
+            else:  # a fork is not our child, but its connection closes as it dies
                 self.connection.poll(_EXIT_SECONDS)
         self.connection.close()
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -66,7 +66,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class TrainingRecord:
     raised: Raised | None = None
     steps: tuple[Step, ...] = ()  # none if it raised
     warnings: tuple[str, ...] = ()

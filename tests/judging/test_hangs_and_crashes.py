@@ -5,7 +5,7 @@ import pytest
 
 from repros.suite import catalog
 
-CASE = Path(__file__).with_name("endings_case.py")
+CASE = Path(__file__).with_name("hangs_and_crashes_case.py")
 
 
 @pytest.mark.parametrize(

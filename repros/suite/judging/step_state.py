@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from repros.suite.judging.evidence import Step, Update
 from repros.suite.judging.measures import portable, same
+from repros.suite.judging.records import Step, Update
 
 
 @dataclass(frozen=True)
-class Moment:
+class StepState:
     """Each name starts with its model's position."""
 
     parameters: dict[str, Tensor]
@@ -67,7 +67,7 @@ def _update(before: Tensor | None, now: Tensor) -> Update | None:
     return None if same(before, after) else Update(before, after)
 
 
-def step_to(end: Moment, start: Mapping[str, Tensor], shown: Callable[[str], str], keeps_buffers: bool) -> Step:
+def step_to(end: StepState, start: Mapping[str, Tensor], shown: Callable[[str], str], keeps_buffers: bool) -> Step:
     """`start` has the parameters and buffers as the step found them. `shown` turns a name into a message's."""
 
     def moves(tensors: Mapping[str, Tensor]) -> dict[str, Update]:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 from repros.harness.setups import Setup
 from repros.suite.catalog.source import Source, used_by
-from repros.suite.sharing.excerpt import lines_of
+from repros.suite.export.excerpt import lines_of
 
 
 def _is_never_taken(node: ast.AST, setup: Setup) -> bool:

@@ -1,7 +1,7 @@
 """Which ranks have finished their training, as files in a trial's folder.
 
-What a rank does after that is ours: a hang or a crash in a reference is not the case's failure, and gathering a shard
-must not meet a collective that a peer is still in.
+After its training a rank runs only our code. A hang or a crash there is not the case's failure, and gathering a shard
+must not start while a peer is still in one of the case's collectives.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class FinishLine:
+class TrainingLocks:
     folder: Path
 
     @contextlib.contextmanager
@@ -26,12 +26,12 @@ class FinishLine:
             finally:
                 fcntl.flock(lock, fcntl.LOCK_UN)  # a data loader's worker may hold the file open
 
-    def cross(self, rank: int) -> None:
-        """Then sleep until no peer is training."""
+    def finish(self, rank: int) -> None:
+        """Mark this rank as finished, and sleep until no peer is training."""
         (self.folder / f"trained{rank}").touch()
         for path in self.folder.glob("training*"):
             with path.open() as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH)
 
-    def is_crossed(self, rank: int) -> bool:
+    def has_finished(self, rank: int) -> bool:
         return (self.folder / f"trained{rank}").exists()

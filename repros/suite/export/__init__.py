@@ -15,12 +15,12 @@ from repros.harness.case import Fails
 from repros.suite import catalog
 from repros.suite.catalog.source import Source, defined_by, used_by
 from repros.suite.catalog.trial import Trial
-from repros.suite.sharing import outside
-from repros.suite.sharing.excerpt import Excerpt, module_source, renamed
-from repros.suite.sharing.launcher import call_of, launcher
-from repros.suite.sharing.trimming import methods_reached, trimmed
+from repros.suite.export import local_imports
+from repros.suite.export.excerpt import Excerpt, module_source, renamed
+from repros.suite.export.launcher import call_of, launcher
+from repros.suite.export.trimming import methods_reached, trimmed
 
-_RUN, _STANDALONE = "repros.harness.run", "repros.suite.sharing.standalone"
+_RUN, _STANDALONE = "repros.harness.run", "repros.suite.export.standalone"
 _DEVICES = {"cpu": "the CPU", "cuda": "CUDA"}
 _OWN_NAMES = frozenset({"SETUP", "Setup", "one_rank"})
 _CANDIDATE = "A script like this one showed that on a GPU. This very code has not run on one."
@@ -66,7 +66,7 @@ def _excerpt(trial: Trial, ending: str) -> tuple[Excerpt, dict[str, str]]:
     names = used_by(ast.parse("\n".join(call_of(training, "run") for training in trainings))) - {"run"}
     own = Excerpt(lambda module: Source.parse(Path(module), ""), _OWN_NAMES)  # the case's code alone
     own.add(source, names)
-    outside.check(source, [block.statement for block in own.blocks], names, trial.variant.needs)
+    local_imports.check(source, [block.statement for block in own.blocks], names, trial.variant.needs)
 
     runs = {module: module_source(module) for module in (_RUN, _STANDALONE)}
     reached = methods_reached(runs.values(), "\n".join([*(block.text for block in own.blocks), ending]), trial.setup)

@@ -1,0 +1,73 @@
+"""Run trials on several workers at once."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Generator, Sequence
+from multiprocessing.connection import wait
+
+from repros.suite.catalog.trial import Trial
+from repros.suite.execution.machine import Machine
+from repros.suite.execution.placement import EXCLUSIVE_GPUS_PER_WORKER
+from repros.suite.results import Result
+from repros.suite.runner import Suite, by_group
+from repros.suite.runner.worker_process import WorkerProcess
+
+MOST_WORKERS = 8  # for `auto`. Each further one costs memory, and spends longer warming up than working
+_Work = Generator[WorkerProcess | tuple[int, Result], None, None]  # a worker to wait for, or a result
+
+
+def workers_for(machine: Machine, trials: Sequence[Trial], asked: int | None) -> int:
+    """`asked` is None for `auto`. Exclusive GPUs cannot be shared, whatever was asked."""
+    workers = min(len(trials), asked or min(MOST_WORKERS, machine.room_for_workers()))
+    if not machine.exclusive:
+        return workers
+    if any(trial.setup.ranks > EXCLUSIVE_GPUS_PER_WORKER for trial in trials):
+        return 1
+    return min(workers, machine.room_for_workers())
+
+
+def _has_slow_imports(trial: Trial) -> bool:
+    return bool(trial.libraries) or trial.setup.compile != "none"
+
+
+def _wait_for_any(workers: Sequence[WorkerProcess]) -> list[WorkerProcess]:
+    """Those that have replied, or are out of time."""
+    seconds = min(worker.deadline for worker in workers) - time.monotonic()
+    readable = wait([worker.connection for worker in workers], max(0.0, seconds))
+    return [worker for worker in workers if worker.connection in readable or worker.deadline <= time.monotonic()]
+
+
+def run_side_by_side(suite: Suite, trials: Sequence[Trial], workers: int) -> Generator[tuple[int, Result], None, None]:
+    """Each result as it arrives, with its trial's position. Closing this ends the workers that it added.
+
+    Importing libraries and the compiler takes seconds. The first worker does that and starts with the trials that need
+    them, while the others already run trials from the other end of the queue.
+    """
+    positions = {id(trial): position for position, trial in enumerate(trials)}
+    heavy = [trial for trial in trials if _has_slow_imports(trial)]
+    light = [trial for trial in trials if not _has_slow_imports(trial)]
+    queue = deque([*reversed(by_group(heavy)), *by_group(light)])
+
+    def work_through(each: Suite) -> _Work:
+        while queue:
+            trial = queue.popleft() if each is suite else queue.pop()
+            for step in each.running(trial):
+                yield (positions[id(trial)], step) if isinstance(step, Result) else step
+
+    with contextlib.ExitStack() as stack:
+        suite.preload(light)
+        suites = [suite, *(stack.enter_context(suite.fork(slot)) for slot in range(1, workers))]
+        suite.preload(heavy)
+        ready = [stack.enter_context(contextlib.closing(work_through(each))) for each in suites]
+        busy: dict[WorkerProcess, _Work] = {}
+        while ready or busy:
+            for work in ready:
+                for step in work:
+                    if isinstance(step, WorkerProcess):
+                        busy[step] = work
+                        break
+                    yield step
+            ready = [busy.pop(worker) for worker in _wait_for_any(list(busy))] if busy else []
