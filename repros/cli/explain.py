@@ -7,6 +7,7 @@ import contextlib
 import importlib.machinery
 import importlib.util
 import os
+import resource
 import signal
 import sys
 import sysconfig
@@ -15,13 +16,13 @@ from importlib import metadata
 from pathlib import Path
 
 from repros.base import files
-from repros.base.errors import WrongCall
+from repros.base.errors import NoAnswer, WrongCall
 from repros.base.text import printable
 from repros.base.versions import installed
 from repros.explainer import detectors, require_torch
 from repros.explainer.explanation import say
+from repros.explainer.job.outside import Job
 from repros.explainer.settings import STALL_SECONDS, Settings, steps
-from repros.watch.job.supervisor import Supervisor
 
 SUMMARY = "Run a training script, and name the line that breaks its training."
 _WITH_A_VALUE = ("--json", "--only", "--ignore", "--closely", "--stall")
@@ -33,7 +34,8 @@ def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
         "repros explain",
         usage="repros explain [OPTION...] (SCRIPT | -m MODULE | COMMAND) [ARG...]",
         description=f"{SUMMARY} COMMAND is one that a package installed, such as torchrun, accelerate or pytest.",
-        epilog="Findings go to standard error. The exit code is 1 if there is one, and otherwise the script's own.",
+        epilog="Findings go to standard error. The exit code is 1 if there is one, and otherwise the script's own. "
+        "If that is 0 but explain itself failed, it is 3.",
         allow_abbrev=False,
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="keep the findings here, as they are made")
@@ -80,19 +82,26 @@ def _for_python(target: list[str]) -> list[str]:
     raise WrongCall(f"There is no script at {target[0]}. {hint}")
 
 
+def _die_of(number: int) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core file would replace the script's
+    with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
+        signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+
+
 def explain(arguments: Sequence[str]) -> int:
     options, target = _parse(arguments)
     settings = Settings(tuple(detectors.chosen(options.only, options.ignore)), steps(options.closely), options.stall)
-    supervisor = Supervisor(_for_python(target), settings, options.json)
+    job = Job([sys.executable, *_for_python(target)], settings, options.json)
     files.check_writable(options.json, inputs=target)
     require_torch(installed("torch"))
-    code, explanation = supervisor.run()
-    if supervisor.unsaved:
-        say(f"repros: {printable(str(supervisor.unsaved))}")
+    code, explanation = job.run()
+    if job.save_error:
+        say(f"repros: {printable(str(job.save_error))}")
     if explanation and (explanation.findings or (options.strict and explanation.warnings)):
         return 1
-    if code < 0:  # die of the same signal
-        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
-            signal.signal(-code, signal.SIG_DFL)
-        os.kill(os.getpid(), -code)
-    return code or (WrongCall.exit_code if supervisor.unsaved else 0)
+    if code < 0:
+        _die_of(-code)
+    if code or job.save_error:
+        return code or WrongCall.exit_code
+    return NoAnswer.exit_code if explanation and explanation.is_broken and not explanation.failure else 0

@@ -1,28 +1,28 @@
-"""All that a watch has found, and how much that is worth."""
+"""Findings, warnings, and what was not watched."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from repros.base.text import printable
 from repros.explainer.findings import Record, brief, describe, id_of, in_tests, on_ranks
 
 
-def _count(number: int, noun: str) -> str:
+def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _worth(record: Record) -> tuple[bool, int]:
-    """Of two accounts of one fault, keep that which explains an error, or else that which saw more."""
+def _detail(record: Record) -> tuple[bool, int]:
+    """Of two records of one fault, keep the one that explains an error, or else the one with more places."""
     return not record["silent"], len(record.get("places", ()))
 
 
 def _merged(known: Record, new: Record) -> Record:
     both = known, new
-    merged = {**known, **max(both, key=_worth), "ranks": sorted({*known["ranks"], *new["ranks"]})}
+    merged = {**known, **max(both, key=_detail), "ranks": sorted({*known["ranks"], *new["ranks"]})}
     merged["rank"] = merged["ranks"][0]
     if steps := [each["step"] for each in both if "step" in each]:
         merged["step"] = min(steps)
@@ -52,7 +52,7 @@ class Explanation:
         records, ranks = self.warnings if warning else self.findings, finding.get("ranks", [finding["rank"]])
         if warning and any(id_of(each) == id_of(finding) for each in self.findings):
             return
-        if not warning:  # what was a doubt is now proved
+        if not warning:  # a finding replaces the warning that led to it
             self.warnings[:] = [each for each in self.warnings if id_of(each) != id_of(finding)]
         known = next((each for each in records if id_of(each) == id_of(finding)), None)
         if known is None:
@@ -71,25 +71,38 @@ class Explanation:
         self.is_broken = True
         self.note(text)
 
+    def merge(self, other: Mapping[str, Any]) -> None:
+        """Add what another explanation's `as_json` holds, or any part of that."""
+        self.steps = max(self.steps, other.get("steps", 0))
+        self.is_broken |= other.get("broken", False)
+        for finding in other.get("findings", ()):
+            self.add(finding)
+        for warning in other.get("warnings", ()):
+            self.add(warning, warning=True)
+        for note in other.get("notes", ()):
+            self.note(note)
+
     def finish(self, failure: str | None = None, killed: bool = False) -> None:
         self.failure, self.complete = failure, not killed and not self.notes
 
     def as_json(self) -> dict[str, Any]:
         names = "findings", "warnings", "notes", "checked", "steps", "complete"
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names} | {"broken": self.is_broken}
 
     def _verdict(self) -> list[str]:
         """What stands in the way of an all-clear comes first."""
-        sentences, steps = [], _count(self.steps, "step")
+        sentences, steps = [], count(self.steps, "step")
         if self.failure and not self.findings:
-            doubt = "only a warning may explain it" if self.warnings else "this does not explain it"
-            sentences.append(f"{self.subject} {self.failure}, and {doubt}.")
+            caveat = "only a warning may explain it" if self.warnings else "this does not explain it"
+            sentences.append(f"{self.subject} {self.failure}, and {caveat}.")
         elif self.failure:
             all_silent = all(each["silent"] for each in self.findings)
-            doubt = ", and what was found may not explain it" if all_silent else ""
-            sentences.append(f"{self.subject} {self.failure}{doubt}.")
+            caveat = ", and what was found may not explain it" if all_silent else ""
+            sentences.append(f"{self.subject} {self.failure}{caveat}.")
         if self.findings:
-            sentences.append(f"{_count(len(self.findings), 'fault')} found in {steps}.")
+            sentences.append(f"{count(len(self.findings), 'fault')} found in {steps}.")
+        elif self.is_broken:
+            sentences.append("no answer.")
         elif not self.steps:
             sentences.append(f"{'It' if sentences else self.subject} ran no backward, so nothing was checked.")
         else:
@@ -98,15 +111,17 @@ class Explanation:
                 f"no fault found in {steps}." if whole else f"nothing found in what was watched of {steps}."
             )
         if self.warnings:
-            sentences.append(f"{_count(len(self.warnings), 'warning')}.")
-        if self.steps and self.checked:
+            sentences.append(f"{count(len(self.warnings), 'warning')}.")
+        if self.is_broken:
+            sentences.append("Some checks did not run, as explain itself failed: see the notes.")
+        elif self.steps and self.checked:
             sentences.append(f"Checked: {', '.join(self.checked)}.")
         return [sentences[0], *(each[0].upper() + each[1:] for each in sentences[1:])]
 
-    def _text(self, tell: Callable[[Record], str], gap: str) -> str:
-        told = [*map(tell, self.findings), *(f"warning: {tell(each)}" for each in self.warnings)]
+    def _text(self, render: Callable[[Record], str], gap: str) -> str:
+        records = [*map(render, self.findings), *(f"warning: {render(each)}" for each in self.warnings)]
         notes = (f"Note: {note}" for note in self.notes)
-        return printable(gap.join([f"repros explain: {' '.join(self._verdict())}", *told, *notes]))
+        return printable(gap.join([f"repros explain: {' '.join(self._verdict())}", *records, *notes]))
 
     def summary(self) -> str:
         """For the end of a run whose findings were printed as they came."""
@@ -128,11 +143,11 @@ class Announcer:
     """Prints each finding and warning once. Call it whenever the explanation has changed."""
 
     def __init__(self) -> None:
-        self._told: set[str] = set()
+        self._printed: set[str] = set()
 
     def __call__(self, explanation: Explanation) -> None:
         for prefix, records in (("", explanation.findings), ("warning: ", explanation.warnings)):
             for record in records:
-                if prefix + id_of(record) not in self._told:
-                    self._told.add(prefix + id_of(record))
+                if prefix + id_of(record) not in self._printed:
+                    self._printed.add(prefix + id_of(record))
                     say(f"repros explain: {prefix}{describe(record)}")

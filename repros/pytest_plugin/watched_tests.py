@@ -14,9 +14,11 @@ from repros.base.errors import NoAnswer, WrongCall
 from repros.base.versions import installed
 from repros.explainer import Explanation, detectors, require_torch
 from repros.explainer.findings import Record, brief, id_of
+from repros.explainer.job.outside import task_for
 from repros.explainer.settings import Settings, steps
-from repros.pytest_plugin import telling
-from repros.watch.job import stretch
+from repros.pytest_plugin import watch_reports
+from repros.watch.job import section
+from repros.watch.job.link import Message
 
 
 @dataclass
@@ -29,7 +31,6 @@ class _Watch:
     stack: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     explanations: list[Explanation] = field(default_factory=list)
     announced: set[str] = field(default_factory=set)
-    refusal: str = ""
     has_begun: bool = False
     has_ended: bool = False
 
@@ -45,19 +46,6 @@ def _allowed(item: pytest.Item) -> set[str]:
         return {kind for mark in marks for kind in detectors.chosen(mark.args or None)}
     except WrongCall as error:
         raise pytest.fail.Exception(f"repros_allow: {error}", pytrace=False) from None
-
-
-def _joined(explanations: Iterable[Explanation]) -> Explanation:
-    whole = Explanation()
-    for each in explanations:
-        whole.steps += each.steps
-        for record in each.findings:
-            whole.add(record)
-        for record in each.warnings:
-            whole.add(record, warning=True)
-        for note in each.notes:
-            whole.note(note)
-    return whole
 
 
 class WatchedTests:
@@ -82,24 +70,25 @@ class WatchedTests:
         for each in watch.unless_allowed(explanation.findings):
             if each["kind"] == "collective-mismatch" and id_of(each) not in watch.announced:
                 watch.announced.add(id_of(each))
-                text = f"\nrepros explain: {watch.item.nodeid}: {telling.text_of([each])}\n"
+                text = f"\nrepros explain: {watch.item.nodeid}: {watch_reports.text_of([each])}\n"
                 with contextlib.suppress(OSError):
                     os.write(self._terminal, text.encode(errors="replace"))
 
-    def _start(
-        self, watch: _Watch, stack: contextlib.ExitStack, lingering: contextlib.ExitStack, children: bool
-    ) -> Explanation:
-        try:
-            return stack.enter_context(stretch.watching(self._settings, self._announce_hangs, lingering, children))
-        except NoAnswer as error:  # told in the call, as pytest cannot recover from a failure ahead of a fixture
-            watch.refusal = f"repros: {error}\nAllow those, as pytest-socket does with --allow-unix-socket."
-            return Explanation()
+    def _start(self, stack: contextlib.ExitStack, cleanup: contextlib.ExitStack, children: bool) -> Explanation:
+        explanation = Explanation()
+
+        def on_message(message: Message) -> None:
+            explanation.merge(message)
+            self._announce_hangs(explanation)
+
+        stack.enter_context(section.watching(task_for(self._settings), on_message, cleanup, children))
+        return explanation
 
     def _begin(self) -> None:
         if (watch := self._watch) and watch.is_wanted and not watch.has_begun:
-            watch.has_begun, lingering = True, contextlib.ExitStack()
-            watch.item.addfinalizer(lingering.close)  # after the fixtures, such as monkeypatch, have put things back
-            watch.explanations.append(self._start(watch, watch.stack, lingering, children=True))
+            watch.has_begun, cleanup = True, contextlib.ExitStack()
+            watch.item.addfinalizer(cleanup.close)  # after the fixtures, such as monkeypatch, have put things back
+            watch.explanations.append(self._start(watch.stack, cleanup, children=True))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -120,8 +109,8 @@ class WatchedTests:
             explanation.note(f"The fixture {fixturedef.argname} was not watched, as an unwatched test set it up.")
             self._shared[fixturedef] = value, explanation
             return value
-        with contextlib.ExitStack() as lingering, contextlib.ExitStack() as stack:
-            explanation = self._start(watch, stack, lingering, children=False)
+        with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as stack:
+            explanation = self._start(stack, cleanup, children=False)
             try:
                 value = yield
             except BaseException:
@@ -145,8 +134,6 @@ class WatchedTests:
             return (yield)
         self._begin()
         try:
-            if watch.refusal:
-                pytest.fail(watch.refusal, pytrace=False)
             return (yield)
         finally:
             watch.stack.close()
@@ -160,25 +147,29 @@ class WatchedTests:
             return (yield)
         self._watch = None
         watch.stack.close()
-        explanation = _joined([*self._of_shared_fixtures(item), *watch.explanations] if watch.is_wanted else [])
+        explanation = Explanation()
+        for part in [*self._of_shared_fixtures(item), *watch.explanations] if watch.is_wanted else []:
+            explanation.merge(part.as_json())
         findings, failure = watch.unless_allowed(explanation.findings), None
-        if call.excinfo is None and (faults := list(filter(telling.fails_the_test, findings))):
-            failure = call.excinfo = telling.as_failure(faults)
+        if call.excinfo is None and (faults := list(filter(watch_reports.fails_the_test, findings))):
+            failure = call.excinfo = watch_reports.as_failure(faults)
 
         report = yield
 
         if report.failed and findings and call.excinfo is not failure:  # unittest's own is put in only now
-            telling.lead_with(findings, report)
-        untold = [] if report.failed else findings
-        for each in [*watch.unless_allowed(explanation.warnings), *(each for each in untold if each.get("passing"))]:
-            telling.warn(item, each)
+            watch_reports.lead_with(findings, report)
+        unreported = [] if report.failed else findings
+        passing = [each for each in unreported if each.get("passing")]
+        for each in [*watch.unless_allowed(explanation.warnings), *passing]:
+            watch_reports.warn(item, each)
         report.repros_watch = {
             "is_watched": watch.is_wanted,
             "steps": explanation.steps,
             "faults": [brief(each) for each in findings if report.failed],
-            "untold": [brief(each) for each in untold if not each.get("passing")],
+            "unreported": [brief(each) for each in unreported if not each.get("passing")],
             "allowed": [brief(each) for each in explanation.findings if each["kind"] in watch.allowed],
             "notes": explanation.notes,
+            "is_broken": explanation.is_broken,
         }
         return report
 

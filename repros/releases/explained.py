@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from repros.base.errors import NoAnswer
 from repros.base.versions import OLDEST_TORCH_TO_EXPLAIN
 from repros.explainer import detectors, require_torch
 from repros.explainer.findings import brief
+from repros.explainer.job.outside import blank_explanation, task_for
 from repros.explainer.settings import Settings
 from repros.releases import witness
 from repros.releases.command import Command
@@ -39,19 +39,20 @@ class Explained(Command):
 
     def read(self, environment: Environment, log: Path) -> Behaviour:
         require_torch(environment.distributions.get("torch"))
-        address, kinds = f"repros-{uuid.uuid4().hex}", detectors.chosen()
+        settings = Settings(tuple(detectors.chosen()))
+        explanation = blank_explanation(settings)
         # Not through PYTHONPATH, which the command may set itself.
         variables = {witness.STARTUP: f"import sys; sys.path.insert(0, {startup.BOOT!r})"}
-        with Collector(address, kinds) as collector:
-            failure = self._execute(
-                environment, log, variables | {startup.VARIABLE: f"{address} {Settings(tuple(kinds))}"}
-            )
-            explanation = collector.conclude()
-        explanation.failure = "failed" if failure else None
+        with Collector(task_for(settings), explanation.merge) as collector:
+            failure = self._execute(environment, log, variables | {startup.VARIABLE: collector.setting})
+            collector.conclude()
+        explanation.finish("failed" if failure else None)
         with log.open("a", encoding="utf-8") as file:
             print(f"\n{explanation}", file=file)
+        if explanation.is_broken:  # even with a finding: a missing one would move a bisection's boundary
+            raise NoAnswer(" ".join(["explain itself failed.", *explanation.notes]))
         if not explanation.steps and not explanation.findings:
-            why = failure.detail if failure else "ran no backward" if collector.members else "never imported torch"
+            why = failure.detail if failure else "ran no backward" if collector.peers else "never imported torch"
             raise NoAnswer(" ".join([f"explain had nothing to watch: it {why}", *explanation.notes]))
         findings, notes = explanation.findings, " ".join(explanation.notes)
         if failure and not _is_accounted_for(failure, findings):  # so it may not have reached its other faults

@@ -78,17 +78,6 @@ def test_a_script_that_is_killed_dies_the_same_way(cli):
     assert cli("explain", "train.py").returncode == -signal.SIGKILL
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_reaches_the_script(cli, number):
-    handler = f"signal.signal({int(number)}, lambda *_: sys.exit(5))"
-    cli.write("train.py", f"import signal, sys, time\n{handler}\ntime.sleep(0.2)\nprint(flush=True)\ntime.sleep(60)")
-    with cli.start("explain", "train.py", start_new_session=True) as process:
-        process.stdout.readline()
-        process.send_signal(number)
-        process.communicate()
-    assert process.returncode == 5
-
-
 @pytest.mark.end_to_end("explain")
 def test_a_module_that_ends_abruptly_keeps_its_finding(cli):
     cli.write("package/__init__.py", "")

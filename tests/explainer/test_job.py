@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -134,11 +135,11 @@ def test_a_kind_that_is_ignored_is_not_said_to_be_checked(explain_script):
 
 @pytest.mark.parametrize(("flags", "code"), [([], 0), (["--strict"], 1)])
 def test_a_warning_sets_the_exit_code_only_when_strict(flags, code, explain_script):
-    # It hands in a warning as a detector's process would.
+    # It sends a warning as a detector's process would.
     warns = (
         "import os\nfrom repros.watch.job.link import Link\n"
         "warning = dict(kind='odd', silent=True, rank=0, advice='Look.', places=[])\n"
-        "Link(os.environ['REPROS_EXPLAIN'].split()[0]).send({'explanation': {'warnings': [warning]}})"
+        "Link(os.environ['REPROS_EXPLAIN'].split()[0]).send({'warnings': [warning]})"
     )
     done = explain_script(warns, *flags, "train.py")
     assert (done.returncode, len(done.json["warnings"]), done.json["findings"]) == (code, 1, [])
@@ -157,4 +158,80 @@ def test_the_pth_file_reaches_a_python_whose_path_was_replaced(cli, explain_scri
     done = explain_script(
         f"import os; os.system('PYTHONPATH= PYTHONNOUSERSITE= PYTHONUSERBASE=user {python} child.py')"
     )
+    assert_marked(done.json["findings"], silent=True)
+
+
+def sabotage(module, name):
+    """Source that makes one of our functions raise. It must run before torch is imported."""
+    return f"import {module} as ours\ndef fail(*_): raise KeyError('renamed')\nours.{name} = fail\n"
+
+
+FAILURES = {
+    "the package does not import": "import sys; sys.modules['repros.watch.job.process'] = None\n",
+    "the task does not start": sabotage("repros.explainer.job.inside", "watch"),
+    "a patch cannot be made": sabotage("repros.watch.job.process", "_patch_exit"),
+    "the end of the watch raises": "import repros.explainer.job.inside as ours\n"
+    "ours.watch = lambda process: process.watching.callback({}.pop, 'renamed')\n",
+}
+
+
+@pytest.mark.parametrize("way", FAILURES)
+def test_an_error_of_ours_spares_the_job_and_gives_exit_code_3(way, explain_script):
+    done = explain_script(FAILURES[way] + SOUND + "print('ran on')", "--strict", "train.py")
+    assert (done.returncode, done.stdout) == (3, "ran on\n")
+    assert (done.json["broken"], done.json["complete"]) == (True, False)
+    assert "repros explain: no answer." in done.stderr and "Traceback" not in done.stderr
+    (note,) = done.json["notes"]
+    assert "KeyError: 'renamed'" in note or "ModuleNotFoundError" in note
+
+
+@pytest.mark.parametrize(
+    ("rest", "code"), [(SOUND, 3), (FAULTY, 1), ("sys.exit(7)", 7)], ids=["sound", "fault", "exit"]
+)
+def test_a_child_that_cannot_be_watched_counts_less_than_a_finding_or_a_failure(rest, code, cli, explain_script):
+    cli.write("old/torch.py", "__version__ = '2.0.1'")
+    child = "subprocess.run([sys.executable, '-c', 'import torch'], cwd='old', check=True)\n"
+    done = explain_script(LAUNCHER + child + rest)
+    assert (done.returncode, done.json["broken"]) == (code, True)
+    assert "this Python has 2.0.1" in done.stderr and "no fault found" not in done.stderr
+
+
+def test_a_part_that_breaks_later_reaches_the_command(explain_script):
+    keep = (
+        "import repros.explainer.job.inside as ours\n"
+        "class Kept(ours.Explanation):\n"
+        "    def __init__(self, *args): global kept; kept = self; super().__init__(*args)\n"
+        "ours.Explanation = Kept\n"
+    )
+    done = explain_script(keep + SOUND + "kept.broke('A detector is off.')")
+    assert (done.returncode, done.json["steps"], done.json["notes"]) == (3, 1, ["A detector is off."])
+    assert "Checked:" not in done.stderr
+
+
+def test_the_patches_pass_for_the_originals(cli, explain_script):
+    script = """\
+import inspect, os, pickle, subprocess, sys, torch
+for each in os._exit, subprocess.Popen._execute_child:
+    print(each.__name__, inspect.signature(each), each.__doc__, pickle.loads(pickle.dumps(each)) is each)
+print(subprocess.run(iter([sys.executable, '-c', 'exit(4)'])).returncode)
+for arguments, variables in ([], None), ([None], None), (5, None), ([sys.executable], {'A': 1}), ([sys.executable], 5):
+    try:
+        subprocess.run(arguments, env=variables)
+    except Exception as error:
+        print(repr(error))
+"""
+    done = explain_script(script)
+    plain = subprocess.run([sys.executable, "-c", script.replace(", torch", "")], capture_output=True, text=True)
+    assert done.stdout == plain.stdout
+    assert plain.stdout.count("Error(") == 5
+
+
+def test_a_job_that_closes_every_descriptor_keeps_its_own_sockets_to_itself(explain_script):
+    script = (
+        "import os, socket, torch\nos.closerange(3, 100)\npairs = [socket.socketpair() for _ in range(20)]\n"
+        + FAULTY
+        + "import select; print(select.select([end for pair in pairs for end in pair], [], [], 0)[0])"
+    )
+    done = explain_script(script)
+    assert done.stdout == "[]\n"
     assert_marked(done.json["findings"], silent=True)

@@ -324,9 +324,16 @@ def test_a_project_that_forbids_sockets_is_told_what_to_allow(fixtures, project,
     """)
     project.makepyfile(f"def test_it({fixtures}): pass\ndef test_next({fixtures}): pass")
     done = run("--repros-explain")
-    assert (done.ret, len(done.messages)) == (1, 2)
-    for message in done.messages.values():
-        assert "needs a local Unix socket, and got none: no network in tests" in message
+    assert (done.ret, set(done.outcomes.values())) == (3, {"passed"})
+    done.stdout.fnmatch_lines(["Note: *--allow-unix-socket): RuntimeError: no network in tests", "  in *::test_it, *"])
+
+
+@pytest.mark.parametrize(("workers", "check", "code"), [("0", True, 3), ("1", True, 3), ("0", False, 1)])
+def test_a_session_that_could_not_be_watched_exits_with_3_unless_it_fails(workers, check, code, project, run):
+    project.makepyfile(torch="__version__ = '2.0.1'", test_model=f"import torch\ndef test_it(): assert {check}")
+    done = run("--repros-explain", "-n", workers)
+    assert (done.ret, done.outcomes) == (code, {"test_it": "passed" if check else "failure"})
+    done.stdout.fnmatch_lines(["No answer: *", "Note: * was not watched: *this Python has 2.0.1*", "  in *::test_it"])
 
 
 def test_a_kind_can_be_ignored_everywhere(project, run):

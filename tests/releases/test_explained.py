@@ -76,3 +76,12 @@ def test_what_explain_did_not_watch_is_untested(index, repros, version, cause):
     done = repros("matrix", "--torch", version, "--explain", "--", "python", "-c", "pass")
     assert done.returncode == 3
     assert cause in done.stdout
+
+
+def test_a_run_in_which_explain_failed_is_untested(publish, repros, cli):
+    publish("sound")
+    child = "import sys; sys.modules['repros.watch.job.process'] = None; import torch"
+    cli.write("train.py", f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])\n" + SCRIPT)
+    done = repros("matrix", "--torch", "latest", "--with", "layers", "--explain", "--", "python", "train.py")
+    assert (done.returncode, done.json["runs"][0]["results"]) == (3, [])
+    assert "explain itself failed" in done.stdout

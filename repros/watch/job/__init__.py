@@ -1,1 +1,9 @@
-"""Watch every Python of a job from outside, and gather what they find."""
+"""Start a job, call a function in each of its Pythons once that has imported torch, and carry messages back.
+
+- A **task** names that function. `startup` waits for torch in each Python, and `process` then calls it.
+- A **message** is a JSON dictionary. It travels over a `link` to the `collector`, which gives it to a callback.
+- The `supervisor` runs a whole command in this way, and `section` a part of the running process.
+
+Three keys of a message have a meaning here. `steps` counts a process's training steps. `notes` lists what was not
+watched, and comes with `broken` if an error of ours is the cause. No such error may reach the job.
+"""

@@ -1,21 +1,22 @@
-"""Gather what a job's processes hand in, as it comes."""
+"""Receive the messages of a job's processes, and keep track of how those end."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import socket
 import struct
 import textwrap
 import threading
-from collections.abc import Callable, Iterable, Sequence
+import uuid
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from signal import Signals
+from json import loads  # by name, out of reach of a test's mocks
 from typing import Any
 
 from repros.base import files
-from repros.explainer.explanation import Explanation
+from repros.base.exits import ending
+from repros.watch.job.link import Message, broken
 
 _LONGEST_MESSAGE = 64 * files.MIB
 _CREDENTIALS = struct.Struct("iII")
@@ -25,26 +26,41 @@ _CUT_SHORT = (
 ESCAPED = "It may be older than Python 3.10, or have dropped its environment."
 
 
+@dataclass(frozen=True)
+class Task:
+    function: str  # a dotted name. It is called with a `process.Process`
+    argument: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    failure: str | None  # how the first script that failed did so: "raised KeyError"
+    was_killed: bool
+
+
 @dataclass
-class _Member:
+class Peer:
+    """A process that has connected."""
+
     pid: int
     steps: int = 0
-    left: bool = False
-    raised: str | None = None
     is_connected: bool = True
+    # It sends these as its status:
+    has_left: bool = False
+    raised: str | None = None
     is_supervisor: bool = False  # of another rank under the same torchrun
 
 
 class Collector:
-    """Raises OSError if another has the address. `on_change` is told whether more than the count of steps changed."""
+    """`on_message` is called on various threads, with `changed` held. Raises OSError if the address is taken."""
 
-    def __init__(self, address: str, kinds: Sequence[str], on_change: Callable[[bool], None] = lambda _: None) -> None:
-        self.explanation = Explanation()
-        self.explanation.checked, self.explanation.subject = list(kinds), "the script"
-        self.members: list[_Member] = []
+    def __init__(self, task: Task, on_message: Callable[[Message], None], address: str | None = None) -> None:
+        address = address or f"repros-{uuid.uuid4().hex}"
+        self.setting = setting_for(address, task)
+        self.peers: list[Peer] = []
         self.changed = threading.Condition()
-        self._on_change, self._is_open = on_change, True
-        self._endings: list[tuple[int, int]] = []
+        self._on_message, self._is_open = on_message, True
+        self._exits: list[tuple[int, int]] = []
         self._listener = socket.create_server("\0" + address, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
 
     def __enter__(self) -> Collector:
@@ -54,8 +70,17 @@ class Collector:
     def __exit__(self, *_: object) -> None:
         with self.changed:
             self._is_open = False
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
+        with self._listener, contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+
+    def deliver(self, message: Message) -> None:
+        with self.changed:
+            try:
+                if self._is_open:
+                    self._on_message(message)
+            except Exception as error:
+                with contextlib.suppress(Exception):  # what made it fail may still be there
+                    self._on_message(broken("A message was lost", error))
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
@@ -63,63 +88,50 @@ class Collector:
                 threading.Thread(target=self._listen, args=(self._listener.accept()[0],), daemon=True).start()
 
     def _listen(self, connection: socket.socket) -> None:
-        pid, user, _ = _CREDENTIALS.unpack(
-            connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        )
-        member = _Member(pid)
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        pid, user, _ = _CREDENTIALS.unpack(credentials)
+        peer = Peer(pid)
+        # A kill can cut a line short.
         with connection, connection.makefile("rb") as lines, contextlib.suppress(OSError, ValueError):
             if user != os.geteuid():  # such a socket has no permissions of its own
                 return
-            self.members.append(member)
-            while line := lines.readline(_LONGEST_MESSAGE):
-                message = json.loads(line)
-                with self.changed:
-                    if not self._is_open:
-                        break
-                    self._take(member, message)
-                    self.changed.notify_all()
-                if message["wait"]:
-                    connection.sendall(b"\n")
+            self.peers.append(peer)
+            while (line := lines.readline(_LONGEST_MESSAGE)) and self._is_open:
+                sent = loads(line)
+                self._receive(peer, sent["message"], sent["status"])
+                if sent["wait"]:
+                    connection.sendall(b"\n", socket.MSG_NOSIGNAL)
         with self.changed:
-            member.is_connected = False
+            peer.is_connected = False
             self.changed.notify_all()
 
-    def _take(self, member: _Member, message: dict[str, Any]) -> None:
-        explanation, handed_in = self.explanation, message.get("explanation", {})
-        for name in ("steps", "left", "raised", "is_supervisor"):
-            setattr(member, name, message.get(name, getattr(member, name)))
-        if "ended" in message:
-            self.ended(*message["ended"])
-        for name in ("findings", "warnings"):
-            for finding in handed_in.get(name, ()):
-                explanation.add(finding, warning=name == "warnings")
-        for note in handed_in.get("notes", ()):
-            explanation.note(note)
-        explanation.steps = max(each.steps for each in self.members)
-        self._on_change(bool(handed_in))
+    def _receive(self, peer: Peer, message: Message | None, status: dict[str, Any]) -> None:
+        if "exited" in status:
+            self.exited(*status.pop("exited"))
+        vars(peer).update(status)
+        if message:
+            peer.steps = message.get("steps", peer.steps)
+            self.deliver(message)
 
-    def ended(self, pid: int, code: int, with_torch: Iterable[tuple[int, str]] = (), why: str = ESCAPED) -> None:
-        """A script has. `with_torch` has the pid and command of each of its processes that was seen to load torch."""
-        with self.changed:
-            self._endings.append((pid, code))
-            watched = {each.pid for each in self.members}
-            for command in (command for each, command in with_torch if each not in watched and code >= 0):
-                self.explanation.note(f"`{textwrap.shorten(command, 200)}` loaded torch and was not watched. {why}")
+    def exited(self, pid: int, code: int, with_torch: Iterable[tuple[int, str]] = (), why: str = ESCAPED) -> None:
+        """Record a script's end. `with_torch` has the pid and command of each of its processes that loaded torch."""
+        self._exits.append((pid, code))
+        watched = {peer.pid for peer in self.peers}
+        for command in (command for each, command in with_torch if each not in watched and code >= 0):
+            self.deliver({"notes": [f"`{textwrap.shorten(command, 200)}` loaded torch and was not watched. {why}"]})
 
-    def conclude(self) -> Explanation:
-        """Once the job has ended."""
+    def conclude(self) -> Outcome:
+        """Call it once the job has ended. No message is delivered afterwards."""
         with self.changed:
-            self.changed.wait_for(lambda: not any(each.is_connected and each.steps for each in self.members), 2)
+            self.changed.wait_for(lambda: not any(peer.is_connected and peer.steps for peer in self.peers), 2)
+            pid, code = next((each for each in self._exits if each[1]), (0, 0))
+            if code >= 0 and any(peer.steps and not peer.has_left for peer in self.peers):
+                self.deliver({"notes": [_CUT_SHORT]})
             self._is_open = False
-        pid, code = next((ending for ending in self._endings if ending[1]), (0, 0))
-        raised = next((each.raised for each in self.members if each.pid == pid and each.raised), None)
-        if code >= 0 and any(each.steps and not each.left for each in self.members):
-            self.explanation.note(_CUT_SHORT)
-        self.explanation.finish(_failure(code, raised), killed=code < 0)
-        return self.explanation
+        raised = next((f"raised {peer.raised}" for peer in self.peers if peer.pid == pid and peer.raised), None)
+        return Outcome(None if code == 0 else raised if raised and code > 0 else ending(code), was_killed=code < 0)
 
 
-def _failure(code: int, raised: str | None) -> str | None:
-    if code < 0:
-        return f"was killed by {next((each.name for each in Signals if each == -code), f'signal {-code}')}"
-    return None if not code else f"raised {raised}" if raised else f"exited with code {code}"
+def setting_for(address: str, task: Task) -> str:
+    """The value of `startup.VARIABLE`."""
+    return f"{address} {task.function} {task.argument}"

@@ -1,59 +1,98 @@
-"""The line from a process of the job to the collector: JSON lines on a socket that needs no folder."""
+"""A process's connection to the collector: JSON lines on an abstract Unix socket, which needs no folder.
+
+It imports nothing of this package, so that `startup` can report that the package does not import.
+"""
 
 from __future__ import annotations
 
-import json
+import _socket  # many test suites replace `socket.socket`, and gevent does
+import contextlib
 import os
-import socket
 import threading
+import traceback
 import weakref
+from collections.abc import Iterator
+from json import dumps  # by name, out of reach of a test's mocks
 from typing import Any
 
-_PATIENCE = 30  # seconds
+Message = dict[str, Any]
+_TIMEOUT_SECONDS = 30
 _links: weakref.WeakSet[Link] = weakref.WeakSet()
 
 
-def _forked() -> None:
+def broken(what: str, error: BaseException) -> Message:
+    """The message for an error of ours."""
+    return {"notes": [f"{what}: {traceback.format_exception_only(error)[-1].strip()}"], "broken": True}
+
+
+def _after_fork() -> None:
     for link in list(_links):
-        link.forked()
+        link._lock = threading.RLock()  # the thread that held it is gone
+        link.close()
 
 
-os.register_at_fork(after_in_child=_forked)
+os.register_at_fork(after_in_child=_after_fork)
 
 
 class Link:
+    """It connects when it first sends, so a fork that has nothing to say stays unknown. It raises no `Exception`."""
+
     def __init__(self, address: str) -> None:
         self._address = "\0" + address
-        self._socket: socket.socket | None = None
-        self._lock, self._is_broken = threading.RLock(), False
+        self._socket: _socket.socket | None = None
+        self._lock, self._inode, self._has_failed = threading.RLock(), 0, False
         _links.add(self)
-
-    def forked(self) -> None:
-        self._lock = threading.RLock()
-        self.close()
-
-    def close(self) -> None:
-        with self._lock:
-            if self._socket is not None:
-                self._socket.close()
-            self._socket = None
 
     @property
     def is_open(self) -> bool:
-        return self._socket is not None
+        """A job may close every descriptor, as a daemon does, and then get our number for a file of its own."""
+        if (socket := self._socket) is None:
+            return False
+        with contextlib.suppress(OSError):
+            if os.fstat(socket.fileno()).st_ino == self._inode:
+                return True
+        socket.detach()
+        self._socket = None
+        return False
 
-    def send(self, message: dict[str, Any], wait: bool = True) -> bool:
-        """Whether it went. With `wait`, it has by then been printed and saved, so a kill cannot lose it."""
+    def close(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            if self.is_open and self._socket:
+                self._socket.close()
+            self._socket = None
+
+    def _connected(self) -> _socket.socket:
+        if not (self.is_open and self._socket):
+            self._socket = _socket.socket(_socket.AF_UNIX)
+            self._inode = os.fstat(self._socket.fileno()).st_ino
+            self._socket.settimeout(_TIMEOUT_SECONDS)
+            self._socket.connect(self._address)
+        return self._socket
+
+    def send(self, message: Message | None = None, *, wait: bool = True, **status: object) -> bool:
+        """Whether it went. With `wait` the callback has had it by then, so a kill cannot lose it.
+
+        `status` is for the collector itself.
+        """
+        try:
+            line = dumps({"message": message, "wait": wait, "status": status})
+        except Exception as error:
+            self.send(broken("A message was lost", error))
+            return False
         with self._lock:
-            if self._is_broken:
-                return False
             try:
-                if self._socket is None:
-                    self._socket = socket.socket(socket.AF_UNIX)
-                    self._socket.settimeout(_PATIENCE)
-                    self._socket.connect(self._address)
-                self._socket.sendall(json.dumps({**message, "wait": wait}).encode() + b"\n", socket.MSG_NOSIGNAL)
-                self._is_broken = wait and not self._socket.recv(1)
+                if not self._has_failed:
+                    socket = self._connected()
+                    socket.sendall(f"{line}\n".encode(), _socket.MSG_NOSIGNAL)
+                    self._has_failed = wait and not socket.recv(1)
             except OSError:
-                self._is_broken = True
-            return not self._is_broken
+                self._has_failed = True
+            return not self._has_failed
+
+    @contextlib.contextmanager
+    def guard(self, what: str) -> Iterator[None]:
+        """An error in the block goes to the collector, and not to the job."""
+        try:
+            yield
+        except Exception as error:
+            self.send(broken(what, error))

@@ -16,10 +16,11 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
     from typing import Any
 
-VARIABLE = "REPROS_EXPLAIN"  # the collector's address, then the settings
+VARIABLE = "REPROS_EXPLAIN"  # its value, the setting, is the collector's address and the task
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 BOOT = os.path.join(_HERE, "boot")
+_ENV = 4  # the place of `env` among the arguments of `Popen._execute_child` that follow `executable`
 
 
 def with_watch(variables: Mapping[Any, Any], setting: str) -> dict[str, str]:
@@ -28,6 +29,25 @@ def with_watch(variables: Mapping[Any, Any], setting: str) -> dict[str, str]:
     path = changed.get("PYTHONPATH", "")
     others = [each for each in path.split(os.pathsep) if each != BOOT] if path else []
     return {VARIABLE: setting, **changed, "PYTHONPATH": os.pathsep.join([BOOT, *others])}
+
+
+def watching_children(execute: Callable[..., Any], setting: str) -> Callable[..., Any]:
+    """Wrap `Popen._execute_child`. Launchers often give a child a PYTHONPATH of their own, or a new environment."""
+    import contextlib
+    import functools
+
+    @functools.wraps(execute)
+    def execute_watched(process: Any, args: Any, executable: Any, *rest: Any, **keywords: Any) -> Any:
+        is_one_word = isinstance(args, str | bytes | os.PathLike)
+        args = args if is_one_word else list(args)  # it may be an iterator
+        with contextlib.suppress(Exception):  # wrong arguments are for Popen to refuse
+            program = os.fsdecode(executable or (args if is_one_word else args[0]))
+            if program == sys.executable or os.path.basename(program).startswith("python"):
+                variables = with_watch(os.environ if rest[_ENV] is None else rest[_ENV], setting)
+                rest = (*rest[:_ENV], variables, *rest[_ENV + 1 :])
+        return execute(process, args, executable, *rest, **keywords)
+
+    return execute_watched
 
 
 def _load(name: str, *path: str) -> Any:
@@ -39,35 +59,46 @@ def _load(name: str, *path: str) -> Any:
     return module
 
 
-def passing_on(subprocess: Any, setting: str) -> Callable[..., Any]:
-    """For `Popen._execute_child`. Launchers often give a child a PYTHONPATH of their own, or a new environment."""
-    execute = original = subprocess.Popen._execute_child
-    while hasattr(original, "__wrapped__"):
-        original = original.__wrapped__
-    at = original.__code__.co_varnames.index("env") - 3
+def _guarded(setting: str, action: Callable[[Any], object]) -> Callable[[Any], None]:
+    """These run inside the job's own imports, which must not fail."""
 
-    def execute_watched(process: Any, args: Any, executable: Any, *rest: Any) -> Any:
-        words = [args] if isinstance(args, str | bytes | os.PathLike) else list(args)
-        program = os.fsdecode(executable or (words[0] if words else ""))
-        if program == sys.executable or os.path.basename(program).startswith("python"):
-            rest = (*rest[:at], with_watch(os.environ if rest[at] is None else rest[at], setting), *rest[at + 1 :])
-        return execute(process, args if isinstance(args, str | bytes | os.PathLike) else words, executable, *rest)
+    def call(argument: Any) -> None:
+        try:
+            action(argument)
+        except Exception as error:
+            try:
+                link = _load("_repros_link", "watch", "job", "link.py")
+                connection = link.Link(setting.partition(" ")[0])
+                connection.send(link.broken(f"{sys.executable} was not watched", error))
+                connection.close()
+            except Exception:  # the collector still notices a Python that has torch and never connected
+                pass
 
-    vars(execute_watched)["__wrapped__"] = execute
-    return execute_watched
+    return call
 
 
 def start() -> None:
     if not (setting := os.environ.get(VARIABLE)):
         return
-    endings: list[Callable[[], None]] = []
+    entered: list[Any] = []
 
-    def join(_: object) -> None:
+    def patch_popen(subprocess: Any) -> None:
+        subprocess.Popen._execute_child = watching_children(subprocess.Popen._execute_child, setting)
+
+    def enter(_: object) -> None:
         if "repros" not in sys.modules:
             _load("repros", "__init__.py")
-        endings.append(importlib.import_module("repros.watch.job.member").join(setting))
+        entered.append(importlib.import_module("repros.watch.job.process").enter(setting))
 
-    atexit.register(lambda: [end() for end in endings])  # first, so that it runs after any handler that may still train
-    after_import = _load("_repros_imports", "watch", "imports.py").AfterImport
-    after_import("subprocess", lambda module: setattr(module.Popen, "_execute_child", passing_on(module, setting)))
-    after_import("torch", join)
+    def end() -> None:
+        for process in entered:
+            process.end()
+            process.unpatch()
+
+    def wait_for_imports(_: object) -> None:
+        after_import = _load("_repros_imports", "watch", "imports.py").AfterImport
+        after_import("subprocess", _guarded(setting, patch_popen))
+        after_import("torch", _guarded(setting, enter))
+
+    atexit.register(end)  # first, so that it runs after any handler that may still train
+    _guarded(setting, wait_for_imports)(None)

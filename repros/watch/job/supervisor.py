@@ -1,126 +1,75 @@
-"""Run a script in a process of its own, so that its findings outlive a crash, and tell them as they come."""
+"""Run a command in a process of its own, so that its messages outlive a crash."""
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
-import signal
 import subprocess
-import sys
 import time
-import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from repros.base import files
-from repros.base.errors import WrongCall
-from repros.base.processes import watchdog
-from repros.explainer.explanation import Announcer, Explanation, say
-from repros.explainer.settings import Settings
-from repros.watch.job import processes, startup
-from repros.watch.job.collector import Collector
-from repros.watch.job.link import Link
+from repros.base import processes
+from repros.base.processes import signals
+from repros.watch.job import polling, startup
+from repros.watch.job.collector import Collector, Outcome, Task, setting_for
+from repros.watch.job.link import Link, Message
 
-_FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_JOIN_SECONDS = 30  # for the supervisor of each other rank to connect
+_AFTER_FAILURE_SECONDS = 2  # torchrun ends the other ranks only when this one has ended
 
 
-def _has_terminal() -> bool:
-    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
+def _under_torchrun() -> tuple[str | None, int]:
+    """The address that this machine's ranks share, and their number, if torchrun starts a supervisor for each."""
+    error_file, ranks = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")), os.environ.get("LOCAL_WORLD_SIZE", "")
+    if error_file.name != "error.json" or not ranks.isdigit():
+        return None, 1
+    return f"repros-{hashlib.sha256(os.fsencode(error_file.parent.parent)).hexdigest()[:32]}", int(ranks)
 
 
-def _meeting() -> tuple[str, int]:
-    """An address, and how many supervisors meet there: under torchrun each rank is a `repros explain` of its own."""
-    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
-    parent_is_torchrun = error_file.name == "error.json" and os.environ.get("LOCAL_WORLD_SIZE", "").isdigit()
-    if not parent_is_torchrun:
-        return f"repros-{uuid.uuid4().hex}", 1
-    attempt = hashlib.sha256(os.fsencode(error_file.parent.parent)).hexdigest()[:32]
-    return f"repros-{attempt}", int(os.environ["LOCAL_WORLD_SIZE"])
+def _execute(
+    command: Sequence[str], setting: str, forwarder: signals.Forwarder
+) -> tuple[int, int, list[tuple[int, str]]]:
+    """Returns the arguments for `Collector.exited`."""
+    variables = startup.with_watch({**os.environ, startup.VARIABLE: setting}, setting)
+    with processes.watchdog(startup.VARIABLE, setting) as add_pid:
+        script = subprocess.Popen(command, env=variables, close_fds=False)
+        add_pid(script.pid)
+        with polling.torch_processes(script.pid) as with_torch:
+            code = forwarder.wait(script)
+    return script.pid, code, list(with_torch.items())
 
 
-class Supervisor:
-    def __init__(self, arguments: Sequence[str], settings: Settings, json: Path | None) -> None:
-        self._arguments, self._settings, self._json = arguments, settings, json
-        self._address, self._supervisors = _meeting()
-        self._announce = Announcer()
-        self._saved_steps, self._was_signalled = 0, False
-        self.unsaved: WrongCall | None = None
+def run(command: Sequence[str], task: Task, on_message: Callable[[Message], None]) -> tuple[int, Outcome | None]:
+    """The command's exit code, and the job's outcome. Raises OSError if it cannot start.
 
-    def run(self) -> tuple[int, Explanation | None]:
-        """The script's exit code, and the explanation, unless another rank's supervisor has gathered it."""
+    `on_message` also gets an empty message at the start, and then twice a second. Under torchrun one rank's supervisor
+    collects for all, and the others get no message and no outcome.
+    """
+    address, supervisors = _under_torchrun()
+    with signals.forwarding(command[1:]) as forwarder:
         try:
-            collector = Collector(
-                self._address, self._settings.kinds, lambda is_news: self._tell(collector.explanation, is_news)
-            )
+            collector = Collector(task, on_message, address)
         except OSError:
-            if self._supervisors == 1:
+            if address is None or not (link := Link(address)).send(is_supervisor=True):
                 raise
-            return self._follow(), None
-        with collector:
-            started = time.monotonic()
-            self._tell(collector.explanation, is_news=True)
-            pid, code, with_torch = self._execute(lambda: self._each_turn(collector))
-            collector.ended(pid, code, with_torch.items())
-            self._await_the_others(collector, started, failed=code != 0)
-            explanation = collector.conclude()
-        self._tell(explanation, is_news=True)
-        say(explanation.summary())
-        return code, explanation
+            pid, code, with_torch = _execute(command, setting_for(address, task), forwarder)
+            link.send(exited=[pid, code, with_torch])
+            link.close()
+            return code, None
+        with collector, polling.repeating(lambda: collector.deliver({})):
+            collector.deliver({})
+            join_by = time.monotonic() + _JOIN_SECONDS
+            pid, code, with_torch = _execute(command, collector.setting, forwarder)
+            collector.exited(pid, code, with_torch)
+            give_up = time.monotonic() + (_AFTER_FAILURE_SECONDS if code else float("inf"))
+            while _others_run(collector, supervisors, join_by) and time.monotonic() < give_up:
+                if forwarder.received():
+                    break
+            return code, collector.conclude()
 
-    def _follow(self) -> int:
-        link = Link(self._address)
-        link.send({"is_supervisor": True})
-        pid, code, with_torch = self._execute(lambda: None)
-        link.send({"ended": [pid, code, list(with_torch.items())]})
-        return code
 
-    def _execute(self, each_turn: Callable[[], None]) -> tuple[int, int, dict[int, str]]:
-        setting = f"{self._address} {self._settings}"
-        variables = startup.with_watch({**os.environ, startup.VARIABLE: setting}, setting)
-        with watchdog(startup.VARIABLE, setting) as tell_watchdog:
-            script = subprocess.Popen([sys.executable, *self._arguments], env=variables, close_fds=False)
-            tell_watchdog(script.pid)
-
-            def forward(number: int, _: object) -> None:
-                self._was_signalled = True
-                # A terminal sends Ctrl-C to the script as well, and it must not get it twice.
-                if number != signal.SIGINT or not _has_terminal():
-                    script.send_signal(number)
-
-            for number in (*_FORWARDED, signal.SIGINT):
-                signal.signal(number, forward)
-            census = processes.Census(script.pid)
-            with census.taken(each_turn):
-                code = script.wait()
-        self._was_signalled = False
-        return script.pid, code, census.with_torch
-
-    def _await_the_others(self, collector: Collector, started: float, failed: bool) -> None:
-        """After a failure only briefly, because torchrun ends the other ranks when this one has ended."""
-        ended = time.monotonic()
-        while not self._was_signalled and not (failed and time.monotonic() > ended + 2):
-            with collector.changed:
-                others = [each for each in collector.members if each.is_supervisor]
-                all_came = len(others) + 1 >= self._supervisors or time.monotonic() > started + 30
-                if all_came and not any(each.is_connected for each in others):
-                    return
-                collector.changed.wait(processes.TURN_SECONDS)
-            self._each_turn(collector)
-
-    def _each_turn(self, collector: Collector) -> None:
-        with collector.changed:
-            self._tell(collector.explanation, collector.explanation.steps != self._saved_steps)
-
-    def _tell(self, explanation: Explanation, is_news: bool) -> None:
-        if not is_news:
-            return
-        self._announce(explanation)
-        try:
-            if self._json:
-                files.write_json(self._json, explanation.as_json())
-            self._saved_steps, self.unsaved = explanation.steps, None
-        except WrongCall as error:  # a full disk: it has been printed, and is saved again with the next change
-            self.unsaved = error
+def _others_run(collector: Collector, supervisors: int, join_by: float) -> bool:
+    others = [peer for peer in collector.peers if peer.is_supervisor]
+    more_may_come = len(others) + 1 < supervisors and time.monotonic() < join_by
+    return more_may_come or any(peer.is_connected for peer in others)

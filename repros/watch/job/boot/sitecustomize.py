@@ -9,11 +9,16 @@ sys.path[:] = [each for each in sys.path if each != _folder]
 if sys.version_info >= (3, 10):  # noqa: UP036
     import importlib.util
 
-    _spec = importlib.util.spec_from_file_location("_repros_startup", os.path.join(_folder, os.pardir, "startup.py"))
-    assert _spec is not None and _spec.loader is not None
-    _startup = importlib.util.module_from_spec(_spec)
-    _spec.loader.exec_module(_startup)
-    _startup.start()
+    try:
+        _spec = importlib.util.spec_from_file_location(
+            "_repros_startup", os.path.join(_folder, os.pardir, "startup.py")
+        )
+        assert _spec is not None and _spec.loader is not None
+        _startup = importlib.util.module_from_spec(_spec)
+        _spec.loader.exec_module(_startup)
+        _startup.start()
+    except Exception:  # the collector notices a Python that has torch and never connected
+        pass
 
 # Now the sitecustomize that this one has hidden.
 _this = sys.modules.pop(__name__)

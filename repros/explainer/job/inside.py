@@ -1,0 +1,30 @@
+"""Watch one Python of a job, and send its explanation whenever that changes."""
+
+from __future__ import annotations
+
+import sys
+
+from repros.explainer import require_torch
+from repros.explainer.explanation import Announcer, Explanation
+from repros.explainer.settings import Settings
+from repros.watch.job.process import Process
+
+
+def watch(process: Process) -> None:
+    require_torch(sys.modules["torch"].__version__)
+    from repros.explainer import watching  # which needs that torch
+
+    settings, announce = Settings.parse(process.argument), Announcer()
+
+    def send(explanation: Explanation) -> None:
+        if not process.link.send(explanation.as_json()):
+            announce(explanation)
+
+    def send_steps() -> None:
+        process.link.send({"steps": explanation.steps}, wait=False)
+
+    explanation = Explanation(send)
+    explanation.checked = list(settings.kinds)
+    process.patches.enter_context(watching.in_place())
+    process.watching.enter_context(watching.watching(explanation, settings, process.is_whole, send_steps))
+    process.on_fork_exit, process.has_pending_checks = watching.exiting, watching.has_doubts

@@ -1,0 +1,82 @@
+"""Run the task in this Python, and tell the collector how this Python ends."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import pkgutil
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from repros.watch import patches
+from repros.watch.job.link import Link
+
+_OTHER_THREAD = "torch was first imported on another thread than the main one, which was therefore not watched."
+
+
+@dataclass
+class Process:
+    """What a task's function is given. It returns once it has put on the two stacks whatever must be undone."""
+
+    link: Link
+    argument: str
+    is_whole: bool  # or else only a section of it is watched
+    watching: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed when the watch ends
+    patches: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed then or later
+    on_fork_exit: Callable[[int], None] = lambda status: None  # called before `watching` is closed in such a fork
+    has_pending_checks: Callable[[], bool] = lambda: False  # whether an abrupt exit would lose something
+
+    def end(self) -> None:
+        with self.link.guard("The last step was not checked"):
+            self.watching.close()
+        self.leave()
+
+    def leave(self) -> None:
+        error = getattr(sys, "last_value", None)  # where Python keeps an exception that nothing caught
+        if self.link.is_open:
+            self.link.send(wait=False, has_left=True, raised=None if error is None else type(error).__name__)
+            self.link.close()
+
+    def unpatch(self) -> None:
+        with self.link.guard("A patch was not undone"):
+            self.patches.close()
+
+
+def _patch_exit(process: Process) -> None:
+    """`os._exit` runs no exit handlers, and every fork of multiprocessing ends with it."""
+    original = os._exit
+
+    @functools.wraps(original)
+    def leave_and_exit(status: int) -> None:
+        try:
+            with process.link.guard("The last step was not checked"):
+                caller = sys._getframe(1).f_globals.get("__name__", "")
+                if process.link.is_open and caller.startswith("multiprocessing."):
+                    process.on_fork_exit(status)
+                    process.end()
+                elif not process.has_pending_checks():  # any other caller may be leaving a hang, so no device is read
+                    process.leave()
+        finally:
+            original(status)
+
+    leave_and_exit.__module__ = "os"  # pickle would look in `posix`, and find the original
+    patches.apply(process.patches, [(os, "_exit", leave_and_exit)])
+
+
+def enter(setting: str, is_whole: bool = True) -> Process:
+    """Call the task's function. If that fails, the process goes on unwatched."""
+    address, function, argument = setting.split(" ", 2)
+    process = Process(Link(address), argument, is_whole)
+    process.link.send()
+    with process.link.guard(f"{sys.executable} was not watched"), contextlib.ExitStack() as on_failure:
+        on_failure.callback(process.unpatch)
+        on_failure.callback(process.watching.close)
+        pkgutil.resolve_name(function)(process)
+        _patch_exit(process)
+        on_failure.pop_all()
+        if is_whole and threading.current_thread() is not threading.main_thread():
+            process.link.send({"notes": [_OTHER_THREAD]})
+    return process
