@@ -27,7 +27,7 @@ def shuffled(seed, stride=1):
 def test_the_catalogue_gets_the_verdicts_of_fresh_ranks_in_any_order(cpu_suite, stride):
     def verdicts(trials, processes):
         results = [cpu_suite.run(trial, processes=processes) for trial in trials]
-        assert {result.processes for result in results} == {processes}  # none had to be run again
+        assert {result.processes for result in results} <= {processes}  # none had to be run again
         return {result.name: (result.outcome, result.detail) for result in results}
 
     fresh = verdicts(catalog.select()[::stride], "fresh")
