@@ -47,7 +47,7 @@ SUITES = [
         "custom_models",
         {
             "test_training_custom_models|test_only_params_are_updated|test_parameters_after_loading_model": 1,
-            r"test_disable_adapters(_with_merging)?\[|TestDynamicDispatch|TestFsdp2UnshardedParams": 1,
+            r"test_disable_adapters(_with_merging)?\[|TestFsdp2UnshardedParams": 1,
             "TestRequiresGrad|TestMultipleActiveAdapters": 2,
             "": 0,
         },
