@@ -47,21 +47,25 @@ def loss_in(output):
     return float(loss)
 
 
-def test_a_sound_job_has_the_same_loss_and_nothing_reported(stack, cli):
-    done, told = explained(cli, *command(stack))
-    assert (done.returncode, told["findings"], told["warnings"], told["steps"]) == (0, [], [], 3), done.stderr
+def findings_of_an_unchanged_job(stack, cli, *arguments):
+    done, told = explained(cli, *command(stack), *arguments)
+    assert (done.returncode, told["warnings"], told["steps"]) == (bool(told["findings"]), [], 3), done.stderr
     assert [note.split(".")[0] for note in told["notes"]] == (["Compiled code ran"] if stack == "compiled" else [])
     assert told["complete"] == (stack != "compiled")
-    plain, _ = Process([sys.executable, *command(stack)], cwd=cli.folder, env=cli.variables, stdout=PIPE).communicate()
-    assert loss_in(done.stdout) == loss_in(plain.decode())
+    plain = Process([sys.executable, *command(stack), *arguments], cwd=cli.folder, env=cli.variables, stdout=PIPE)
+    assert loss_in(done.stdout) == loss_in(plain.communicate()[0].decode())
+    return told["findings"]
 
 
-def test_a_planted_fault_is_named(stack, cli):
-    done, told = explained(cli, *command(stack), "planted")
-    assert done.returncode == 1
-    assert loss_in(done.stdout) > 0, "the job must run to its end"
-    assert_marked(told["findings"], silent=True)
-    assert told["findings"][0]["ranks"] == STACKS[stack][1]
+def test_a_planted_fault_is_all_that_is_reported_and_the_loss_is_the_same(stack, cli):
+    findings = findings_of_an_unchanged_job(stack, cli, "planted")
+    assert_marked(findings, silent=True)
+    assert findings[0]["ranks"] == STACKS[stack][1]
+
+
+@pytest.mark.sweep
+def test_a_sound_job_has_the_same_loss_and_nothing_reported(stack, cli):
+    assert findings_of_an_unchanged_job(stack, cli) == []
 
 
 @pytest.mark.parametrize("with_head", [False, True], ids=["raises", "silent"])
