@@ -14,9 +14,13 @@ concurrency:
 
 jobs:
   cpu:
-    name: CPU
+    name: ${{ matrix.part }}
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        part: [lint, tests, slow, stacks, device-thread, old-torch]
     steps:
       - uses: actions/checkout@08c6903cd8c0fde910a37f88322edcfb5dd907a8 # v5.0.0
         with:
@@ -25,5 +29,8 @@ jobs:
         with:
           python-version: "3.12"
       - name: Make room for two CUDA builds of torch
+        if: matrix.part == 'old-torch'
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - run: .ci/run
+      - run: .ci/run "$PART"
+        env:
+          PART: ${{ matrix.part }}

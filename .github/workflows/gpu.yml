@@ -27,7 +27,7 @@ jobs:
         with:
           torch-backend: ${{ vars.TORCH_BACKEND || 'auto' }}
       - run: pytest -n auto --device cuda --junitxml junit.xml
-      - run: pytest -n auto --device cuda -m slow --junitxml junit-slow.xml
+      - run: pytest -n auto --device cuda -m 'slow and not end_to_end' --ignore tests/stacks --junitxml junit-slow.xml
       - name: Candidates, which have never run on a GPU
         if: ${{ !cancelled() }}
         continue-on-error: true

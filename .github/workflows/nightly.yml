@@ -18,6 +18,26 @@ env:
 
 # Not ubuntu-latest: glibc 2.41 and later refuse the wheels of torch 1.11 and 1.12.
 jobs:
+  own-tests:
+    name: ${{ matrix.part }} on the newest torch
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        part: [tests, slow, stacks, device-thread, sweeps]
+    steps:
+      - uses: actions/checkout@08c6903cd8c0fde910a37f88322edcfb5dd907a8 # v5.0.0
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@e797f83bcb11b83ae66e0230d6156d7c80228e7c # v6.0.0
+        with:
+          python-version: "3.12"
+      - run: .ci/run "$PART"
+        env:
+          PART: ${{ matrix.part }}
+          TORCH_RELEASE: "2.*"
+
   plan:
     name: Read the releases from the index
     runs-on: ubuntu-24.04

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -23,3 +24,9 @@ def test_what_a_stranger_can_start_runs_on_hosted_machines_alone(name):
 def test_main_is_tested_on_a_gpu():
     on_push = [each for each in WORKFLOWS.values() if "push" in each[True]]
     assert any("GPU_RUNNER" in runner for each in on_push for runner in runners(each))
+
+
+def test_every_part_of_the_script_has_a_job():
+    parts = set(re.findall(r"^part_(\S+)\(\)", (ROOT / ".ci/run").read_text(), re.MULTILINE))
+    assert set(WORKFLOWS["ci.yml"]["jobs"]["cpu"]["strategy"]["matrix"]["part"]) == parts - {"sweeps"}
+    assert "sweeps" in WORKFLOWS["nightly.yml"]["jobs"]["own-tests"]["strategy"]["matrix"]["part"]
