@@ -17,7 +17,7 @@ from packaging.version import Version
 from repros.base import files
 from repros.base.errors import ReprosError
 from repros.releases.environments import Environments, Options
-from repros.releases.release import public_version
+from repros.releases.environments.indexes.release import public_version
 from repros.suite import catalog
 from repros.suite.report import grid, markdown, page, result_file
 from repros.suite.results import Batch, Result, exit_code

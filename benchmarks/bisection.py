@@ -16,7 +16,7 @@ from pathlib import Path
 from measure import REPROS, Table, call, command_medians, seconds
 from uv import find_uv_bin
 
-from repros.releases.cache import Cache
+from repros.releases.environments.cache import Cache
 
 ROUNDS = 3
 RANGE = ["--old", "2.9.0", "--new", "2.12.1"]

@@ -57,18 +57,17 @@ def bisect(
     from packaging.utils import canonicalize_name
 
     from repros.base import files
-    from repros.base.text import one_line
+    from repros.base.text import count, one_line
     from repros.cli.screen import out, status
-    from repros.releases import selection
     from repros.releases.bisect import Bisection
-    from repros.releases.cases import Cases
-    from repros.releases.conclusion import Probe
+    from repros.releases.bisect.conclusion import Probe
+    from repros.releases.bisect.paragraph import paragraph
     from repros.releases.environments import Environments, Options
-    from repros.releases.paragraph import paragraph
-    from repros.releases.release import Release
+    from repros.releases.environments.indexes import selection
+    from repros.releases.environments.indexes.release import Release
+    from repros.releases.subjects.cases import Cases
     from repros.suite import catalog
     from repros.suite.choices import DEFAULT_TIMEOUT
-    from repros.suite.report.grid import count
     from repros.suite.report.terminal import say
 
     package = canonicalize_name(package)

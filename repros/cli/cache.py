@@ -14,9 +14,9 @@ def list_environments() -> None:
     """List the cached environments, the next to be evicted first."""
     from rich.text import Text
 
+    from repros.base.text import count
     from repros.cli.screen import out
-    from repros.releases.cache import GB, Cache, disk_usage
-    from repros.suite.report.grid import count
+    from repros.releases.environments.cache import GB, Cache, disk_usage
     from repros.suite.report.terminal import say, table
 
     cache = Cache()
@@ -37,8 +37,8 @@ def list_environments() -> None:
 @app.command()
 def clean() -> None:
     """Remove the environments, their downloads and the logs. Environments in use stay."""
-    from repros.releases.cache import GB, Cache, disk_usage
-    from repros.suite.report.grid import count
+    from repros.base.text import count
+    from repros.releases.environments.cache import GB, Cache, disk_usage
 
     cache = Cache()
     before = disk_usage(cache.root)

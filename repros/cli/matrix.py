@@ -36,10 +36,11 @@ def matrix(
 ) -> None:
     """Run cases, or a command after `--`, on several torch releases."""
     from repros.base import files
+    from repros.base.text import count
     from repros.cli.screen import out, status
-    from repros.releases.cases import Cases
     from repros.releases.environments import Environments, Options
     from repros.releases.matrix import UNFINISHED, Matrix
+    from repros.releases.subjects.cases import Cases
     from repros.suite import catalog
     from repros.suite.choices import DEFAULT_TIMEOUT
     from repros.suite.report import grid, result_file, terminal
@@ -70,7 +71,7 @@ def matrix(
     how = Options(device, named or (), index or (), pre, torch_backend, python, cache_gb)
     with status() as show, Environments(how, show) as environments:
         chosen = environments.torch_releases(torch)
-        terminal.say(out, f"{grid.count(len(chosen), 'torch release')} on {environments.device.type}", "bold")
+        terminal.say(out, f"{count(len(chosen), 'torch release')} on {environments.device.type}", "bold")
         for warning in environments.warnings:
             terminal.say(out, f"Warning: {warning}", "yellow")
         job = Matrix(environments, subject, on_progress, resume=not fresh, output=json)

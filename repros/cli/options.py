@@ -13,7 +13,7 @@ from repros.base.errors import WrongCall
 from repros.suite import choices
 
 if TYPE_CHECKING:
-    from repros.releases.command import Command
+    from repros.releases.subjects.command import Command
 
 
 def _positive(option: typer.CallbackParam, value: float | None) -> float | None:
@@ -68,8 +68,8 @@ class WithCommand(TyperCommand):
 def command_in(
     context: typer.Context, has_case: bool, match: str | None, timeout: float | None, explain: bool
 ) -> Command | None:
-    from repros.releases.command import DEFAULT_TIMEOUT, Command
-    from repros.releases.explained import Explained
+    from repros.releases.subjects.command import DEFAULT_TIMEOUT, Command
+    from repros.releases.subjects.explained import Explained
 
     arguments = context.meta.get("command")
     if arguments is None:

@@ -30,8 +30,8 @@ def settle(given: argparse.Namespace, stack: contextlib.ExitStack) -> Target:
     if not given.repros_torch:
         return Target(given.repros_device)
     from repros.releases import matrix
-    from repros.releases.cases import Cases
     from repros.releases.environments import Environments, Options
+    from repros.releases.subjects.cases import Cases
 
     environments = Environments(
         Options(

@@ -2,8 +2,8 @@ import os
 import sys
 from importlib import metadata
 
-from repros.releases.cache import Entry
 from repros.releases.environments import Environments, Options
+from repros.releases.environments.cache import Entry
 
 
 def opened(version, needs=(), device=None, **options):

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from repros.releases.cache import Cache, disk_usage
-from repros.releases.uv import Untestable
+from repros.releases.environments.cache import Cache, disk_usage
+from repros.releases.environments.uv import Untestable
 from tests.host.variables import with_python_path
 from tests.releases.opening import opened
 

@@ -7,10 +7,9 @@ import sys
 import pytest
 
 from repros.harness.case import Package
-from repros.releases import pythons
-from repros.releases.device import Device
-from repros.releases.environments import Environments, Options
-from repros.releases.uv import Untestable
+from repros.releases.environments import Environments, Options, pythons
+from repros.releases.environments.device import Device
+from repros.releases.environments.uv import Untestable
 from tests.releases.opening import contents, opened
 
 pytestmark = pytest.mark.slow
@@ -90,7 +89,7 @@ def test_nothing_of_the_callers_leaks_in(index, cli, monkeypatch):
 
 def test_an_amd_card_is_not_passed_over_in_silence(index, repros, cli, monkeypatch):
     index.add("torch", "2.0.0")
-    monkeypatch.setattr("repros.releases.device.AMD_DRIVER", cli.write("kfd", ""))
+    monkeypatch.setattr("repros.releases.environments.device.AMD_DRIVER", cli.write("kfd", ""))
     done = repros("matrix", "--torch", "latest", "--", "true")
     assert "has an AMD GPU" in done.stdout
     assert "has an AMD GPU" in done.json["runs"][0]["warnings"][0]

@@ -1,4 +1,4 @@
-"""How a real process's end is told, in an environment that has the witness."""
+"""How a real process's end is told, in an environment that has the exit_recorder."""
 
 import os
 import shlex
@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from repros.releases.command import Command
+from repros.releases.subjects.command import Command
 from tests.releases.opening import opened
 from tests.releases.test_false_boundaries import FAIL, HANDLED, SEGFAULT
 

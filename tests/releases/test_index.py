@@ -3,7 +3,7 @@
 import pytest
 
 from repros.base.errors import WrongCall
-from repros.releases import index_settings, pages
+from repros.releases.environments.indexes import pages, settings
 
 NIGHTLIES = ["2.11.0.dev20250101", "2.11.0.dev20250102"]
 
@@ -75,8 +75,8 @@ def unconfigured(index, monkeypatch, cli):
 
 
 def index_urls(given=()):
-    settings = index_settings.read(given)
-    return tuple(each.url for each in (*settings.first, *settings.pooled))
+    found = settings.read(given)
+    return tuple(each.url for each in (*found.first, *found.pooled))
 
 
 def test_pips_standing_extras_count_where_its_file_is_in_force(unconfigured, cli, monkeypatch):
@@ -87,8 +87,8 @@ def test_pips_standing_extras_count_where_its_file_is_in_force(unconfigured, cli
 
 
 def test_the_strongest_setting_names_the_index(unconfigured, cli, monkeypatch):
-    settings = "[global]\r\nindex-url = https://pip.example\r\nextra-index-url = /absent\r\n"  # and not the host's
-    (cli.folder / "pip.conf").write_text(settings, encoding="utf-16")
+    text = "[global]\r\nindex-url = https://pip.example\r\nextra-index-url = /absent\r\n"  # and not the host's
+    (cli.folder / "pip.conf").write_text(text, encoding="utf-16")
     assert index_urls() == ("https://pip.example",)
     cli.write("uv.toml", 'index = [{url = "https://extra.example"}, {url = "https://uv.example", default = true}]')
     assert index_urls() == ("https://extra.example", "https://uv.example")

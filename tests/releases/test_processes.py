@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
-from repros.releases.command import Command
-from repros.releases.environment import Environment
+from repros.releases.environments.environment import Environment
+from repros.releases.subjects.command import Command
 
 CALLS = 30  # enough for several turns of a polling loop
 

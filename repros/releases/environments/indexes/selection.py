@@ -10,7 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from repros.base.errors import WrongCall
 from repros.base.versions import within
-from repros.releases.release import Release, public_version
+from repros.releases.environments.indexes.release import Release, public_version
 
 
 def eligible(releases: Sequence[Release], pre: bool, oldest: str | None = None) -> list[Release]:

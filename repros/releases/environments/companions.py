@@ -9,10 +9,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from repros.harness.case import Package
-from repros.releases import selection
-from repros.releases.index import Index
-from repros.releases.recipe import Anchor, Recipe, cutoff
-from repros.releases.release import Release, public_version
+from repros.releases.environments.indexes import Index, selection
+from repros.releases.environments.indexes.release import Release, public_version
+from repros.releases.environments.recipe import Anchor, Recipe, cutoff
 
 # torch imports these without declaring them, and old releases break on today's.
 _UNDECLARED = ("numpy", "setuptools")

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from repros.base.errors import WrongCall
-from repros.releases.uv import Uv
+from repros.releases.environments.uv import Uv
 
 OLDEST = (3, 10)  # the harness's own minimum
 

@@ -14,7 +14,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 from pypi_simple import DistributionPackage
 
-from repros.releases.index_settings import Address
+from repros.releases.environments.indexes.settings import Address
 
 GRACE = timedelta(days=14)  # a matching torchvision can follow torch by some days
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from repros.base.errors import NoAnswer, WrongCall
 from repros.base.versions import OLDEST_TORCH, release
 from repros.harness.case import Package
-from repros.releases.environment import Environment
-from repros.releases.failure import first_words
-from repros.releases.subject import Behaviour, Subject
+from repros.releases.environments.environment import Environment
+from repros.releases.subjects import Behaviour, Subject
+from repros.releases.subjects.failure import first_words
 from repros.suite import catalog
 from repros.suite.catalog.trial import Trial
 from repros.suite.choices import DEFAULT_TIMEOUT

@@ -19,7 +19,7 @@ from repros.base import processes
 from repros.base.errors import NoAnswer
 from repros.base.exits import ending
 from repros.base.text import redacted
-from repros.releases.index_settings import Address
+from repros.releases.environments.indexes.settings import Address
 
 # Of uv's settings only these pass, which say how to reach the network and where to get a Python.
 _KEPT_SETTINGS = re.compile(

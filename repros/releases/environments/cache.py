@@ -19,7 +19,7 @@ from packaging.utils import canonicalize_name
 
 from repros.base import files
 from repros.base.errors import NoAnswer, WrongCall
-from repros.releases.uv import Untestable, Uv
+from repros.releases.environments.uv import Untestable, Uv
 
 GB = 10**9
 DEFAULT_BUDGET_GB = 25.0

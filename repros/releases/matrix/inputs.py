@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from repros.releases.cache import digest
+from repros.releases.environments.cache import digest
 
 MOST_FILES = 20_000  # the nearest, so that a data set does not take minutes
 # These differ from one terminal or command to the next, and say nothing to a program that is not interactive.

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from repros.base import files
 from repros.base.errors import WrongCall
-from repros.releases.inputs import Inputs
+from repros.releases.matrix.inputs import Inputs
 from repros.suite.report import result_file
 from repros.suite.results import Batch
 

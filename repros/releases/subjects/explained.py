@@ -13,11 +13,11 @@ from repros.explainer import detectors, require_torch
 from repros.explainer.findings import brief
 from repros.explainer.job.outside import blank_explanation, task_for
 from repros.explainer.settings import Settings
-from repros.releases import witness
-from repros.releases.command import Command
-from repros.releases.environment import Environment
-from repros.releases.failure import Failure
-from repros.releases.subject import Behaviour
+from repros.releases.environments.environment import Environment
+from repros.releases.inside import exit_recorder
+from repros.releases.subjects import Behaviour
+from repros.releases.subjects.command import Command
+from repros.releases.subjects.failure import Failure
 from repros.watch.job import startup
 from repros.watch.job.collector import Collector
 
@@ -42,7 +42,7 @@ class Explained(Command):
         settings = Settings(tuple(detectors.chosen()))
         explanation = blank_explanation(settings)
         # Not through PYTHONPATH, which the command may set itself.
-        variables = {witness.STARTUP: f"import sys; sys.path.insert(0, {startup.BOOT!r})"}
+        variables = {exit_recorder.STARTUP: f"import sys; sys.path.insert(0, {startup.BOOT!r})"}
         with Collector(task_for(settings), explanation.merge) as collector:
             failure = self._execute(environment, log, variables | {startup.VARIABLE: collector.setting})
             collector.conclude()

@@ -17,9 +17,9 @@ from pypi_simple import UnsupportedContentTypeError, UnsupportedRepoVersionError
 
 from repros.base.errors import NoAnswer
 from repros.base.text import redacted
-from repros.releases import pages
-from repros.releases.index_settings import Address, Settings
-from repros.releases.release import GRACE, Release, public_version
+from repros.releases.environments.indexes import pages
+from repros.releases.environments.indexes.release import GRACE, Release, public_version
+from repros.releases.environments.indexes.settings import Address, Settings
 
 # What torch needs from its own index, under the names that its builds have used.
 _TRITONS = [f"{prefix}triton{suffix}" for prefix in ("", "pytorch-") for suffix in ("", "-rocm", "-xpu")]

@@ -20,10 +20,10 @@ from repros.base.messages import machine_trouble
 from repros.base.text import one_line, redacted
 from repros.base.versions import OLDEST_TORCH
 from repros.harness.setups import PLAIN
-from repros.releases import witness
-from repros.releases.environment import Environment
-from repros.releases.failure import Failure, Record, failure_of
-from repros.releases.subject import Behaviour, Subject
+from repros.releases.environments.environment import Environment
+from repros.releases.inside import exit_recorder
+from repros.releases.subjects import Behaviour, Subject
+from repros.releases.subjects.failure import Failure, Record, failure_of
 from repros.suite.results import Batch, Result
 
 DEFAULT_TIMEOUT = 1800.0
@@ -98,7 +98,7 @@ class Command(Subject):
                 file.write(chunk)
                 file.flush()
 
-            variables = {**environment.variables, **more, "PYTHONUNBUFFERED": "1", witness.RECORDS: records.name}
+            variables = {**environment.variables, **more, "PYTHONUNBUFFERED": "1", exit_recorder.RECORDS: records.name}
             try:
                 finished = processes.run(arguments, variables, self.timeout, copy=copy)
             except OSError as error:

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from repros.releases.pythons import Python
-from repros.releases.release import GRACE, Release
-from repros.releases.uv import Untestable, Uv
+from repros.releases.environments.indexes.release import GRACE, Release
+from repros.releases.environments.pythons import Python
+from repros.releases.environments.uv import Untestable, Uv
 
 _TIED_TO_TORCH = ("torch", "torchvision")
 

@@ -12,12 +12,12 @@ from pathlib import Path
 import repros
 from repros.base.errors import NoAnswer
 from repros.base.text import redacted
-from repros.releases.cache import digest, our_trouble
 from repros.releases.environments import Environments
-from repros.releases.inputs import Inputs
-from repros.releases.progress import Progress
-from repros.releases.release import Release
-from repros.releases.subject import Subject
+from repros.releases.environments.cache import digest, our_trouble
+from repros.releases.environments.indexes.release import Release
+from repros.releases.matrix.inputs import Inputs
+from repros.releases.matrix.progress import Progress
+from repros.releases.subjects import Subject
 from repros.suite.results import Batch
 
 UNFINISHED = "the run stopped before it finished this release. Run the same command again to resume."

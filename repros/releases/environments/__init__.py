@@ -17,15 +17,15 @@ from repros.base.errors import ReprosError, WrongCall
 from repros.base.text import redacted
 from repros.base.versions import OLDEST_TORCH
 from repros.harness.case import Package
-from repros.releases import companions, device, index_settings, nightlies, pythons, selection
-from repros.releases.builder import WITNESS, Builder
-from repros.releases.cache import Cache, Entry, digest, our_trouble
-from repros.releases.environment import Environment
-from repros.releases.index import Index
-from repros.releases.inspection import look_inside
-from repros.releases.recipe import Recipe
-from repros.releases.release import Release
-from repros.releases.uv import Untestable
+from repros.releases.environments import companions, device, nightlies, pythons
+from repros.releases.environments.builder import EXIT_RECORDER, Builder
+from repros.releases.environments.cache import Cache, Entry, digest, our_trouble
+from repros.releases.environments.environment import Environment
+from repros.releases.environments.indexes import Index, selection, settings
+from repros.releases.environments.indexes.release import Release
+from repros.releases.environments.inspection import look_inside
+from repros.releases.environments.recipe import Recipe
+from repros.releases.environments.uv import Untestable
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Environments:
         self._named = {canonicalize_name(each.name): each for each in map(_requirement, options.named)}
         self.device = device.resolve(options.device)
         self.cache = Cache(options.cache_gb)
-        self.index = Index(index_settings.read(options.indexes))
+        self.index = Index(settings.read(options.indexes))
         uv = replace(self.cache.uv, users=self.index.settings.uv)
         self.cache.folder("envs")
         python = pythons.requested(uv, options.python) if options.python else None
@@ -142,7 +142,7 @@ class Environments:
             if not each.url
         ]
         indexes = self.index.settings.first, self.index.settings.pooled
-        return digest(recipe.requirements, newest, recipe.uv_options, self._builder.python, indexes, WITNESS)
+        return digest(recipe.requirements, newest, recipe.uv_options, self._builder.python, indexes, EXIT_RECORDER)
 
     def _build_ahead(self, recipe: Recipe) -> None:
         quiet = replace(self._builder, uv=replace(self._builder.uv, stop=self._stop), on_status=lambda _: None)

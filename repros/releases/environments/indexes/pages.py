@@ -19,7 +19,7 @@ from urllib3.util import Retry
 
 from repros.base import files
 from repros.base.text import redacted
-from repros.releases.index_settings import Address
+from repros.releases.environments.indexes.settings import Address
 
 PAGE_LIMIT = 128 * files.MIB
 _TIMEOUT_SECONDS = 30

@@ -8,9 +8,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from repros.releases.recipe import compile_pins
-from repros.releases.release import Release, public_version
-from repros.releases.uv import Untestable, Uv
+from repros.releases.environments.indexes.release import Release, public_version
+from repros.releases.environments.recipe import compile_pins
+from repros.releases.environments.uv import Untestable, Uv
 
 
 def _at_hand(releases: Sequence[Release]) -> list[Release]:

@@ -13,13 +13,13 @@ from pathlib import Path
 from packaging.version import Version
 
 from repros.base.errors import NoAnswer
-from repros.releases.cache import our_trouble
-from repros.releases.conclusion import Conclusion, Probe
+from repros.releases.bisect.conclusion import Conclusion, Probe
 from repros.releases.environments import Environments
-from repros.releases.recipe import Recipe
-from repros.releases.release import Release
+from repros.releases.environments.cache import our_trouble
+from repros.releases.environments.indexes.release import Release
+from repros.releases.environments.recipe import Recipe
 from repros.releases.search import NEW, OLD, UNTESTABLE, Boundary, next_probe, search
-from repros.releases.subject import Behaviour, Subject
+from repros.releases.subjects import Behaviour, Subject
 
 FLAKY = "flaky: "
 

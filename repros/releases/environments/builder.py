@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from repros.base.text import redacted
-from repros.releases import companions, pythons, witness
-from repros.releases.cache import GB, Cache, Entry, digest
-from repros.releases.index import Index
-from repros.releases.index_settings import Address
-from repros.releases.recipe import Recipe, resolve
-from repros.releases.uv import Untestable, Uv
+from repros.releases.environments import companions, pythons
+from repros.releases.environments.cache import GB, Cache, Entry, digest
+from repros.releases.environments.indexes import Index
+from repros.releases.environments.indexes.settings import Address
+from repros.releases.environments.recipe import Recipe, resolve
+from repros.releases.environments.uv import Untestable, Uv
+from repros.releases.inside import exit_recorder
 
-WITNESS = Path(witness.__file__).read_bytes()
+EXIT_RECORDER = Path(exit_recorder.__file__).read_bytes()
 
 
 def _estimate(recipe: Recipe, pins: Sequence[str]) -> int:
@@ -72,8 +73,8 @@ class Builder:
         except Untestable as failure:
             raise Untestable(f"it does not install on {python}: {failure}") from None
         site = next(path.glob("lib/*/site-packages"))
-        (site / "_repros_witness.py").write_bytes(WITNESS)
-        (site / "_repros_witness.pth").write_text("import _repros_witness; _repros_witness.start()\n")
+        (site / "_repros_exit_recorder.py").write_bytes(EXIT_RECORDER)
+        (site / "_repros_exit_recorder.pth").write_text("import _repros_exit_recorder; _repros_exit_recorder.start()\n")
         installed = dict(Entry(path).distributions)
         return {
             "requirements": list(map(redacted, recipe.requirements)),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from repros.releases.bisect import FLAKY
-from repros.releases.conclusion import Conclusion, Probe
+from repros.releases.bisect.conclusion import Conclusion, Probe
 from repros.releases.search import UNTESTABLE
 from repros.suite.report.markdown import code
 

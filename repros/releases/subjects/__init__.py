@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from repros.harness.case import Package
-from repros.releases.environment import Environment
+from repros.releases.environments.environment import Environment
 from repros.suite.results import Batch, Result
 
 

@@ -18,7 +18,9 @@ _EXECUTABLE_STACK = (
 
 def look_inside(python: Path, variables: Mapping[str, str], how: str, pins: Sequence[str]) -> dict[str, Any]:
     """What `inside` printed. It has a "problem" if the environment cannot be used."""
-    done = processes.run([*interpreters.command(python, "repros.releases.inside"), how, *pins], variables, _SECONDS)
+    done = processes.run(
+        [*interpreters.command(python, "repros.releases.inside.import_check"), how, *pins], variables, _SECONDS
+    )
     if done.code is None:
         return {"problem": f"importing it took over {_SECONDS} s"}
     try:
