@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import inspect
 import re
-import sys
 from typing import Any
 
 import torch
@@ -49,18 +48,6 @@ def version_error(tensor: torch.Tensor, made_by: str | None, expected: int) -> R
         f"{IN_PLACE}: [{kind} {shape}]{origin} is at version {tensor._version}; "
         f"expected version {expected} instead. Hint: {hint}"
     )
-
-
-def pop_dispatch_mode() -> None:
-    torch._C._pop_torch_dispatch_stack(*_ANY_MODE)
-
-
-_ANY_MODE = (None,) if torch_since("2.2") else ()
-
-
-def is_custom_op(operator: Any) -> bool:
-    """Whether `torch.library.custom_op` made it."""
-    return operator.name() in getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", ())
 
 
 def set_version(tensor: torch.Tensor, version: int) -> None:

@@ -1,4 +1,4 @@
-"""Reading what users hand us, and writing without ever leaving half a file."""
+"""Read users' files within a size limit, and write files atomically."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def tail(path: Path, limit: int) -> str:
         return stream.read(limit).decode(errors="replace")
 
 
-def _draft(path: Path) -> Path:
+def _temporary(path: Path) -> Path:
     return path.with_name(f".repros-{uuid.uuid4().hex}.tmp")
 
 
@@ -54,9 +54,9 @@ def check_writable(*paths: Path | None, inputs: Collection[str | Path] = ()) -> 
                 raise WrongCall(f"Cannot write {path}: it is not a regular file. Name a file.")
             if path.exists() and not os.access(path, os.W_OK):
                 raise WrongCall(f"Cannot write {path}: it is read-only. Choose another path.")
-            draft = _draft(path.resolve())
-            draft.touch()
-            draft.unlink()
+            temporary = _temporary(path.resolve())
+            temporary.touch()
+            temporary.unlink()
         except OSError as error:
             raise WrongCall(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
         if path.is_file() and any(os.path.isfile(each) and path.samefile(each) for each in inputs):
@@ -65,14 +65,14 @@ def check_writable(*paths: Path | None, inputs: Collection[str | Path] = ()) -> 
 
 def write_text(path: Path, text: str) -> None:
     target = path.resolve()  # replace what a link points at, not the link
-    draft = _draft(target)
+    temporary = _temporary(target)
     try:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-        draft.replace(target)
+        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
+        temporary.replace(target)
     except OSError as error:
         raise WrongCall(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def write_json(path: Path, fields: dict[str, Any]) -> None:

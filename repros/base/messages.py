@@ -1,4 +1,4 @@
-"""The words of PyTorch and of the system, by which errors are told apart."""
+"""Parts of PyTorch's and the system's error messages, to recognise them by."""
 
 from __future__ import annotations
 
@@ -15,34 +15,22 @@ RECOMPUTED_OTHERS = re.compile(
 ANOMALY = "returned nan values in its"
 UNREDUCED = "Expected to have finished reduction in the prior iteration"
 
-# From the allocator, the runtime and the driver, NCCL, and libraries such as cuBLAS and cuDNN.
-_NO_MEMORY = re.compile(
+_SHORTAGES = {
+    # From the allocator, the runtime and the driver, NCCL, and libraries such as cuBLAS and cuDNN.
     r"(CUDA|HIP)( driver)?( error:)? out of memory|Cuda failure( \d+)? 'out of memory'|CUDA_ERROR_OUT_OF_MEMORY"
-    r"|Failed to CUDA [cm]alloc"
-    r"|\bCU[A-Z]+_(STATUS_)?(ALLOC|INTERNAL_ERROR_DEVICE_ALLOCATION)_FAILED"
-)
-_BUSY = re.compile(r"CUDA-capable device(s are|\(s\) is/are) busy or unavailable")
-_SHORTAGES = (
-    ("No space left on device|Disk quota exceeded", "a disk is full. Free some space"),
-    ("Cannot allocate memory|^MemoryError", "the machine ran out of memory. Wait for its other jobs"),
-    ("[Aa]ddress already in use", "a port is taken. Wait for the job that holds it"),
-)
-
-
-def gpu_trouble(message: str) -> str | None:
-    """The cause and the next step, if `message` is about a GPU that others are using and not about the code."""
-    if _NO_MEMORY.search(message):
-        return "the GPU ran out of memory. Wait for its other jobs, or use fewer workers with -n"
-    if _BUSY.search(message):
-        return (
-            "the GPU is in exclusive-process mode, and another process holds it. "
-            "Wait for that one, or name a free GPU in CUDA_VISIBLE_DEVICES"
-        )
-    return None
+    r"|Failed to CUDA [cm]alloc|\bCU[A-Z]+_(STATUS_)?(ALLOC|INTERNAL_ERROR_DEVICE_ALLOCATION)_FAILED": (
+        "the GPU ran out of memory. Wait for its other jobs, or use fewer workers with -n"
+    ),
+    r"CUDA-capable device(s are|\(s\) is/are) busy or unavailable": (
+        "the GPU is in exclusive-process mode, and another process holds it. "
+        "Wait for that one, or name a free GPU in CUDA_VISIBLE_DEVICES"
+    ),
+    "No space left on device|Disk quota exceeded": "a disk is full. Free some space",
+    "Cannot allocate memory|^MemoryError": "the machine ran out of memory. Wait for its other jobs",
+    "[Aa]ddress already in use": "a port is taken. Wait for the job that holds it",
+}
 
 
 def machine_trouble(message: str) -> str | None:
-    """As `gpu_trouble`, for all that a machine can run out of."""
-    return gpu_trouble(message) or next(
-        (cause for words, cause in _SHORTAGES if re.search(words, message, re.MULTILINE)), None
-    )
+    """The cause and the next step, if `message` is about something that the machine lacks, and not about the code."""
+    return next((cause for words, cause in _SHORTAGES.items() if re.search(words, message, re.MULTILINE)), None)

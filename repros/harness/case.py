@@ -39,7 +39,7 @@ class Fails:
 
     `where` narrows that by any field of the setup, or by `device`. `finding` is the kind that `explain` must find.
     `step` is the first that goes wrong. `seen_on` names the only release that was tried, in place of a range.
-    `blames=False` is for a line that `explain` cannot see, as in compiled code: it must then only accuse no other.
+    `blames=False` is for a line that `explain` cannot see, as in compiled code: it must then blame no other line.
     """
 
     signature: Signature
@@ -131,7 +131,7 @@ control = partial(Variant, "control")
 
 @dataclass(frozen=True)
 class Case:
-    """One public report. Its file's docstring tells the story."""
+    """One public report. Its file's docstring gives the cause."""
 
     name: str
     title: str
@@ -141,9 +141,9 @@ class Case:
     well_conditioned: bool = False  # also judge against float64
     clues: Sequence[str] = ()  # words in a traceback that point to this case
     compare_buffers: bool = False  # they must always be finite; this also compares them with the reference's
-    # Parts of other messages that this fault leads to, such as a watchdog's. Those in a tuple must all be there.
+    # Parts of other messages that this fault leads to, such as a watchdog's. All parts of a tuple must appear.
     symptoms: Sequence[str | tuple[str, ...]] = ()
-    tell: str = ""  # how to know this cause from others with the same message
+    tell: str = ""  # how to tell this cause from others with the same message
     frequency: int = 1  # among those causes: 1 is rare, 2 is common, 3 is the usual one
 
     def __post_init__(self) -> None:
@@ -157,12 +157,6 @@ class Case:
     @property
     def is_candidate(self) -> bool:
         return self.variant("reported").candidate
-
-    def reference_for(self, variant: Variant) -> Training:
-        return variant.reference or self.reference
-
-    def compares_buffers_in(self, variant: Variant) -> bool:
-        return self.compare_buffers if variant.compare_buffers is None else variant.compare_buffers
 
     def variant(self, name: str) -> Variant:
         return next(variant for variant in self.variants if variant.name == name)

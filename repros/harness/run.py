@@ -1,4 +1,4 @@
-"""The handle that a case trains through. `repros export` copies from this file, so it stays small."""
+"""`Run`, through which a case trains. `repros export` copies from this file, so it stays small."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Run:
     def prepare(self, model: Any, *, units: Any = (), **ddp_options: Any) -> nn.Module:
         """Move `model` to the device, have its steps judged, and wrap it as the setup says.
 
-        FSDP2 shards each of `units` apart, such as the blocks, and then the rest.
+        FSDP2 shards each of `units` separately, such as the blocks, and then the rest.
         """
         self.models.append(model.to(self.device))
         if self.setup.fsdp:

@@ -1,4 +1,4 @@
-"""How a case tells its own failure from any other."""
+"""Signatures, by which a case recognises its own failure."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _DTYPES = {"BFloat16": "bfloat16", "Half": "float16", "Float": "float32", "Doubl
 
 @dataclass(frozen=True)
 class Prediction:
-    """The steps that a silent failure takes. In all that this leaves out, they are the reference's."""
+    """The steps that a silent failure takes. In everything else they equal the reference's."""
 
     train: Callable[..., None] | None = None  # in place of the reference
     without_gradient: Sequence[str] = ()
@@ -39,7 +39,7 @@ class Prediction:
     at_least: float = 0.0
     gradient_share: float = 1.0
     rate_share: float = 1.0
-    first_step: int | None = None  # the steps before it are sound
+    first_step: int | None = None  # the steps before it are correct
     is_final: bool = False  # what follows the first wrong step cannot be predicted
 
 
@@ -74,8 +74,12 @@ class Signature(abc.ABC):
 
 
 def _normalize(signature: Signature, **fields: object) -> None:
-    """Replace what was passed with its one spelling, which a frozen dataclass otherwise refuses."""
+    """Set fields of a frozen dataclass to their normal form."""
     vars(signature).update(fields)
+
+
+def _patterns(given: str | Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
 
 
 def _last_part(dotted: object) -> str:
@@ -107,7 +111,7 @@ class Raises(Signature):
 
 @dataclass(frozen=True)
 class Overwritten(Signature):
-    """Autograd's version check, failing on this very tensor.
+    """Autograd's version check, failing on this tensor.
 
     Version numbers depend on the backend and the device, so give them only where the report does.
     """
@@ -140,7 +144,7 @@ class Overwritten(Signature):
         return (
             seen is not None
             and seen.shape == self.shape
-            and _last_part(seen.dtype) == _last_part(self.dtype or dtype)  # less "torch." or "torch.cuda."
+            and _last_part(seen.dtype) == _last_part(self.dtype or dtype)  # without "torch." or "torch.cuda."
             and self.node in (None, seen.node)
             and self.version in (None, seen.version)
             and self.expected in (None, seen.expected)
@@ -174,8 +178,7 @@ class NoGradient(Signature):
     warning: str | None = None  # part of a warning that must come with it
 
     def __post_init__(self) -> None:
-        if isinstance(self.parameters, str):  # ("weight"), with its comma forgotten
-            _normalize(self, parameters=(self.parameters,))
+        _normalize(self, parameters=_patterns(self.parameters))
 
     @property
     def prediction(self) -> Prediction:
@@ -197,10 +200,6 @@ class Notes(Signature):
 
     def __str__(self) -> str:
         return "no error; " + ", ".join(f"{name}={value!r}" for name, value in self.values.items())
-
-
-def _patterns(given: str | Sequence[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
 
 
 @dataclass(frozen=True)
@@ -296,7 +295,7 @@ class SmallStep(Signature):
 
 @dataclass(frozen=True)
 class Hangs(Signature):
-    """Each rank sleeps for good in a line of the case file that holds its text. None means that it has finished."""
+    """Each rank sleeps forever in a line of the case file that holds its text. None means that it has finished."""
 
     waits: Mapping[int, str | None]
     ends_process = True

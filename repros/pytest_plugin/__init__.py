@@ -9,7 +9,8 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -38,7 +39,7 @@ def _places_workers(config: pytest.Config) -> bool:
 
 
 def runner_of(config: pytest.Config) -> Runner:
-    """What runs this process's cases."""
+    """The plugin that runs this process's cases. It is registered on first use."""
     runner: Runner | None = config.pluginmanager.get_plugin("repros-runner")
     if runner is None:
         _require_pytest()
@@ -92,9 +93,9 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
         return None
     try:
         return runner_of(config).suite_or_exit().machine.room_for_workers()
-    except pytest.exit.Exception as ending:  # pytest would show a traceback for one that comes this early
-        print(ending.msg, file=sys.stderr)
-        raise SystemExit(ending.returncode) from None
+    except pytest.exit.Exception as error:  # pytest would show a traceback for one that comes this early
+        print(error.msg, file=sys.stderr)
+        raise SystemExit(error.returncode) from None
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -106,7 +107,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    """Nobody has run a candidate on its device, so it may not turn a run red unasked."""
+    """A candidate has never run on its device, so it is left out unless asked for."""
     candidates = [item for item in items if item.get_closest_marker("repros_candidate")]
     if candidates and not config.option.repros_candidates:
         config.hook.pytest_deselected(items=candidates)
@@ -132,8 +133,4 @@ def repros_check_cause(
     """A function that runs the trial again under `explain`, which must blame the case's `# FAULT` line."""
     from repros.pytest_plugin.causes import check_cause
 
-    def check(*args: Any, **kwargs: Any) -> None:
-        __tracebackhide__ = True
-        check_cause(runner_of(request.config), request.node, repros_trial, repros_result, *args, **kwargs)
-
-    return check
+    return partial(check_cause, runner_of(request.config), request.node, repros_trial, repros_result)

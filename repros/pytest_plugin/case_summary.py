@@ -68,8 +68,8 @@ class CaseSummary:
                 say(describe(finding))
         if self._gathered("unexplained"):
             say(f"repros: causes not checked, as explain needs torch {OLDEST_TORCH_TO_EXPLAIN}")
-        reruns = [each.rerun_notice for each in self._results if each.earlier_attempts] if self._records else []
-        for notice in [*self._gathered("leak"), *reruns]:
+        notices = [notice for result in self._results for notice in result.notices] if self._records else []
+        for notice in dict.fromkeys([*self._gathered("leak"), *notices]):  # a run under `explain` may leak too
             say(f"repros: {printable(notice)}", yellow=True)
         for cause, tests in Counter(self._gathered("unanswered")).items():
             say(f"repros: {tests} of the tests got {cause}.", red=True)

@@ -24,7 +24,7 @@ def check_cause(
     kind: str | EllipsisType | None = ...,
     blames: bool | None = None,
 ) -> None:
-    """`kind` and `blames` stand in for the `finding` and `blames` of the case's `Fails`. No kind means no alarm."""
+    """`kind` and `blames` override the `finding` and `blames` of the case's `Fails`. None expects no finding."""
     __tracebackhide__ = True
     machine = runner.suite.machine
     if not within(machine.packages["torch"], since=OLDEST_TORCH_TO_EXPLAIN):
@@ -44,13 +44,13 @@ def check_cause(
         pytest.fail(f"explain changed the outcome:\n{explained.account()}")
 
     warnings = [each for each in explanation.warnings if each["kind"] == kind or each["case"] != _STATISTICS]
-    told, wanted = explanation.findings + warnings, kind if result.outcome == "reproduced" else None
-    if {finding["kind"] for finding in told} != ({wanted} if wanted else set()):
-        found = "\n".join(map(describe, told)) or "nothing"
+    reported, wanted = explanation.findings + warnings, kind if result.outcome == "reproduced" else None
+    if {finding["kind"] for finding in reported} != ({wanted} if wanted else set()):
+        found = "\n".join(map(describe, reported)) or "nothing"
         pytest.fail(f"explain should find {wanted or 'nothing'}, and found {found}")
-    for finding in told:
+    for finding in reported:
         sources = [place["source"] for place in finding["places"]]
         if blames and not (sources and "# FAULT" in sources[0]):
             pytest.fail(f"explain did not blame a line marked # FAULT:\n{describe(finding)}")
         if not blames and not all("# SAVED" in each or "# FAULT" in each for each in sources):
-            pytest.fail(f"explain accused an unmarked line:\n{describe(finding)}")
+            pytest.fail(f"explain blamed an unmarked line:\n{describe(finding)}")

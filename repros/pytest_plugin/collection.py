@@ -61,7 +61,7 @@ def parametrize(metafunc: pytest.Metafunc, marker: pytest.Mark) -> None:
 class _TrialTest(pytest.Item):
     """Not a function, so that the project's autouse fixtures leave it alone."""
 
-    fixturenames = ()  # many a conftest.py asks every test for these
+    fixturenames = ()  # a conftest.py often asks every test for these
 
     def __init__(self, *, trial: Trial, runner: Runner, **node: Any) -> None:
         super().__init__(**node)
@@ -73,7 +73,7 @@ class _TrialTest(pytest.Item):
         result = self._runner.run_or_skip(self, self._trial)
         if result.surprise:
             pytest.fail(result.account())
-        if not self._trial.case.is_candidate:  # nobody has seen what explain makes of those
+        if not self._trial.case.is_candidate:  # explain has never been run on a candidate
             check_cause(self._runner, self, self._trial, result)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from repros.base.errors import ReprosError
-from repros.pytest_plugin.target import Target, settle
+from repros.pytest_plugin.target import Target, choose_target
 from repros.suite.catalog.trial import Trial
 from repros.suite.execution.machine import Machine
 from repros.suite.results import Batch, Result
@@ -21,21 +21,21 @@ _RECORD = pytest.StashKey[dict[str, Any]]()
 
 
 def record_of(item: pytest.Item) -> dict[str, Any]:
-    """What the summary is to know of this test."""
+    """What the summary needs to know about this test."""
     return item.stash.setdefault(_RECORD, {})
 
 
 class Runner:
     def __init__(self, config: pytest.Config, places_workers: bool) -> None:
         self._config, self._places_workers = config, places_workers
-        self._handed: dict[str, Any] = getattr(config, "workerinput", {})
+        self._worker_input: dict[str, Any] = getattr(config, "workerinput", {})
         self._stack = contextlib.ExitStack()
         config.add_cleanup(self._stack.close)
 
     @cached_property
     def _target(self) -> Target:
-        handed = self._handed.get("repros")
-        return Target(**handed) if handed else settle(self._config.option, self._stack)
+        sent = self._worker_input.get("repros")
+        return Target(**sent) if sent else choose_target(self._config.option, self._stack)
 
     @cached_property
     def suite(self) -> Suite:
@@ -44,7 +44,7 @@ class Runner:
             target.device,
             timeout=given.repros_setup_timeout,
             processes=given.repros_processes,
-            slot=int(self._handed.get("workerid", "gw0").removeprefix("gw")),
+            slot=int(self._worker_input.get("workerid", "gw0").removeprefix("gw")),
             python=target.python,
             variables=target.variables,
             machine=Machine(**target.machine) if target.machine else None,
@@ -54,7 +54,7 @@ class Runner:
         return suite
 
     def suite_or_exit(self) -> Suite:
-        """For before the tests."""
+        """For use before the tests, when an error should end the session."""
         try:
             return self.suite
         except ReprosError as error:
@@ -72,7 +72,7 @@ class Runner:
             batch = Batch.on(self.suite.machine, self._target.label)
             record["result"], record["batch"] = asdict(found), asdict(batch) | {"warnings": self._target.warnings}
         if found.leak:
-            record["leak"] = found.leak_notice
+            record["leak"] = next(found.notices)
         if found.unanswered:
             record["unanswered"] = found.detail
         if found.outcome == "skipped":

@@ -14,7 +14,7 @@ from repros.suite import catalog
 
 @dataclass
 class Target:
-    """xdist's controller settles it once, and hands it to its workers."""
+    """xdist's controller chooses it once, and sends it to its workers."""
 
     device: str
     python: str = sys.executable
@@ -25,7 +25,7 @@ class Target:
     machine: dict[str, Any] | None = None
 
 
-def settle(given: argparse.Namespace, stack: contextlib.ExitStack) -> Target:
+def choose_target(given: argparse.Namespace, stack: contextlib.ExitStack) -> Target:
     """Another release's environment stays in the cache for as long as `stack` is open."""
     if not given.repros_torch:
         return Target(given.repros_device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,7 +32,7 @@ class Result:
     processes: str = "fresh"  # or "kept": where the verdict came from
     leak: str = ""  # what kept ranks had shown, if fresh ones then showed something else
     unanswered: bool = False  # it was skipped for trouble with the machine, and should have run
-    reused: str = ""  # when it was measured, if an interrupted run did that and this one took it over
+    reused: str = ""  # when it was measured, if it comes from an interrupted run
     candidate: bool = False  # its variant needs a device that it has never run on, so no count includes it
     earlier_attempts: list[str] = field(default_factory=list)  # how each ended, if pytest ran its test again
 
@@ -53,16 +54,15 @@ class Result:
         return "surprise" if self.surprise else self.outcome
 
     @property
-    def leak_notice(self) -> str:
-        return (
-            f"{self.name} was {self.leak} on kept ranks, but {self.outcome} on fresh ones, which counts. "
-            "Unless the case is flaky, an earlier trial's state leaked: please report that to repros."
-        )
-
-    @property
-    def rerun_notice(self) -> str:
-        earlier = "; ".join(self.earlier_attempts)
-        return f"{self.name} was run again by pytest, and was then {self.outcome}. Earlier: {earlier}"
+    def notices(self) -> Iterator[str]:
+        """Warnings that an earlier attempt went otherwise."""
+        if self.leak:
+            yield (
+                f"{self.name} was {self.leak} on kept ranks, but {self.outcome} on fresh ones, which counts. "
+                "Unless the case is flaky, an earlier trial's state leaked: please report that to repros."
+            )
+        if earlier := "; ".join(self.earlier_attempts):
+            yield f"{self.name} was run again by pytest, and was then {self.outcome}. Earlier: {earlier}"
 
     @property
     def name(self) -> str:
@@ -93,7 +93,7 @@ class Batch:
         return cls(machine.packages, machine.python, machine.device, device_name=machine.device_name, label=label)
 
     def conclude(self, stopped: str = "") -> None:
-        """Record why this run is incomplete, if it `stopped` early or the machine left some results unanswered."""
+        """Record why this run is incomplete, if it `stopped` early or some trials got no answer."""
         causes = Counter(result.detail for result in self.results if result.unanswered)
         gaps = [f"{count} of its setups got {cause}" for cause, count in causes.items()]
         self.untested = "; ".join(filter(None, [stopped, *gaps]))

@@ -13,6 +13,7 @@ from repros.harness import PLAIN
 from repros.harness.run import Run
 from repros.suite import catalog
 from repros.suite.catalog import declaration
+from repros.suite.catalog.trial import Trial
 from repros.suite.judging import defects
 from repros.suite.judging.optimizers import History
 from repros.suite.judging.recording import RecordOptions, record_training
@@ -77,14 +78,14 @@ def test_what_needs_no_card_is_as_declared_on_the_cpu(cpu_suite, trial):
 
 
 @pytest.mark.parametrize("trial", [t for t in TRIALS if t.variant.cuda_only], ids=lambda trial: trial.name)
-def test_every_reference_takes_a_sound_step_on_the_cpu(trial):
+def test_every_reference_takes_a_correct_step_on_the_cpu(trial):
     case = declaration.imported(catalog.read(trial.path).source)
     variant = case.variant(trial.variant.name)
     predicted = [fails.signature.prediction.train for fails in variant.fails if fails.signature.prediction]
-    for train in filter(None, [case.reference_for(variant), *predicted]):
-        evidence = record_training(train, trial.setup, CPU, [0], RecordOptions(History()))
-        assert evidence.raised is None
-        assert [*defects.idle(evidence.steps), *defects.non_finite(evidence.steps[-1])] == []
+    for train in filter(None, [variant.reference or case.reference, *predicted]):
+        record = record_training(train, trial.setup, CPU, [0], RecordOptions(History()))
+        assert record.raised is None
+        assert [*defects.idle(record.steps), *defects.non_finite(record.steps[-1])] == []
 
 
 def after(name, predicted):
@@ -133,8 +134,8 @@ def in_order(monkeypatch):
 )
 def test_with_everything_in_order_a_variant_is_its_reference(trial, in_order):
     case = declaration.imported(catalog.read(trial.path).source)
-    witness = RankRunner(case, case.variant(trial.variant.name), trial.setup, CPU, 0)
-    verdict = judge([], trial.setup, [witness.with_references(witness.train()(), [])])
+    runner = RankRunner(replace(trial, case=case, variant=case.variant(trial.variant.name)), CPU, 0)
+    verdict = judge([], trial.setup, [runner.with_references(runner.train()(), [])])
     assert verdict.outcome == "clean", verdict
 
 
@@ -142,6 +143,6 @@ def test_a_fused_attention_kernel_meets_what_is_asked_of_the_efficient_one():
     case = declaration.imported(catalog.find("cudnn-attention-nan")[0].source)
     variant = case.variant("efficient-kernel")
     on_the_cpu = replace(variant, train=partial(variant.train, backend="FLASH_ATTENTION"))
-    witness = RankRunner(case, on_the_cpu, variant.setups[0], CPU, 0)
-    verdict = judge([], variant.setups[0], [witness.with_references(witness.train()(), [])])
+    runner = RankRunner(Trial(None, case, on_the_cpu, variant.setups[0]), CPU, 0)
+    verdict = judge([], variant.setups[0], [runner.with_references(runner.train()(), [])])
     assert verdict.outcome == "clean" and "query_gradient_is_finite=True" in verdict.detail

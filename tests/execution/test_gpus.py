@@ -12,7 +12,7 @@ import pytest
 
 from repros.base.cuda_driver import Gpu, visible_gpus
 from repros.base.errors import NoAnswer
-from repros.base.messages import READY_TWICE, gpu_trouble
+from repros.base.messages import READY_TWICE, machine_trouble
 from repros.suite import catalog
 from repros.suite.export import script
 from repros.suite.runner import Suite
@@ -203,7 +203,7 @@ def test_an_exported_script_keeps_the_same_rules(variables, backend, pretended, 
     ],
 )
 def test_trouble_with_the_card_is_told_from_a_fault_in_the_code(message, cause):
-    assert cause in gpu_trouble(message) if cause else gpu_trouble(message) is None
+    assert cause in machine_trouble(message) if cause else machine_trouble(message) is None
 
 
 def test_a_reference_that_runs_out_of_memory_is_no_answer(cpu_suite):

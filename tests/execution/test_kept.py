@@ -9,6 +9,8 @@ import pytest
 from repros.suite import catalog
 from repros.suite.report import grid, markdown, page
 from repros.suite.results import Batch, exit_code
+from repros.suite.runner import Suite
+from repros.suite.runner.side_by_side import run_side_by_side
 from tests.execution.untidy import look, run_kept, trial
 
 PUT_BACK = """seeds dtype device no-grad anomaly autocast saved-hooks module-hook optimizer-hook function-mode
@@ -118,6 +120,25 @@ def test_a_surprise_is_run_again_on_fresh_ranks_and_the_difference_is_told(cpu_s
     for render in (markdown.render, page.render):
         assert "on kept ranks, but clean on fresh ones" in render(grid.arrange([batch]))
     run_kept(cpu_suite, "sound")  # the poisoned ranks have gone
+
+
+def test_side_by_side_a_surprise_is_run_again_too(cpu_suite):
+    with cpu_suite.fork(slot=0) as suite:
+        suite.processes = "kept"
+        arrivals = run_side_by_side(suite, [trial("unknown-to-us"), trial("sound")], workers=1)
+        seen = [(position, result.outcome, result.processes, bool(result.leak)) for position, result in arrivals]
+    assert seen == [(0, "reproduced", "kept", False), (1, "clean", "fresh", True)]
+
+
+def test_the_first_worker_starts_with_the_slow_imports_and_the_others_with_the_rest(cpu_suite, monkeypatch):
+    started, running = [], Suite.running
+    monkeypatch.setattr(Suite, "running", lambda suite, each: started.append(each) or running(suite, each))
+    light, heavy = (catalog.select([f"uniformer-dpe:{name}"])[0] for name in ("out-of-place", "native-scaler"))
+    with cpu_suite.fork(slot=0) as suite:
+        results = dict(run_side_by_side(suite, [light, heavy], workers=2))
+    assert started == [heavy, light]
+    assert [results[position].name for position in (0, 1)] == [light.name, heavy.name]
+    assert not any(result.surprise for result in results.values())
 
 
 def test_auto_keeps_ranks_for_built_in_cases_alone(cpu_suite):

@@ -16,7 +16,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from repros.base.messages import gpu_trouble
+from repros.base.messages import machine_trouble
 from repros.base.versions import installed, release
 
 
@@ -56,7 +56,7 @@ def _inspect(device: str, pins: dict[str, str]) -> dict[str, Any]:
             (ones @ ones).sum().item()
         except Exception as error:
             unsuited = f"it cannot run a kernel on this GPU: {error}. Try --torch-backend."
-            return {"problem": gpu_trouble(str(error)) or unsuited}
+            return {"problem": machine_trouble(str(error)) or unsuited}
     commit = getattr(getattr(torch, "version", None), "git_version", "")
     return {"builds": builds, "python": platform.python_version(), "commit": commit}
 

@@ -49,7 +49,7 @@ def read(path: Path) -> CaseFile:
 
 @cache
 def parse(path: Path, text: str) -> CaseFile:
-    """For workers, which get the text from their caller and so run exactly what it read."""
+    """For workers, which get the text from their caller."""
     source = Source.parse(path, text)
     return CaseFile(source, declared(source))
 
@@ -120,11 +120,8 @@ def select_variant(selector: str, size: str = "small", setup: str | None = None)
     return select([selector if find(selector)[1] else f"{selector.rstrip(':')}:reported"], size, setup)
 
 
-def selector_of(trial: Trial) -> str:
-    return f"{trial.case.name if trial.is_built_in else trial.path}:{trial.variant.name}"
-
-
 def arguments_for(trial: Trial, device: str) -> str:
     """What to type after `repros run` or `repros matrix` to get this one trial again."""
     size = ["--size", trial.setup.size] if trial.setup.size != "small" else []
-    return shlex.join([selector_of(trial), "--setup", trial.setup.id, "--device", device, *size])
+    selector = f"{trial.case.name if trial.is_built_in else trial.path}:{trial.variant.name}"
+    return shlex.join([selector, "--setup", trial.setup.id, "--device", device, *size])

@@ -17,7 +17,7 @@ from repros.suite.catalog.source import Source, defined_by, used_by
 
 @dataclass(frozen=True)
 class Placeholder:
-    """Stands for a function, class or import of the case file that was not run."""
+    """Stands in for a function, class or import of the case file that was not run."""
 
     expression: str
 
@@ -83,7 +83,7 @@ def declared(source: Source) -> Case:
 
 
 def imported(source: Source) -> Case:
-    """`CASE`, from running the whole file. As with a script, its neighbours can be imported."""
+    """`CASE`, from running the whole file. As with a script, modules beside it can be imported."""
     module = types.ModuleType(f"repros_case_{source.path.stem}")
     module.__file__ = str(source.path)
     sys.modules[module.__name__] = module

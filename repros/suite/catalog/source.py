@@ -36,7 +36,7 @@ class Source:
             raise WrongCall(f"{path} is not valid Python: {error}. Mend that line.") from None
 
     def needed_for(self, names: Iterable[str], uses: Callable[[ast.stmt], set[str]] | None = None) -> list[ast.stmt]:
-        """The statements that define `names` and all that those use, in the file's order."""
+        """The statements that define `names` and everything that those use, in the file's order."""
         wanted, defined = set(names), {statement: defined_by(statement) for statement in self.tree.body}
         while True:
             kept = [statement for statement, own in defined.items() if own & wanted]

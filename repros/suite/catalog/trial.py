@@ -1,4 +1,4 @@
-"""The unit that gets a verdict."""
+"""A trial, the unit that gets a verdict."""
 
 from __future__ import annotations
 
@@ -31,11 +31,11 @@ class Trial:
 
     @property
     def reference(self) -> Training:
-        return self.case.reference_for(self.variant)
+        return self.variant.reference or self.case.reference
 
     @property
     def compares_buffers(self) -> bool:
-        return self.case.compares_buffers_in(self.variant)
+        return self.case.compare_buffers if self.variant.compare_buffers is None else self.variant.compare_buffers
 
     @property
     def is_built_in(self) -> bool:

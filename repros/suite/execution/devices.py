@@ -13,7 +13,7 @@ import torch
 
 from repros.base.cuda_driver import visible_gpus
 from repros.base.errors import NoAnswer
-from repros.base.messages import gpu_trouble
+from repros.base.messages import machine_trouble
 from repros.base.versions import OLDEST_TORCH, installed, within
 from repros.suite.execution.machine import Machine
 
@@ -55,7 +55,7 @@ def probe(device: str) -> Machine | NoAnswer:
             (ones @ ones).sum().item()
         free_memory = [torch.cuda.mem_get_info(gpu)[0] for gpu in gpus]
     except RuntimeError as error:
-        if cause := gpu_trouble(str(error)):
+        if cause := machine_trouble(str(error)):
             return NoAnswer(f"No answer: {cause}.")
         return NoAnswer(f"torch {version} cannot run a kernel on this GPU ({error}). Use a build that suits it.")
     return Machine(

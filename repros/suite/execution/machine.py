@@ -28,7 +28,7 @@ class Machine:
         return len(self.free_gpu_memory)
 
     def room_for_workers(self) -> int:
-        """What `-n auto` comes to."""
+        """The number for `-n auto`."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         return worker_count(cores, _host_memory(), self.free_gpu_memory, self.exclusive)
 

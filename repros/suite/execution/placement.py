@@ -28,7 +28,7 @@ def place(ranks: int, gpus: int, slot: int = 0, exclusive: bool = False, mig: bo
 
 
 def worker_count(cores: int, host_memory: int, free_gpu_memory: Sequence[int], exclusive: bool = False) -> int:
-    """Workers go round the GPUs evenly, so the fullest GPU sets the limit."""
+    """Workers are spread evenly over the GPUs, so the fullest GPU sets the limit."""
     limits = [cores, host_memory // HOST_MEMORY_PER_WORKER["cuda" if free_gpu_memory else "cpu"]]
     if exclusive:
         limits.append(len(free_gpu_memory) // EXCLUSIVE_GPUS_PER_WORKER)

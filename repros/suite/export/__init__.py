@@ -33,7 +33,7 @@ def _failures(trial: Trial) -> dict[str, list[Fails]]:
 
 
 def _expectations(trial: Trial, failures: Sequence[Fails]) -> list[str]:
-    """A built-in case with no bounds has been run on every release. Of anyone else's we know nothing."""
+    """A built-in case with no bounds has been run on every release. That is not known of a user's case."""
     return [
         f"Fails on {each.releases}: {each.expectation}"
         if each.names_releases or trial.is_built_in
@@ -59,17 +59,17 @@ def _header(trial: Trial) -> list[str]:
     return [f"# {line}".rstrip() for text in texts for line in wrap(one_line(text)) or [""]]
 
 
-def _excerpt(trial: Trial, ending: str) -> tuple[Excerpt, dict[str, str]]:
-    """All that `ending` needs, and new names for those of ours that the case uses for its own ends."""
-    source, called = catalog.read(trial.path).source, used_by(ast.parse(ending))
-    trainings = [trial.variant.train, trial.reference] if "run.check(" in ending else [trial.variant.train]
+def _excerpt(trial: Trial, main: str) -> tuple[Excerpt, dict[str, str]]:
+    """The code that `main` needs, and new names for our functions whose names the case also uses."""
+    source, called = catalog.read(trial.path).source, used_by(ast.parse(main))
+    trainings = [trial.variant.train, trial.reference] if "run.check(" in main else [trial.variant.train]
     names = used_by(ast.parse("\n".join(call_of(training, "run") for training in trainings))) - {"run"}
     own = Excerpt(lambda module: Source.parse(Path(module), ""), _OWN_NAMES)  # the case's code alone
     own.add(source, names)
     local_imports.check(source, [block.statement for block in own.blocks], names, trial.variant.needs)
 
     runs = {module: module_source(module) for module in (_RUN, _STANDALONE)}
-    reached = methods_reached(runs.values(), "\n".join([*(block.text for block in own.blocks), ending]), trial.setup)
+    reached = methods_reached(runs.values(), "\n".join([*(block.text for block in own.blocks), main]), trial.setup)
     runs = {module: trimmed(each, frozenset(reached), trial.setup) for module, each in runs.items()}
     excerpt = Excerpt(lambda module: runs.get(module) or module_source(module), _OWN_NAMES)
     excerpt.add(runs[_RUN], ["Run"])
@@ -97,10 +97,10 @@ def _spaced(statements: Sequence[str]) -> Iterator[str]:
 
 
 def script(trial: Trial) -> str:
-    ending = launcher(trial, [fails.signature for on_device in _failures(trial).values() for fails in on_device])
-    excerpt, names = _excerpt(trial, "\n".join(ending))
+    main = launcher(trial, [fails.signature for on_device in _failures(trial).values() for fails in on_device])
+    excerpt, names = _excerpt(trial, "\n".join(main))
     imports = excerpt.import_lines()
     standard = [line for line in imports if line.split()[1].partition(".")[0] in sys.stdlib_module_names]
     opening = "\n".join([*_header(trial), "", *standard, "", *(line for line in imports if line not in standard)])
     code = [block.text if block.path == trial.path else renamed(block.text, names) for block in excerpt.blocks]
-    return "".join([opening, *_spaced([*code, *ending]), "\n"])
+    return "".join([opening, *_spaced([*code, *main]), "\n"])

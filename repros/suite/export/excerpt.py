@@ -49,7 +49,7 @@ class Block:
 
 
 def renamed(text: str, names: Mapping[str, str]) -> str:
-    """Code with other `names`. Only if it has one of them is it written anew, without its comments."""
+    """The code with `names` replaced. If it holds any of them, it is unparsed and so loses its comments."""
     tree, is_changed = ast.parse(text), False
     for node in ast.walk(tree):
         for slot in ("id", "name", "arg"):

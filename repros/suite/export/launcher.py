@@ -42,7 +42,7 @@ def call_of(training: Training, run: str | None) -> str:
 
 
 def _needs_whole_step(trial: Trial) -> bool:
-    """Whether the fault may lie in an update or a buffer. Other scripts are spared the lines that check those."""
+    """Whether the fault may lie in an update or a buffer. Other scripts leave out the code that checks those."""
     variants = trial.variant, trial.case.variant("reported")
     predictions = (fails.signature.prediction for variant in variants for fails in variant.fails)
     return any(each and (each.train or each.skipped or each.rate_share != 1) for each in predictions)

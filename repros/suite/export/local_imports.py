@@ -1,4 +1,4 @@
-"""Refuse to export code that leans on a file which the script would not carry."""
+"""Refuse to export code that imports a local file, which the script would not include."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _Import = ast.Import | ast.ImportFrom
 
 
 def _imports(source: Source, copied: Sequence[ast.stmt], wanted: set[str]) -> Iterator[tuple[_Import, str]]:
-    """Those that the script depends on, each with its module. One that nothing names is there for its effect."""
+    """The imports that the script needs, each with its module. An unused one counts, for its side effects."""
     named = used_by(source.tree)
     nested = [node for statement in copied for node in ast.walk(statement)]
     for node in [*source.tree.body, *nested]:
@@ -37,7 +37,7 @@ def _is_local(top: str, source: Source) -> bool:
 
 
 def check(source: Source, copied: Sequence[ast.stmt], names: set[str], needs: Sequence[Package]) -> None:
-    """`copied` are the statements of the case file that go into the script, for the sake of `names`."""
+    """`copied` are the statements of the case file that go into the script, to define `names`."""
     wanted = names.union(*map(used_by, copied))
     declared = {"torch", *((each.module or each.name.replace("-", "_")).partition(".")[0] for each in needs)}
     for node, module in _imports(source, copied, wanted):

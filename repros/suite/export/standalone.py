@@ -1,4 +1,4 @@
-"""What an exported script runs round its case. `export` copies the parts that a trial needs."""
+"""What an exported script runs around its case. `export` copies the parts that a trial needs."""
 
 from __future__ import annotations
 
@@ -47,16 +47,16 @@ def copies(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 class CheckedRun(Run):
     """Keeps what each step leaves behind, to compare with a reference's."""
 
-    def __init__(self, *args: Any, leader: Any = None) -> None:
+    def __init__(self, *args: Any, judged: Any = None) -> None:
         super().__init__(*args)
-        self.leader = leader  # a reference starts each step from that run's weights, so that rounding cannot add up
+        self.judged = judged  # a reference starts each step from that run's weights, so that rounding cannot add up
         self.kept: dict[int, dict[str, Any]] = {}
         self.number = 0
 
     def steps(self, count: int) -> Iterator[int]:
         for number in super().steps(count):
             self.number = number
-            weights = self.leader.kept.get(self.number - 1, {}).get("weights", {}) if self.leader else {}
+            weights = self.judged.kept.get(self.number - 1, {}).get("weights", {}) if self.judged else {}
             for name, parameter in self.models.named_parameters():
                 if name in weights and weights[name].shape == parameter.shape:
                     parameter.data.copy_(weights[name])
@@ -78,7 +78,7 @@ class CheckedRun(Run):
 
     def reference(self, train: Callable[[Run], None], shards: Sequence[int]) -> Any:
         """The same mathematics in one process, with no DDP, sharding, checkpoint or compiler."""
-        right = type(self)(type(self.setup)(**vars(self.setup) | AS_REFERENCE), self.device, shards, leader=self)
+        right = type(self)(type(self.setup)(**vars(self.setup) | AS_REFERENCE), self.device, shards, judged=self)
         train(right)
         right.keep()
         return right
@@ -94,8 +94,8 @@ class CheckedRun(Run):
 class WholeStepRun(CheckedRun):
     """Also compares the updates, the optimizer's state and the buffers, since a fault may lie past the gradients."""
 
-    def __init__(self, *args: Any, leader: Any = None) -> None:
-        super().__init__(*args, leader=leader)
+    def __init__(self, *args: Any, judged: Any = None) -> None:
+        super().__init__(*args, judged=judged)
         self.initial: dict[str, Any] = {}
         self.states: dict[Any, dict[str, Any]] = {}
 
@@ -110,7 +110,7 @@ class WholeStepRun(CheckedRun):
 
     def keep(self) -> None:
         super().keep()
-        kept, earlier = self.kept[self.number], (self.leader or self).kept.get(self.number - 1)
+        kept, earlier = self.kept[self.number], (self.judged or self).kept.get(self.number - 1)
         kept["buffers"] = copies((f"the buffer {name}", each) for name, each in self.models.named_buffers())
         kept["moves"] = {}
         for name, p in self.models.named_parameters():

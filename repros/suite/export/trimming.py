@@ -22,7 +22,7 @@ def _is_never_taken(node: ast.AST, setup: Setup) -> bool:
 
 
 def _attributes(nodes: Iterable[ast.AST], setup: Setup) -> set[str]:
-    """Those that the code can come to read."""
+    """The names of the attributes that the code can reach."""
     names = set()
     for node in nodes:
         if not _is_never_taken(node, setup):
@@ -37,7 +37,7 @@ def _methods(source: Source) -> Iterator[ast.FunctionDef]:
 
 
 def methods_reached(sources: Iterable[Source], callers: str, setup: Setup) -> set[str]:
-    """The names of those in `sources` that the code `callers` may lead to."""
+    """The names of the methods in `sources` that the code `callers` may lead to."""
     methods = [method for source in sources for method in _methods(source)]
     reached = {"__init__"} | _attributes([ast.parse(callers)], setup)
     while more := _attributes((each for each in methods if each.name in reached), setup) - reached:
@@ -47,7 +47,7 @@ def methods_reached(sources: Iterable[Source], callers: str, setup: Setup) -> se
 
 @cache
 def trimmed(source: Source, reached: frozenset[str], setup: Setup) -> Source:
-    """Less the other methods, the branches that `setup` never takes, and the docstrings meant for case authors."""
+    """The source without unreached methods, the branches that `setup` never takes, and the methods' docstrings."""
     lines = source.text.split("\n")
     dropped: set[int] = set()
     for node in ast.walk(source.tree):

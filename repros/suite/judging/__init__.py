@@ -1,1 +1,1 @@
-"""From what a step did to a verdict: evidence, references and their comparison. It starts no process."""
+"""Record a training, run its references, and compare them to reach a verdict. It starts no process."""

@@ -23,18 +23,18 @@ T = TypeVar("T")
 
 
 def by_rank(problems: Iterable[Iterable[str]]) -> list[str]:
-    """Each rank's problems as one list. One that rank 0 lacks says where it is."""
+    """Each rank's problems as one list. A problem that rank 0 does not have names its rank."""
     first, *others = map(list, problems)
     return first + [f"{each} on rank {n}" for n, theirs in enumerate(others, 1) for each in theirs if each not in first]
 
 
-def _less(values: dict[str, T], names: Collection[str]) -> dict[str, T]:
+def _except(values: dict[str, T], names: Collection[str]) -> dict[str, T]:
     return {name: value for name, value in values.items() if name not in names}
 
 
 def _without(step: Step, gradients: Collection[str], updates: Collection[str]) -> Step:
-    kept = _less(step.gradients, gradients)
-    return replace(step, gradients=kept, updates=_less(step.updates, updates), states=_less(step.states, updates))
+    kept = _except(step.gradients, gradients)
+    return replace(step, gradients=kept, updates=_except(step.updates, updates), states=_except(step.states, updates))
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Comparison:
         return matching(patterns, (name for name, gradient in self._correct.gradients.items() if gradient is not None))
 
     def _predictable(self, step: Step) -> Step:
-        """Less the values of which the failure only says that they are bad."""
+        """The step without the values that the signature calls wrong but does not predict."""
         bad = {*self._named(self.prediction.non_finite), *self._named(self.prediction.wrong)}
         return _without(step, bad, bad.difference(self._named(self.prediction.skipped))) if bad else step
 
@@ -85,7 +85,7 @@ class Comparison:
     def _partly_averaged(self) -> list[Step]:
         """The replicas' weights differ, so only their own references can tell what DDP averages."""
         means = {}
-        for name in _less(self._all_shards.gradients, self._named(self.prediction.unsynced)):
+        for name in _except(self._all_shards.gradients, self._named(self.prediction.unsynced)):
             if gradients := [each for step in self._own_shard if (each := step.gradients.get(name)) is not None]:
                 means[name] = torch.stack(gradients).sum(0) / len(self.ranks)
         return [replace(step, gradients=step.gradients | means) for step in self._own_shard]
@@ -103,10 +103,10 @@ class Comparison:
     def _buffers(self) -> list[str]:
         """A rank's statistics come from its own shard, or on every rank from all shards, as SyncBatchNorm's do."""
         pairs = zip(self.seen, self._own_shard, strict=True)
-        apart = by_rank(wrong_buffers(seen, own, self._tolerance) for seen, own in pairs)
-        if apart and not any(any(wrong_buffers(seen, self._all_shards, self._tolerance)) for seen in self.seen):
+        problems = by_rank(wrong_buffers(seen, own, self._tolerance) for seen, own in pairs)
+        if problems and not any(any(wrong_buffers(seen, self._all_shards, self._tolerance)) for seen in self.seen):
             return []
-        return apart
+        return problems
 
     def differences(self, references: Sequence[Step] = ()) -> list[str]:
         """From each rank's entry in `references`, or else from the one over every shard."""
@@ -114,10 +114,10 @@ class Comparison:
         return [*by_rank(self._step(shard, each) for shard, each in enumerate(references)), *self._buffers()]
 
     def defects(self) -> list[str]:
-        # NaN is unequal even to itself, so that ranks disagree on it would be no news.
+        # NaN is unequal even to itself, so ranks always disagree on it.
         return by_rank(map(defects.non_finite, self.seen)) or list(defects.disagreements(self.seen))
 
-    def _not_as_bad(self, rank: RankResult) -> Iterator[str]:
+    def _unexpectedly_right(self, rank: RankResult) -> Iterator[str]:
         prediction, seen = self.prediction, rank.record.steps[self.number].gradients
         for name in self._named([*prediction.non_finite, *prediction.wrong]):
             gradient, right = seen.get(name), self._correct.gradients[name]
@@ -130,20 +130,20 @@ class Comparison:
             elif is_close(gradient, right, prediction.at_least):
                 yield f"the gradient of {name} is less than {prediction.at_least:.0%} off"
 
-    def _still_shared(self) -> Iterator[str]:
+    def _unexpectedly_synced(self) -> Iterator[str]:
         for name in self._named(self.prediction.unsynced):
             first, *others = (step.gradients.get(name) for step in self.seen)
             if first is not None and all(each is not None and same(each, first) for each in others):
                 yield f"the ranks agree on the gradient of {name}"
 
-    def surprises(self) -> list[str]:
-        """All that keeps the step from being this silent failure's, and right in everything else."""
+    def deviations(self) -> list[str]:
+        """Every way in which the step differs from the predicted silent failure."""
         prediction = self.prediction
-        problems = [*by_rank(map(defects.non_finite, self.seen)), *by_rank(map(self._not_as_bad, self.ranks))]
+        problems = [*by_rank(map(defects.non_finite, self.seen)), *by_rank(map(self._unexpectedly_right, self.ranks))]
         if prediction.unsynced:
-            parted = self._named(prediction.unsynced)
-            problems += defects.disagreements([_without(step, parted, parted) for step in self.seen])
-            return [*problems, *self._still_shared(), *self.differences(self._partly_averaged())]
+            unsynced = self._named(prediction.unsynced)
+            problems += defects.disagreements([_without(step, unsynced, unsynced) for step in self.seen])
+            return [*problems, *self._unexpectedly_synced(), *self.differences(self._partly_averaged())]
         disagreements = list(defects.disagreements(self.seen))
         if disagreements and self.lost_gradients:
             # DDP waits for every gradient before it averages any, so the others may be left as each rank made them.
@@ -152,6 +152,6 @@ class Comparison:
 
     @property
     def lost_gradients(self) -> set[str]:
-        """The parameters that have a gradient in a sound step, and none in the predicted one."""
+        """The parameters that have a gradient in a correct step, and none in the predicted one."""
         predicted = self.ranks[0].all_shards[self.position].steps[self.number].gradients
         return {name for name in self._named(["*"]) if predicted.get(name) is None}

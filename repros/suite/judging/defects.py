@@ -1,4 +1,4 @@
-"""What makes a step worthless whatever the reference says."""
+"""Faults that need no reference to be seen: NaN, a training that does nothing, and replicas that differ."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def non_finite(step: Step) -> Iterator[str]:
 
 
 def idle(steps: Sequence[Step]) -> Iterator[str]:
-    """Over the whole training, since a sound one may leave out a step, or train its models in turn."""
+    """Over the whole training, since a correct one may skip a step, or train its models in turn."""
     if not any(gradient is not None and gradient.any() for step in steps for gradient in step.gradients.values()):
         yield "every gradient is zero or missing, which proves nothing (a step should zero them first, not last)"
     for model in steps[-1].unmoved:
@@ -35,7 +35,7 @@ def idle(steps: Sequence[Step]) -> Iterator[str]:
 
 
 def _replicated(step: Step) -> dict[str, Tensor]:
-    """What every replica must share, by how a message names it."""
+    """What every replica must share, keyed by the words for the message."""
     gradients = {f"the gradient of {name}": each for name, each in step.gradients.items() if each is not None}
     return gradients | {f"the new value of {name}": update.after for name, update in step.updates.items()}
 

@@ -13,7 +13,7 @@ from repros.suite.judging.records import Step, Update
 
 
 def _how_wrong(seen: Tensor, right: Tensor) -> str:
-    """By the tensor's own norm, whatever it was judged against: a flipped sign is 200% off."""
+    """Relative to the tensor's own norm, whatever floor it was judged with: a flipped sign is 200% off."""
     if seen.shape != right.shape:
         return f"has the shape {list(seen.shape)}, not {list(right.shape)}"
     if not math.isfinite(gap := distance(seen, right)):
@@ -22,7 +22,7 @@ def _how_wrong(seen: Tensor, right: Tensor) -> str:
 
 
 def _unequal_gradients(seen: Step, reference: Step) -> tuple[list[tuple[str, Tensor, Tensor]], float]:
-    """Most are equal to the bit. Also the floor to measure the others against."""
+    """The gradients that are not bitwise equal, and the least norm to measure their errors against."""
     unequal = [
         (name, gradient, right)
         for name, right in reference.gradients.items()
@@ -45,7 +45,7 @@ def wrong_gradients(seen: Step, reference: Step, tolerance: float) -> Iterator[s
 
 
 def _limits(seen: Step, reference: Step, tolerance: float) -> dict[str, float]:
-    """What an optimizer makes of a gradient is held to the relative error that the gradient itself is allowed."""
+    """The tolerance for each update and state whose gradient was itself allowed a larger relative error."""
     unequal, floor = _unequal_gradients(seen, reference)
     return {name: tolerance * floor / own for name, _, right in unequal if 0 < (own := size(right)) < floor}
 
@@ -93,7 +93,7 @@ def wrong_buffers(seen: Step, reference: Step, tolerance: float) -> Iterator[str
 def wrong_values(
     seen: Mapping[str, object], wanted: Mapping[str, object], tolerance: float, floor: float = 0.0
 ) -> Iterator[str]:
-    """Each under the words that name it. Exported scripts compare with this too."""
+    """The keys are the words for the message. Exported scripts compare with this too."""
     for what, right in wanted.items():
         value = seen.get(what)
         if what not in seen:

@@ -12,7 +12,7 @@ from repros.suite.judging.tolerances import FLOOR
 
 
 def portable(tensor: Tensor) -> Tensor:
-    """Whole, dense, on the CPU, and of a dtype that has the usual operators. For a shard, every rank must ask."""
+    """Whole, dense, on the CPU, in a dtype with the usual operators. For a DTensor, every rank must call this."""
     if hasattr(tensor, "full_tensor"):
         tensor = tensor.full_tensor().clone()  # which waits for the collective
     tensor = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
@@ -34,7 +34,7 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 def size(tensor: Tensor) -> float:
-    """The L2 norm of what is finite in it."""
+    """The L2 norm of its finite elements."""
     norm = float(torch.linalg.vector_norm(wide(tensor)))
     return norm if math.isfinite(norm) else float(torch.linalg.vector_norm(wide(tensor[tensor.isfinite()])))
 
@@ -46,7 +46,7 @@ def difference(one: Tensor, other: Tensor) -> Tensor:
 
 
 def distance(seen: Tensor, right: Tensor, allowance: Tensor | float = 0.0) -> float:
-    """The L2 distance, less an `allowance` for each element."""
+    """The L2 distance, minus an `allowance` for each element."""
     if seen.shape != right.shape:
         return math.inf
     if same(seen, right):

@@ -1,8 +1,8 @@
-"""Watch a run's optimizers, and have a reference's step on the run's own gradients.
+"""Watch a run's optimizers, and make a reference's optimizers step on the run's gradients.
 
 An optimizer can magnify rounding without bound: Adam makes a full step of it, and Muon mixes it into every element.
-Wherever a reference's gradient agrees with the run's, it therefore steps on the run's. What is then left between
-their updates is the optimizers' own doing.
+Wherever a reference's gradient agrees with the run's, it therefore steps on the run's. Any difference that
+is left between the updates then comes from the optimizers.
 """
 
 from __future__ import annotations
@@ -40,13 +40,13 @@ class History:
             self.gradients.setdefault(name, []).append(gradient.detach().clone())
 
     def gather(self) -> None:
-        """Make sharded gradients whole while every rank is there to help. A reference runs on one alone."""
+        """Make sharded gradients whole while every rank can take part. A reference runs on one rank alone."""
         for gradients in self.gradients.values():
             gradients[:] = [portable(each) if hasattr(each, "full_tensor") else each for each in gradients]
 
 
 class Optimizers:
-    """Those of one training function. A run writes `history`, and a reference, given a `tolerance`, reads it."""
+    """A training's optimizers. A run writes `history`, and a reference, given a `tolerance`, reads it."""
 
     def __init__(
         self, parameters: Parameters, history: History, tolerance: float | None, around_step: StepContext
@@ -60,20 +60,20 @@ class Optimizers:
         self._found: list[Optimizer] = []
         self._steps: Counter[str] = Counter()
 
-    def noticing(self) -> Any:
+    def tracking(self) -> Any:
         """A case may step through a library, such as timm's NativeScaler, and never show `run` its optimizer."""
         initialise = Optimizer.__init__
 
         @functools.wraps(initialise)
-        def noticed(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        def tracked(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
             initialise(optimizer, *args, **kwargs)
             if type(optimizer).__name__ != "ZeroRedundancyOptimizer":  # another inside it has the state, and steps
                 self._watch(optimizer)
 
-        return mock.patch.object(Optimizer, "__init__", noticed)
+        return mock.patch.object(Optimizer, "__init__", tracked)
 
     def _watch(self, optimizer: Optimizer) -> None:
-        """Not by a step hook, which torch 1 lacks. Schedulers need `step` to stay a method."""
+        """Wrap `step`, since torch 1 has no step hooks. Schedulers need it to stay a method."""
         step: Callable[..., Any] = type(optimizer).step
 
         @functools.wraps(step)
@@ -94,7 +94,7 @@ class Optimizers:
         return ((name, parameter) for name, parameter in self._parameters().items() if id(parameter) in held)
 
     def _before_step(self, optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
-        """Each parameter whose gradient was swapped for the run's, with its own."""
+        """Record the gradients, or swap in the run's. Returns each swapped parameter with its own gradient."""
         stepped = [(name, p, p.grad) for name, p in self._held_by(optimizer) if p.grad is not None]
         if self._tolerance is None:
             for name, _, gradient in stepped:
@@ -113,7 +113,7 @@ class Optimizers:
         return swapped
 
     def states(self) -> dict[str, dict[str, Any]]:
-        """For each parameter that an optimizer holds."""
+        """The state of each parameter that an optimizer holds."""
         states: dict[str, dict[str, Any]] = {}
         for optimizer in self._found:
             for name, parameter in self._held_by(optimizer):

@@ -1,4 +1,4 @@
-"""Run a training function, and keep its evidence."""
+"""Run a training function, and record each of its steps."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ _NO_GRAPH = (
 
 @dataclass(frozen=True)
 class RecordOptions:
-    """How to record. Only a reference has the last two."""
+    """How to record. Only a reference sets the last two fields."""
 
     history: History
     buffers: bool = False  # keep them, to be compared
     follow_within: float | None = None  # step on the gradients in `history` that are this close
-    prediction: Prediction = field(default_factory=Prediction)  # the failure to act out
+    prediction: Prediction = field(default_factory=Prediction)  # the failure to simulate
 
 
 class _RecordedRun(Run):
@@ -48,7 +48,7 @@ class _RecordedRun(Run):
         self._options = options
         self._initial: dict[str, Tensor] = {}  # by the name in `self.models`, as the tensor may be replaced
         self._sharded: dict[str, nn.Parameter] = {}
-        self._started = 0  # options many of the models a backward has found prepared
+        self._started = 0  # how many models had been prepared by the last backward
         self._broadcasts: Counter[int] = Counter()
         self._step_ends: list[StepState] = []
         self._is_in_step = False
@@ -105,15 +105,15 @@ class _RecordedRun(Run):
 
     def backward(self, loss: Tensor, **options: Any) -> None:
         super().backward(loss, **options)
-        self._withhold()
+        self._drop_gradients()
 
     def step(self, optimizer: torch.optim.Optimizer | None = None, clip: float | None = None) -> None:
-        self._withhold()  # after a backward that went round `run`
+        self._drop_gradients()  # after a backward that bypassed `run`
         super().step(optimizer, clip)
 
     @property
     def _failure(self) -> Prediction:
-        """What this step is to act out."""
+        """The failure to simulate in this step."""
         prediction = self._options.prediction
         return prediction if self.steps_done >= (prediction.first_step or 0) else Prediction()
 
@@ -121,13 +121,13 @@ class _RecordedRun(Run):
         parameters = {self._shown(name): each for name, each in self._parameters().items()} if patterns else {}
         return [parameters[name] for name in matching(patterns, parameters)]
 
-    def _withhold(self) -> None:
+    def _drop_gradients(self) -> None:
         for parameter in self._named(self._failure.without_gradient):
             parameter.grad = None
 
     @contextlib.contextmanager
     def _simulating_failure(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
-        """Round an optimizer's step, to make it as small as predicted, or to skip it."""
+        """Make an optimizer's step as small as predicted, or skip it."""
         failure = self._failure
         if failure.gradient_share != 1:
             for parameter in (each for group in optimizer.param_groups for each in group["params"]):
@@ -190,14 +190,14 @@ def _compiled_graphs() -> int:
 def start_training(
     train: Training, setup: Setup, device: torch.device, shards: Sequence[int], options: RecordOptions
 ) -> TrainingRecord | Callable[[], TrainingRecord]:
-    """The evidence if it raised. Otherwise the way to gather it, which under FSDP2 every rank must take together."""
+    """The record if it raised. Otherwise a function that gathers it, which under FSDP2 all ranks must call together."""
     graphs = _compiled_graphs() if setup.compile != "none" else None
     run = None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             run = _RecordedRun(setup, device, shards, options)
-            with run.optimizers.noticing(), run.starting_at_backward():
+            with run.optimizers.tracking(), run.starting_at_backward():
                 train(run)
         except (Exception, SystemExit) as error:
             return TrainingRecord(Raised.of(error), last_step=run.last_step if run else None)

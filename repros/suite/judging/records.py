@@ -46,7 +46,7 @@ class Update:
 
     @property
     def is_finite(self) -> bool:
-        """Bar what was not so from the start, such as a mask."""
+        """Elements that were non-finite from the start, as in a mask, do not count."""
         return is_finite(self.after) or is_finite(self.change)
 
 
@@ -70,7 +70,7 @@ class TrainingRecord:
     raised: Raised | None = None
     steps: tuple[Step, ...] = ()  # none if it raised
     warnings: tuple[str, ...] = ()
-    # The step in which it ended. None if it never used `run.steps`, so that all it did is judged as one.
+    # The step in which it ended. None if it never used `run.steps`, in which case all that it did is one step.
     last_step: int | None = None
 
 

@@ -32,7 +32,7 @@ class StepState:
 
 
 def stored(named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-    """Of a sparse tensor only what it stores, since a graph's adjacency may not fit when dense."""
+    """A sparse tensor gives only its stored values, since a graph's adjacency may not fit when dense."""
     values = {}
     for name, tensor in named:
         if nn.parameter.is_lazy(tensor):
@@ -44,7 +44,7 @@ def stored(named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
 
 
 def copied(value: Any) -> Any:
-    """With a clone of each tensor, in dictionaries at any depth."""
+    """A copy with each tensor cloned, through nested dictionaries."""
     if type(value) is dict:
         return {key: copied(each) for key, each in value.items()}
     return value.detach().clone() if isinstance(value, Tensor) else value

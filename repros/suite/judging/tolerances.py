@@ -1,9 +1,9 @@
-"""How far a sound step may be from its reference."""
+"""How far a correct step may be from its reference."""
 
 # The relative L2 error allowed per tensor. In half precision that is about two units in the last place.
 TOLERANCE = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 2e-2}
 # Against float64, the rounding of the whole forward counts too.
 TOLERANCE_FP64 = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
-# A bias ahead of BatchNorm has a true gradient of zero, so its own norm is no yardstick.
+# A bias ahead of BatchNorm has a true gradient of zero, so an error relative to its own norm means nothing.
 # No tensor is measured against less than this share of the whole gradient's norm.
 FLOOR = 1e-2

@@ -1,4 +1,4 @@
-"""From what the ranks handed in to an outcome. Every command and every test gets its verdict here."""
+"""From the ranks' results to an outcome. Every command and every test gets its verdict here."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class _Training:
         return by_rank(defects.idle(rank.record.steps) for rank in self.ranks)
 
     def first_wrong(self) -> tuple[int | None, list[str], list[str]]:
-        """That step, its defects, and its differences from the reference."""
+        """The first wrong step, its defects, and its differences from the reference."""
         for number in self.numbers:
             step = Comparison(self.ranks, self.setup, number)
             found = step.defects(), step.differences()
@@ -67,14 +67,14 @@ class _Training:
         return None, [], []
 
     def _unmet(self, prediction: Prediction, first: Comparison) -> Iterator[str]:
-        """What the prediction asks of the training as a whole."""
+        """What the prediction requires of the whole training, and did not happen."""
         if prediction.first_step not in (None, first.number):
             yield f"that starts in step {prediction.first_step}"
         warned = (" ".join(rank.record.warnings) for rank in self.ranks)
         if prediction.warning is not None and not all(prediction.warning in text for text in warned):
             yield f"there was no warning {prediction.warning!r}"
-        sound = self.ranks[0].all_shards[REFERENCE].steps[first.number].gradients
-        trained = [name for name, gradient in sound.items() if gradient is not None]
+        correct = self.ranks[0].all_shards[REFERENCE].steps[first.number].gradients
+        trained = [name for name, gradient in correct.items() if gradient is not None]
         named = (
             prediction.without_gradient,
             prediction.non_finite,
@@ -87,13 +87,13 @@ class _Training:
         if not first.lost_gradients and not prediction.skipped:
             yield from self.idle()
 
-    def surprises(self, position: int, prediction: Prediction, first_wrong: int) -> str:
-        """What keeps the training from being this silent failure. Empty if nothing does."""
+    def deviations(self, position: int, prediction: Prediction, first_wrong: int) -> str:
+        """How the training differs from this silent failure. Empty if it is that failure."""
         for number in self.numbers[: first_wrong + 1] if prediction.is_final else self.numbers:
             due = prediction if number >= (prediction.first_step or 0) else Prediction()
             step = Comparison(self.ranks, self.setup, number, position, due)
             problems = [*self._unmet(prediction, step)] if number == first_wrong else []
-            if problems := problems + step.surprises():
+            if problems := problems + step.deviations():
                 return self.brief(problems, number)
         return ""
 
@@ -133,7 +133,7 @@ def _unusable(ranks: Sequence[RankResult]) -> Verdict | None:
 
 
 def judge(failures: Sequence[Fails], setup: Setup, ranks: Sequence[RankResult]) -> Verdict:
-    """`reproduced` for one of `failures`, `clean` for sound steps like the reference's, else `error`."""
+    """`reproduced` for one of `failures`, `clean` for correct steps like the reference's, else `error`."""
     if any(rank.record.raised for rank in ranks):
         return _judge_exception(ranks)
     if verdict := _unusable(ranks):
@@ -143,11 +143,11 @@ def judge(failures: Sequence[Fails], setup: Setup, ranks: Sequence[RankResult]) 
     number, flaws, differences = training.first_wrong()
     silent, unpredicted = list(enumerate(predictions(failures, setup)))[REFERENCE + 1 :], []
     if number is not None and differences:
-        unpredicted = [training.surprises(position, prediction, number) for position, prediction in silent]
+        unpredicted = [training.deviations(position, prediction, number) for position, prediction in silent]
     if "" in unpredicted:
         prediction = silent[unpredicted.index("")][1]
-        told = flaws if prediction.unsynced or prediction.non_finite else differences
-        return Verdict("reproduced", f"no error, but {training.brief(told, number)}")
+        shown = flaws if prediction.unsynced or prediction.non_finite else differences
+        return Verdict("reproduced", f"no error, but {training.brief(shown, number)}")
     if problems := [*flaws, *training.idle(), *differences]:
         nor = f". Nor is it the predicted failure: {min(unpredicted, key=len)}" if unpredicted else ""
         return Verdict("error", training.brief(problems, number) + nor)

@@ -15,7 +15,7 @@ from repros.suite.match import logs
 
 SIZE_LIMIT = 16 * files.MIB
 _SHORTEST_PHRASE = 20
-Likeness = Callable[[Signature, str, Overwritten | None], tuple[int, str] | None]
+Matcher = Callable[[Signature, str, Overwritten | None], tuple[int, str] | None]
 _SYMPTOM = 15, "a message that it can lead to"
 _VIEWS = ("AsStrided", "T", "Transpose", "Permute", "View", "Slice", "Select", "Squeeze", "Unsqueeze", "ReshapeAlias")
 
@@ -57,7 +57,7 @@ def _shows(text: str, symptom: str | tuple[str, ...], log: str) -> bool:
 
 def _same_warning(signature: Signature, text: str, seen: Overwritten | None) -> tuple[int, str] | None:
     if isinstance(signature, NoGradient) and signature.warning and _has(text, signature.warning):
-        return 24, "the same warning"  # which tells apart the cases that go on to raise the same error
+        return 24, "the same warning"  # it separates cases that go on to raise the same error
     return None
 
 
@@ -82,7 +82,7 @@ def _same_error(signature: Signature, text: str, seen: Overwritten | None) -> tu
 
 
 def _match(case: Case, variant: Variant, fails: Fails, like: tuple[int, str], torch: str | None) -> Match:
-    score = like[0] - (4 if variant.role == "control" else 0)  # which meets the message only in passing
+    score = like[0] - (4 if variant.role == "control" else 0)  # the message is not about a control's case
     is_absent = torch is not None and fails.package == "torch" and not fails.affects({"torch": torch})
     reason = f"{like[1]}, but only on {fails.releases}, and the log has {torch}" if is_absent else like[1]
     can_explain = fails.finding is not None and (torch is None or within(torch, since=OLDEST_TORCH_TO_EXPLAIN))
@@ -90,16 +90,16 @@ def _match(case: Case, variant: Variant, fails: Fails, like: tuple[int, str], to
 
 
 def _matches_in(
-    messages: Sequence[logs.Message], cases: Sequence[Case], likeness: Likeness, log: str, torch: str | None
+    messages: Sequence[logs.Message], cases: Sequence[Case], matcher: Matcher, log: str, torch: str | None
 ) -> Iterator[Match]:
     for reading in (reading for message in messages for reading in message.readings):
         text, seen = reading.lower(), Overwritten.parse(reading)
         for case in cases:
             for variant in case.variants:
                 for fails in variant.fails:
-                    if like := likeness(fails.signature, text, seen):
+                    if like := matcher(fails.signature, text, seen):
                         yield _match(case, variant, fails, like, torch)
-            if likeness is _same_error and any(_shows(text, symptom, log) for symptom in case.symptoms):
+            if matcher is _same_error and any(_shows(text, symptom, log) for symptom in case.symptoms):
                 reported = case.variant("reported")
                 yield from (_match(case, reported, fails, _SYMPTOM, torch) for fails in reported.fails)
 

@@ -1,6 +1,6 @@
 """Find the messages in a log, whose lines may be wrapped, interleaved, and led by a launcher's prefix.
 
-No launcher is known by name. A prefix is what lines repeat at their start, give or take their numbers.
+No launcher is known by name. A prefix is what lines repeat at their start, apart from their numbers.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from repros.base.text import printable
 _OPENING = re.compile(r"\b\w+(?:Error|Exception|Warning):")  # a class, and not a log level such as "Warning:"
 _TOKEN = re.compile(r"\w+|\S")
 _CLOCK = re.compile(r"\d+:\d\d:\d\d(?:[.,]\d+)?|\d+\.\d{3,}")
-_DECORATION = re.compile(r"\\[nr]|[^!-~]")  # PyTorch's messages are ASCII, and a box round them is not
+_DECORATION = re.compile(r"\\[nr]|[^!-~]")  # PyTorch's messages are ASCII, and a box drawn around them is not
 _TORCH = re.compile(
     r"(?<![\w-])(?:py)?torch(?:[ _.]{0,3}version_{0,2}(?: is)?)?[\s\"':=(-]{1,40}v?([12]\.\d{1,2}\.\d{1,2})\b",
     re.IGNORECASE,
@@ -33,7 +33,7 @@ _MOST_MESSAGES, _MOST_REPEATS = 50, 3
 
 @dataclass(frozen=True)
 class Message:
-    """Each way to read it, squeezed. Nothing but a match can tell which reading has the right prefix."""
+    """Each possible reading, without white space. Only a match can tell which one stripped the right prefix."""
 
     readings: tuple[str, ...]
 
@@ -59,7 +59,7 @@ def _joined(first: str, rest: Sequence[str]) -> str:
 
 
 def _readings(lead: str, first: str, following: Sequence[str]) -> Iterator[str]:
-    """Of the message that opens with `first`. Its prefix is a part of `lead`, which stands before that."""
+    """The readings of the message that opens with `first`. Its prefix is part of `lead`, the text before `first`."""
     shape = _shape(lead)
     for length in sorted({_shared(shape, _shape(line)) for line in following} | {0}):
         prefix = re.compile("".join(shape[:length]))
@@ -83,7 +83,7 @@ def _usual_prefix(lines: Sequence[str]) -> re.Pattern[str]:
 
 
 def torch_version(log: str) -> str | None:
-    """The one that the log says it ran on. None if it names none, or several."""
+    """The release that the log says it ran on. None if it names none, or several."""
     log, named = printable(log), set()
     for found in _TORCH.finditer(log):
         before = log[max(0, found.start() - 12) : found.start()]

@@ -66,7 +66,7 @@ CASE = Case(
             train,
             [PLAIN, FULL_REENTRANT],
             # Or Raises, Hangs, Crashes, WrongValues, NoGradient, NonFinite, ReplicasPart, SkippedStep, SmallStep...
-            # Add since= and before= once `repros bisect` has spoken.
+            # Add since= and before= from what `repros bisect` finds.
             [Fails(Overwritten((6, 8), node="Sigmoid"), finding="overwritten")],
         ),
         fix(

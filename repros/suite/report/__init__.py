@@ -1,1 +1,1 @@
-"""Results as JSON, terminal text, Markdown and HTML. Text from a result stays text in all of them."""
+"""Results as JSON, terminal text, Markdown and HTML. Each escapes the text that a result holds."""

@@ -25,7 +25,7 @@ def _releases(fails: Fails, is_built_in: bool) -> str:
 
 
 def affected(case: Case, is_built_in: bool = True) -> str:
-    """Ranges that meet are one range, though the message changes between them."""
+    """Adjacent ranges are joined, even if the message changes between them."""
     ranges: list[Fails] = []
     for fails in sorted(case.variant("reported").fails, key=lambda each: (each.package, release(each.since or "0"))):
         if ranges and fails.since and (ranges[-1].package, ranges[-1].before) == (fails.package, fails.since):
@@ -48,12 +48,12 @@ def print_list(console: Console, cases: Sequence[Case]) -> None:
 
 
 def print_matches(console: Console, matches: Sequence[tuple[Case, Variant, str]], can_explain: bool) -> None:
-    """`can_explain` is about the first."""
+    """`can_explain` says whether `repros explain` finds the first match's fault."""
     for case, variant, reason in matches:
         name = case.name if variant.name == "reported" else f"{case.name}:{variant.name}"
         say(console, f"{name} (candidate)" if variant.candidate else name, "bold")
         _indented(console, f"{case.title}: {reason}.", 2)
-        if variant.role == "control":  # it meets another fault than the case's
+        if variant.role == "control":  # its fault is not the case's own
             _indented(console, variant.summary, 2)
         elif case.tell and (len(matches) > 1 or case.symptoms):
             _indented(console, f"Likely if {case.tell}.", 2)

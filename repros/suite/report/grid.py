@@ -57,16 +57,12 @@ class Grid:
         return [(column, result) for column in self.columns for result in column.batch.results if result.surprise]
 
     @property
-    def leaks(self) -> list[tuple[Column, Result]]:
-        return [(column, result) for column in self.columns for result in column.batch.results if result.leak]
-
-    @property
     def warnings(self) -> list[tuple[str, str]]:
         """Each one once, with the titles of the columns that it is about."""
         titles: dict[str, list[str]] = {}
         for column in self.columns:
-            reruns = [result.rerun_notice for result in column.batch.results if result.earlier_attempts]
-            for warning in (*column.batch.warnings, *_reuse(column.batch), *reruns):
+            notices = (notice for result in column.batch.results for notice in result.notices)
+            for warning in (*notices, *column.batch.warnings, *_reuse(column.batch)):
                 titles.setdefault(warning, []).append(column.title)
         return [(", ".join(each), warning) for warning, each in titles.items()]
 
@@ -87,7 +83,7 @@ def count(number: int, noun: str) -> str:
 
 
 def tally(results: Sequence[Result]) -> str:
-    """Candidates are counted apart."""
+    """Candidates are counted separately."""
     counted, candidates = ([each for each in results if each.candidate == apart] for apart in (False, True))
     if counted and candidates:
         return f"{_tally(counted)}; candidates: {_tally(candidates)}"
@@ -112,7 +108,7 @@ def _reuse(batch: Batch) -> Iterator[str]:
 
 
 def _row(result: Result) -> str:
-    """Fixes and controls share the row of `reported`; every other failure has its own. Candidates stay apart."""
+    """Fixes and controls share the row of `reported`; every other failure has its own. So do candidates."""
     has_own = result.role == "failure" and result.variant != "reported"
     return (f"{result.case}:{result.variant}" if has_own else result.case) + (
         " (candidate)" if result.candidate else ""
@@ -157,8 +153,8 @@ def _distinct_title(batch: Batch, batches: Sequence[Batch]) -> str:
         packages = [f"{name} {version}" for name, version in each.packages.items()]
         return [each.device, each.device_name, each.python and f"py{each.python}", *packages]
 
-    namesakes = [facts(other) for other in batches if _title(other) == _title(batch)]
-    return " ".join([_title(batch), *(f for f in facts(batch) if f and any(f not in other for other in namesakes))])
+    same_title = [facts(other) for other in batches if _title(other) == _title(batch)]
+    return " ".join([_title(batch), *(f for f in facts(batch) if f and any(f not in other for other in same_title))])
 
 
 def arrange(batches: Iterable[Batch]) -> Grid:

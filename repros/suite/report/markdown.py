@@ -46,8 +46,6 @@ def render(grid: Grid) -> str:
     parts += ["\n".join(lines), code(LEGEND)]
     for column in grid.untested:
         parts += [f"### Untested: {code(column.title)}", block(column.batch.untested)]
-    for column, result in grid.leaks[:MOST_SURPRISES]:
-        parts += [f"### Kept and fresh ranks differ on {code(column.title)}", block(result.leak_notice)]
     for titles, warning in grid.warnings[:MOST_SURPRISES]:
         parts += [f"### Warning on {code(titles)}", block(warning)]
     environments = [_row([code(column.title), code(column.environment)]) for column in grid.columns]

@@ -15,7 +15,7 @@ from repros.suite.results import OUTCOMES, Batch, Result
 
 SIZE_LIMIT = 64 * files.MIB
 _JSON_TYPES: dict[str, Any] = {"str": str, "int": int, "float": (int, float), "bool": bool, "list": list, "dict": dict}
-# Programs compare a stored setup as a whole, so one that uses none of these keeps the shape that it always had.
+# Format 1 leaves these out while they have their defaults.
 _ONLY_IF_SET = {"fsdp": False, "compile": "none", "candidate": False, "earlier_attempts": []}
 T = TypeVar("T", Batch, Result, Setup)
 
@@ -29,7 +29,7 @@ def save(path: Path, batches: Sequence[Batch]) -> None:
 
 
 def _checked(kind: type[T], entry: object) -> dict[str, Any]:
-    """The fields of `kind` in `entry`. Others are left alone: a later release may add some."""
+    """The fields of `kind` in `entry`. Others are ignored: a later release may add some."""
     if not isinstance(entry, Mapping):
         raise ValueError(f"expected an object, found {type(entry).__name__}")
     values = {}

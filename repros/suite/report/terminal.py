@@ -44,14 +44,16 @@ def print_surprise(console: Console, result: Result, where: str = "") -> None:
 def _summary(results: Sequence[Result], role: str) -> Text:
     """How one case's variants of one role went, counted in setups."""
     ran = [result for result in results if result.role == role and result.outcome != "skipped"]
-    calm = [result for result in ran if not result.surprise]
+    expected = [result for result in ran if not result.surprise]
     if role == "failure":
-        outcomes = [result.outcome for result in calm]
+        outcomes = [result.outcome for result in expected]
         parts = [Text(f"{outcomes.count(o)} {o}", STYLES[o]) for o in ("reproduced", "clean") if o in outcomes]
     else:
-        parts = [Text(f"{len(calm)} {'verified' if role == 'fix' else 'held'}", STYLES["clean"])] if calm else []
-    if len(calm) < len(ran):
-        parts.append(Text(f"{len(ran) - len(calm)} SURPRISE", STYLES["surprise"]))
+        parts = (
+            [Text(f"{len(expected)} {'verified' if role == 'fix' else 'held'}", STYLES["clean"])] if expected else []
+        )
+    if len(expected) < len(ran):
+        parts.append(Text(f"{len(ran) - len(expected)} SURPRISE", STYLES["surprise"]))
     return Text(", ").join(parts) or Text("-", "dim")
 
 
@@ -79,9 +81,8 @@ def print_summary(console: Console, results: Sequence[Result]) -> None:
         say(console, f"{times} skipped: {reason}", "dim")
     for cause, times in Counter(result.detail for result in results if result.unanswered).items():
         say(console, f"{times} got {cause}.", STYLES["untested"])
-    for result in results:
-        if result.leak:
-            say(console, f"Warning: {result.leak_notice}", "yellow")
+    for notice in (notice for result in results for notice in result.notices):
+        say(console, f"Warning: {notice}", "yellow")
     say(console, tally(results), STYLES["surprise"] if any(r.surprise for r in results) else "bold")
 
 
@@ -107,8 +108,6 @@ def print_grid(console: Console, grid: Grid) -> None:
     say(console, f"\n{LEGEND.translate(plain)}", "dim")
     for column in grid.untested:
         say(console, f"{column.title} untested: {column.batch.untested}", STYLES["untested"])
-    for column, result in grid.leaks:
-        say(console, f"Warning on {column.title}: {result.leak_notice}", "yellow")
     for titles, warning in grid.warnings:
         say(console, f"Warning on {titles}: {warning}", "yellow")
     say(console, grid.headline, "bold")

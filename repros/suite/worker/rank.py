@@ -13,6 +13,7 @@ from repros import Explanation, explain
 from repros.base import files
 from repros.suite import catalog
 from repros.suite.catalog import declaration
+from repros.suite.catalog.trial import Trial
 from repros.suite.execution.rank import RankSpec
 from repros.suite.judging.records import Raised, TrainingRecord
 from repros.suite.judging.references import RankResult, RankRunner
@@ -44,15 +45,16 @@ def run_rank(request: RunTrial, failures: Sequence[int], folder: Path, spec: Ran
     with locks.training(spec.rank):
         try:
             case = declaration.imported(catalog.parse(Path(request.path), request.text).source)
-            runner = RankRunner(case, case.variant(request.variant), request.setup, spec.device, spec.rank)
+            trial = Trial(Path(request.path), case, case.variant(request.variant), request.setup)
             spec.join()  # after the import, which may set variables that the group reads
         except Exception as error:
             # Under another type, so that it can never match the case's own failure.
             raised = replace(Raised.of(error), types=(f"{type(error).__name__} before training",))
             return RankResult(TrainingRecord(raised))
+        runner = RankRunner(trial, spec.device, spec.rank)
         with _explained(folder / f"rank{spec.rank:03}.json") if request.explain else contextlib.nullcontext():
             record = runner.train()
     if not isinstance(record, TrainingRecord):
         locks.finish(spec.rank)
         record = record()
-    return runner.with_references(record, [runner.variant.fails[position] for position in failures])
+    return runner.with_references(record, [trial.variant.fails[position] for position in failures])

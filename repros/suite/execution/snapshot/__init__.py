@@ -1,4 +1,4 @@
-"""Put a process back as it was before a trial, or tell that it cannot be."""
+"""Put a process back as it was before a trial, or report what cannot be undone."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _namespaces() -> list[Any]:
 
 
 def _is_harmless(name: str, function: object) -> bool:
-    """What a library leaves on Module for good at its first use, and changes nothing that torch does."""
+    """Whether a library adds this to Module on first use, without changing what torch does."""
     package = str(getattr(function, "__module__", ""))
     counts_modules = package.startswith("torch._dynamo")
     initializes_weights = package.startswith("transformers.") and name == "smart_apply"
@@ -30,7 +30,7 @@ def _is_harmless(name: str, function: object) -> bool:
 
 
 def _forget_imports_from(folders: set[str], known: set[str]) -> None:
-    """A case's neighbours, whose names the next case may use for other files."""
+    """Drop modules imported from beside a case file. The next case may have other files with those names."""
     for name in sys.modules.keys() - known:
         top = sys.modules.get(name.partition(".")[0])
         places = getattr(top, "__path__", None) or [getattr(top, "__file__", None) or ""]
@@ -55,25 +55,25 @@ class Snapshot:
         return len(sys.modules) != len(self._modules)
 
     def restore(self) -> list[str]:
-        """Put it back, and name what could not be."""
+        """Returns the names of what could not be restored."""
         _forget_imports_from({os.path.abspath(each) for each in set(sys.path) - self._path}, self._modules)
         if hasattr(torch, "set_default_device"):
             torch.set_default_device(None)
         torch.clear_autocast_cache()
         if (compiler := sys.modules.get("torch._dynamo.convert_frame")) and compiler.input_codes.seen:
             torch._dynamo.reset()
-        stuck = []
+        unrestored = []
         for setting, value in self._values:
             if setting.get() == value:
                 continue
             if setting.put:
                 setting.put(value)
             if setting.get() != value:
-                stuck.append(setting.name)
-        return stuck + list(self._patched())
+                unrestored.append(setting.name)
+        return unrestored + list(self._patched())
 
     def _patched(self) -> Iterator[str]:
-        """Not undone, because a library that patched torch on import counts on that from then on."""
+        """Patches are reported and not undone, because a library that patched torch on import relies on them."""
         for owner, before in self._names:
             now = vars(owner)
             if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):

@@ -74,7 +74,7 @@ def _mode_stack(kind: str) -> Setting:
 
 
 def _saves_under_hooks() -> bool:
-    """Only without hooks does autograd hand back the very object that it saved."""
+    """Only without hooks does autograd hand back the same object that it saved."""
     leaf = torch.ones(1, requires_grad=True)
     node: Any = leaf.sin().grad_fn
     return node._saved_self is not leaf
@@ -116,7 +116,7 @@ def _autocast() -> Iterator[Setting]:
 
 
 def _flag_names() -> Iterator[tuple[str, str]]:
-    """torch.backends and its like are getters and setters on torch._C, and each release adds some."""
+    """The flags in torch.backends and elsewhere are getters and setters on torch._C, and each release adds some."""
     for name in vars(_C):
         if backend := re.fullmatch(r"_get_(\w+)_sdp_enabled", name):
             yield name, f"_set_sdp_use_{backend[1]}"
@@ -179,10 +179,7 @@ def _seeds(device: torch.device) -> Iterator[Setting]:
 
 
 def _python_threads() -> int:
-    """Not autograd's own thread for each GPU, which Python may come to know of through a hook.
-
-    Nor tqdm's, which the compiler starts, and which only redraws progress bars.
-    """
+    """Without autograd's device threads, which a hook makes known to Python, and tqdm's, which the compiler starts."""
     return sum(type(thread).__name__ not in ("_DummyThread", "TMonitor") for thread in threading.enumerate())
 
 
