@@ -1,7 +1,7 @@
-"""Questions for the CUDA driver itself, which need no torch.
+"""List the GPUs through the CUDA driver, without torch.
 
-Asking starts the driver, which then ignores CUDA_VISIBLE_DEVICES and does not survive a fork. This file is
-therefore also a script, which imports nothing of this package, and each question gets a process of its own.
+Once initialised, the driver ignores changes to CUDA_VISIBLE_DEVICES and does not survive a fork. So this file runs
+itself as a script for each query, and imports nothing of this package.
 """
 
 from __future__ import annotations

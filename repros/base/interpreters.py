@@ -1,4 +1,4 @@
-"""Run this package's code in any Python, without showing it the folder that the package lies in.
+"""Run this package's code in any Python, without putting the package's parent folder on `sys.path`.
 
 For an installed package that folder is site-packages, with another torch in it.
 """

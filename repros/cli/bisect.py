@@ -3,28 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import shlex
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from repros.base.errors import WrongCall
 from repros.base.versions import installed
 from repros.cli import options
-
-if TYPE_CHECKING:
-    from repros.releases.bisect import Bisection
-
-
-def _again(job: Bisection) -> str:
-    """The command that repeats the bisection."""
-    first, last = job.releases[0], job.releases[-1]
-    flags = ["--package", first.package] if first.package != "torch" else []
-    flags += ["--old", str(first.version), "--new", str(last.version), *job.environments.options.arguments()]
-    flags += ["--torch", str(job.held.version)] if job.held else []
-    flags += ["--repeat", str(job.repeat)] if job.repeat > 1 else []
-    return f"repros bisect {shlex.join(flags)} {job.subject.arguments(job.environments.device.type)}"
 
 
 def bisect(
@@ -61,7 +47,6 @@ def bisect(
     from repros.cli.screen import out, status
     from repros.releases.bisect import Bisection
     from repros.releases.bisect.conclusion import Probe
-    from repros.releases.bisect.paragraph import paragraph
     from repros.releases.environments import Environments, Options
     from repros.releases.environments.indexes import selection
     from repros.releases.environments.indexes.release import Release
@@ -99,11 +84,10 @@ def bisect(
         held = environments.one_torch(fixed) if fixed else None
         job = Bisection(environments, subject, releases, held, repeat, on_start, on_probe)
         say(out, f"{len(releases)} {package} releases on {environments.device.type}; logs in {job.logs}")
-        for warning in environments.warnings:
+        for warning in (shown := environments.warnings):
             say(out, f"Warning: {warning}", "yellow")
         conclusion = job.run()
-    conclusion.summary = paragraph(conclusion, subject.name, str(held) if held else None, _again(job))
-    for warning in conclusion.warnings:
+    for warning in (each for each in conclusion.warnings if each not in shown):
         say(out, f"Warning: {warning}", "yellow")
     say(out, f"\nResult: {conclusion.status}", "bold")
     say(out, conclusion.summary)

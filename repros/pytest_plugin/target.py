@@ -40,6 +40,6 @@ def choose_target(given: argparse.Namespace, stack: contextlib.ExitStack) -> Tar
     )
     release = environments.one_torch(given.repros_torch)
     needs = Cases(catalog.select(candidates=given.repros_candidates)).needs
-    built = stack.enter_context(environments.open(environments.recipe(release, needs)))
+    built = stack.enter_context(environments.open(release, needs))
     label, rerun = matrix.label(environments, release), matrix.rerun_prefix(environments, release)
     return Target(built.device, str(built.executable), built.variables, label, rerun, list(built.warnings))

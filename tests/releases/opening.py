@@ -3,18 +3,17 @@ import sys
 from importlib import metadata
 
 from repros.releases.environments import Environments, Options
-from repros.releases.environments.cache import Entry
 
 
 def opened(version, needs=(), device=None, **options):
     environments = Environments(Options(**options))
     environments.device = device or environments.device
-    return environments.open(environments.recipe(environments.one_torch(version), needs))
+    return environments.open(environments.one_torch(version), needs)
 
 
 def contents(version, needs=(), **options):
     with opened(version, needs, **options) as environment:
-        return dict(Entry(environment.path).distributions)
+        return environment.distributions
 
 
 def handover(condition):

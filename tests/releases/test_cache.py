@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from repros.base.errors import NoAnswer
 from repros.releases.environments.cache import Cache, disk_usage
-from repros.releases.environments.uv import Untestable
 from tests.host.variables import with_python_path
 from tests.releases.opening import opened
 
@@ -46,7 +46,7 @@ def test_a_half_built_environment_is_built_anew():
 
 def test_free_space_is_checked_before_an_install(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=MB))
-    with pytest.raises(Untestable, match="Free some space"):
+    with pytest.raises(NoAnswer, match="Free some space"):
         use("2.0.0")
     assert kept() == []
 

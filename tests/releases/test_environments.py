@@ -1,15 +1,16 @@
 """Real uv against the local index."""
 
 import os
+import platform
 import subprocess
 import sys
 
 import pytest
 
+from repros.base.errors import NoAnswer
 from repros.harness.case import Package
 from repros.releases.environments import Environments, Options, pythons
 from repros.releases.environments.device import Device
-from repros.releases.environments.uv import Untestable
 from tests.releases.opening import contents, opened
 
 pytestmark = pytest.mark.slow
@@ -65,14 +66,14 @@ def test_the_python_suits_the_companions_too(index):
 )
 def test_a_release_that_cannot_be_used_is_untestable_with_its_cause(index, wheel, cause):
     index.add("torch", "2.0.0", **wheel)
-    with pytest.raises(Untestable, match=cause):
+    with pytest.raises(NoAnswer, match=cause):
         contents("2.0.0")
 
 
 def test_a_release_with_no_kernel_for_the_gpu_does_not_fall_back(index):
     index.add("torch", "2.0.0", "def ones(*shape, device): raise RuntimeError('no kernel image')")
     assert contents("2.0.0") == {"torch": "2.0.0"}
-    with pytest.raises(Untestable, match="cannot run a kernel on this GPU: no kernel image"):
+    with pytest.raises(NoAnswer, match="cannot run a kernel on this GPU: no kernel image"):
         contents("2.0.0", device=Device("cuda", "a card"))
 
 
@@ -83,7 +84,7 @@ def test_nothing_of_the_callers_leaks_in(index, cli, monkeypatch):
     with opened("2.0.0") as environment:
         assert subprocess.check_output(["python", "-c", look], env=environment.variables) == b"['torch']\n"
     cli.write("torch/__init__.py", "")  # as in a checkout of PyTorch
-    with pytest.raises(Untestable, match="Run from another folder"):
+    with pytest.raises(NoAnswer, match="Run from another folder"):
         contents("2.0.0")
 
 
@@ -94,6 +95,36 @@ def test_an_amd_card_is_not_passed_over_in_silence(index, repros, cli, monkeypat
     assert "has an AMD GPU" in done.stdout
     assert "has an AMD GPU" in done.json["runs"][0]["warnings"][0]
     assert "AMD" not in repros("matrix", "--torch", "latest", "--device", "cpu", "--", "true").stdout
+
+
+def test_a_bisection_gives_each_warning_once(history, repros, cli, monkeypatch):
+    history("pass", "pass")
+    monkeypatch.setattr("repros.releases.environments.device.AMD_DRIVER", cli.write("kfd", ""))
+    done = repros("bisect", "--", "true")
+    assert (done.stdout.count("has an AMD GPU"), len(done.json["warnings"])) == (1, 1)
+
+
+@pytest.mark.parametrize("request_", [sys.executable, "{}.{}".format(*sys.version_info), platform.python_version()])
+def test_a_python_is_named_by_its_path_or_version(index, request_):
+    index.add("torch", "2.0.0")
+    with opened("2.0.0", python=request_) as environment:
+        assert environment.python.startswith("{}.{}.".format(*sys.version_info))
+
+
+@pytest.mark.parametrize("request_", ["3.9", "3.99", "true", "absent"])
+def test_what_is_no_usable_python_is_a_wrong_call(index, repros, request_):
+    done = repros("matrix", "--torch", "latest", "--python", request_, "--", "true")
+    assert (done.returncode, "is not a Python 3.10 or later" in done.stdout) == (2, True)
+
+
+def test_an_environment_that_a_command_has_changed_is_built_anew(index):
+    index.add("torch", "2.0.0")
+    with opened("2.0.0") as environment:
+        (info,) = environment.path.glob("lib/*/site-packages/torch-*.dist-info")
+        info.rename(info.with_name("torch-2.5.0.dist-info"))
+    with pytest.raises(NoAnswer, match=r"holds torch 2\.5\.0"):
+        contents("2.0.0")
+    assert contents("2.0.0") == {"torch": "2.0.0"}
 
 
 def test_the_next_environment_is_built_while_the_subject_runs(index, repros, cli):

@@ -32,7 +32,7 @@ SCRIPTS = {
 def detail(index, cli):
     index.add("torch", "2.0.0")
     with opened("2.0.0") as environment:
-        yield lambda *words: Command(words).read(environment, cli.folder / "log").detail
+        yield lambda *words: Command(words).run_once(environment, cli.folder / "log").detail
 
 
 def test_a_traceback_counts_only_if_it_ended_the_program(detail):

@@ -35,7 +35,7 @@ def test_an_interrupt_at_any_moment_ends_the_subject_and_does_not_hang(tmp_path,
     def read(after):
         sys.setprofile(interrupt_the_wait(after, exception))
         try:
-            subject.read(Environment(tmp_path, "cpu"), log)
+            subject.run_once(Environment(tmp_path, "cpu"), log)
         except exception:
             interrupted.append(after)
 

@@ -133,9 +133,17 @@ def test_a_backend_does_not_take_a_nightly_from_another_index(nightly, monkeypat
     environments = Environments(Options(torch_backend="cu126", **options))
     recipe = environments.recipe(environments.one_torch("latest"))
     assert recipe.uv_options == []
-    with environments.open(recipe) as environment:
+    with environments.open(recipe.subject) as environment:
         assert environment.distributions["torch"] == "2.9.0.dev20250101+cpu"
         assert "The torch backend cu126 is not used" in environment.warnings[0]
+
+
+def test_the_backends_warning_is_only_for_the_release_that_it_concerns(index):
+    for version in ("2.8.0", "2.9.0rc1"):
+        index.add("torch", version)
+    environments = Environments(Options(torch_backend="cu126", pre=True))
+    candidate, stable = (environments.recipe(environments.one_torch(each)) for each in ("2.9.0rc1", "2.8.0"))
+    assert (len(candidate.warnings), stable.warnings, environments.warnings) == (1, (), [])
 
 
 @pytest.mark.parametrize(("package", "options"), [("torch", []), ("mine", ["--torch-backend", "cpu"])])

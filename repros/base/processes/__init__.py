@@ -23,6 +23,7 @@ from repros.base import files, interpreters
 from repros.base.processes import table
 
 OUTPUT_LIMIT = 16 * files.MIB
+_GRACE_SECONDS = 10
 _MARK = "REPROS_PROBE"
 _POLL_SECONDS = 0.2  # a signal that lands just before a blocking call is only handled after it
 _WATCHDOG = 'trap "" HUP INT QUIT TERM USR1 USR2; read -r pid; read -r _ || exec "$@" $pid'
@@ -60,7 +61,7 @@ def _kill_all(name: str, value: str, *roots: int) -> None:
 
     The variable finds a process that has lost its parent, or was interrupted as it started.
     """
-    for pid in {pid for root in (*roots, *table.with_variable(name, value)) for pid in table.family(root)}:
+    for pid in {pid for root in (*roots, *table.with_variable(name, value)) for pid in table.tree(root)}:
         kill_group(pid)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, signal.SIGKILL)
@@ -128,6 +129,18 @@ def _wait(pid: int, output: _Output, timeout: float, stop: threading.Event | Non
     return None
 
 
+def _pass_on(interruption: KeyboardInterrupt | SystemExit, pid: int, output: _Output) -> None:
+    """The program leads its own session, so it has not had our signal. Send it, and let it clean up for a while."""
+    code = interruption.code if isinstance(interruption, SystemExit) else 128 + signal.SIGINT
+    number = next((each for each in (signal.SIGINT, signal.SIGHUP) if code == 128 + each), signal.SIGTERM)
+    deadline = time.monotonic() + _GRACE_SECONDS
+    with contextlib.suppress(OSError):  # it has ended already
+        os.killpg(pid, number)
+        _wait(pid, output, _GRACE_SECONDS, None)
+        while output.is_open and time.monotonic() < deadline:  # a shell ends before its children do
+            output.read(_POLL_SECONDS)
+
+
 def run(
     arguments: Sequence[str | Path],
     variables: Mapping[str, str],
@@ -149,7 +162,11 @@ def run(
             assert process.stdout is not None
             output = _Output(process.stdout.fileno(), copy)
             add_pid(process.pid)
-            code = _wait(process.pid, output, timeout, stop)
+            try:
+                code = _wait(process.pid, output, timeout, stop)
+            except (KeyboardInterrupt, SystemExit) as interruption:
+                _pass_on(interruption, process.pid, output)
+                raise
         finally:
             _kill_all(_MARK, mark, *([process.pid] if process else []))
         deadline = time.monotonic() + 5  # a process that could not be found may never stop printing

@@ -36,7 +36,7 @@ def start_time(pid: int) -> float:
     return (_stat(pid, _START_TIME) + 1) / os.sysconf("SC_CLK_TCK")
 
 
-def family(root: int) -> list[int]:
+def tree(root: int) -> list[int]:
     """`root` and its descendants."""
     children = defaultdict(list)
     for pid in _pids():

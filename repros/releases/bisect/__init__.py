@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -10,18 +11,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from packaging.version import Version
-
 from repros.base.errors import NoAnswer
-from repros.releases.bisect.conclusion import Conclusion, Probe
+from repros.releases.bisect.conclusion import FLAKY, Conclusion, Probe
 from repros.releases.environments import Environments
-from repros.releases.environments.cache import our_trouble
+from repros.releases.environments.cache import os_errors_as_no_answer
 from repros.releases.environments.indexes.release import Release
-from repros.releases.environments.recipe import Recipe
 from repros.releases.search import NEW, OLD, UNTESTABLE, Boundary, next_probe, search
 from repros.releases.subjects import Behaviour, Subject
-
-FLAKY = "flaky: "
 
 
 def _overall(runs: Sequence[Behaviour]) -> Behaviour:
@@ -37,7 +33,7 @@ def _overall(runs: Sequence[Behaviour]) -> Behaviour:
 
 
 class _BothEndsFail(Exception):
-    """Without --match there is no telling which of two failures the user is after."""
+    """Without --match there is no telling which of two failures the user means."""
 
 
 @dataclass
@@ -52,7 +48,7 @@ class Bisection:
 
     def __post_init__(self) -> None:
         self.conclusion = Conclusion(self.releases[0].package)
-        with our_trouble():
+        with os_errors_as_no_answer():
             self.logs = Path(tempfile.mkdtemp(prefix="bisect-", dir=self.environments.cache.folder("logs")))
         self._ends: list[Behaviour] = []  # the old end's, then the new end's
         self._probes: dict[int, Probe] = {}
@@ -62,19 +58,16 @@ class Bisection:
         if warning not in self.conclusion.warnings:
             self.conclusion.warnings.append(warning)
 
-    def _recipe(self, index: int) -> Recipe:
-        return self.environments.recipe(self.releases[index], self.subject.needs, self.held)
-
-    def _following(self, index: int) -> Recipe | None:
-        """The environment to build meanwhile: the next one, unless that depends on what this probe shows."""
+    def _following(self, index: int) -> Release | None:
+        """The release to install meanwhile: the next one, unless that depends on what this probe shows."""
         if len(self._ends) == 2:
             return None
         verdicts = {each: probe.verdict for each, probe in self._probes.items()}
         step = next_probe(len(self.releases), verdicts | {index: NEW if self._ends else OLD})
-        return self._recipe(step[0]) if step else None
+        return self.releases[step[0]] if step else None
 
     def _run(self, index: int) -> Behaviour:
-        """Run a release `repeat` more times, and return what all its runs so far come to."""
+        """Run a release `repeat` more times, and return its behaviour over all its runs so far."""
         release, probe, runs = self.releases[index], self._probes[index], self._runs[index]
         start = time.perf_counter()
 
@@ -82,14 +75,13 @@ class Bisection:
             return Path(probe.log).with_suffix(f".{len(runs) + 1}.log" if runs else ".log")
 
         try:
-            with our_trouble(), self.environments.open(self._recipe(index), self._following(index)) as environment:
+            with self.environments.open(release, self.subject.needs, self.held, self._following(index)) as environment:
                 probe.build, probe.python = environment.builds.get(release.package, ""), environment.python
                 probe.commit = environment.commit if release.package == "torch" else ""
                 for warning in environment.warnings:
                     self._warn(warning)
-                self.environments.on_status(f"running on {release}")
                 for _ in range(self.repeat):
-                    runs.append(self.subject.read(environment, next_log()))
+                    runs.append(self.subject.run_once(environment, next_log()))
         except NoAnswer as error:
             with contextlib.suppress(OSError), next_log().open("a", encoding="utf-8", errors="replace") as log:
                 print(error, file=log)
@@ -131,9 +123,9 @@ class Bisection:
         return probe.verdict
 
     def _confirm(self, boundary: Boundary) -> None:
-        """One chance failure makes a boundary out of nothing, so both sides must do the same again."""
+        """Run both sides again, since one chance failure would look like a boundary."""
         conclusion = self.conclusion
-        # The side that ran last goes first, or a subject that fails every other time would pass for steady.
+        # The side that ran last goes first, or a subject that fails every other time would look steady.
         for index in [each for each in reversed(self._probes) if each in (boundary.last_old, boundary.first_new)]:
             self.on_start(self.releases[index], 0)
             probe = self._probes[index]
@@ -141,12 +133,18 @@ class Bisection:
                 probe.verdict = UNTESTABLE
                 conclusion.unconfirmed.append(probe.version)
             self.on_probe(probe)
-        hidden = [str(self.releases[index].version) for index in boundary.hidden]
-        conclusion.untested_between = sorted([*hidden, *conclusion.unconfirmed], key=Version)
-        conclusion.status = "ambiguous" if conclusion.untested_between else "found"
         if not conclusion.unconfirmed:
             conclusion.last_old = self._probes[boundary.last_old].version
             conclusion.first_new = self._probes[boundary.first_new].version
+
+    def _command(self) -> str:
+        """The command that repeats this bisection."""
+        first, last = self.releases[0], self.releases[-1]
+        flags = ["--package", first.package] if first.package != "torch" else []
+        flags += ["--old", str(first.version), "--new", str(last.version), *self.environments.options.arguments()]
+        flags += ["--torch", str(self.held.version)] if self.held else []
+        flags += ["--repeat", str(self.repeat)] if self.repeat > 1 else []
+        return f"repros bisect {shlex.join(flags)} {self.subject.arguments(self.environments.device.type)}"
 
     def run(self) -> Conclusion:
         conclusion = self.conclusion
@@ -155,12 +153,16 @@ class Bisection:
         except _BothEndsFail:
             conclusion.summary = "The two ends fail in different ways. Say which failure you mean with --match."
             return conclusion
-        if boundary is not None:
-            self._confirm(boundary)
-        elif len(self._ends) == 2:
-            untested = [probe.version for probe in conclusion.probes if probe.verdict == UNTESTABLE]
-            conclusion.untested_between = sorted(untested, key=Version)
-            conclusion.status = "ambiguous" if untested else "no-change"
-        else:
+        if len(self._ends) < 2:
             conclusion.summary = "Fewer than two releases could be tested. See why above, or widen the range."
+            return conclusion
+        if boundary:
+            self._confirm(boundary)
+        # With no boundary, a change may lie in any release that was not tested.
+        between = range(boundary.last_old, boundary.first_new + 1) if boundary else sorted(self._probes)
+        untested = [self._probes[index].version for index in between if self._probes[index].verdict == UNTESTABLE]
+        conclusion.untested_between = untested
+        conclusion.status = "ambiguous" if untested else "found" if boundary else "no-change"
+        held = str(self.held) if self.held else None
+        conclusion.summary = conclusion.paragraph(self.subject.name, held, self._command())
         return conclusion

@@ -1,8 +1,13 @@
-"""What a bisection found, in the shape that its JSON file keeps."""
+"""What a bisection found, as its JSON file has it and as a paragraph for a bug report."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+
+from repros.releases.search import UNTESTABLE
+from repros.suite.report.markdown import code
+
+FLAKY = "flaky: "  # starts the detail of a probe whose runs disagree
 
 
 @dataclass
@@ -21,6 +26,11 @@ class Probe:
     python: str = ""
     commit: str = ""
 
+    def bullet(self, package: str) -> str:
+        facts = [self.date and f"released {self.date}", f"Python {self.python}", self.device]
+        facts += [f"{self.runs} runs"] if self.runs > 1 else []
+        return f"- {package} {self.build} ({', '.join(filter(None, facts))}): {code(self.detail)}"
+
 
 @dataclass
 class Conclusion:
@@ -34,5 +44,31 @@ class Conclusion:
     warnings: list[str] = field(default_factory=list)
     summary: str = "The bisection stopped before it finished."
 
-    def probe(self, version: str | None) -> Probe:
-        return next(probe for probe in self.probes if probe.version == version)
+    def paragraph(self, subject: str, held: str | None, command: str) -> str:
+        probes = {probe.version: probe for probe in self.probes}
+        fixed, untested = f", with {held} held fixed" if held else "", ", ".join(self.untested_between)
+        flaky = [probe.version for probe in self.probes if probe.detail.startswith(FLAKY)]
+        remarks = []
+        if self.unconfirmed:
+            sides = [probes[version] for version in self.unconfirmed]
+            if set(flaky) & set(self.unconfirmed):
+                headline = f"is flaky{fixed}, so no boundary is named. Make it steady, or raise --repeat."
+            else:
+                headline = f"could not be run again on both sides of a change{fixed}, so no boundary is named."
+        elif self.last_old and self.first_new:
+            old, new = sides = [probes[self.last_old], probes[self.first_new]]
+            headline = f"changed between {self.package} {old.version} and {new.version}{fixed}."
+            if untested:
+                among = f"The first changed one is among {untested}, {new.version}."
+                remarks.append(f"- Ambiguous: untestable releases hide the boundary. {among}")
+            if flaky:
+                remarks.append(f"- It was flaky on {', '.join(flaky)}, so this may be luck.")
+            if old.commit and new.commit:
+                remarks.append(f"- Commits: https://github.com/pytorch/pytorch/compare/{old.commit}...{new.commit}")
+        else:
+            old, new = sides = [probe for probe in self.probes if probe.verdict != UNTESTABLE]
+            headline = f"behaves the same on {self.package} {old.version} and {new.version}{fixed}."
+            if untested:
+                remarks.append(f"- Ambiguous: a change may lie among the untestable {untested}.")
+        bullets = [side.bullet(self.package) for side in sides]
+        return "\n".join([f"{code(subject)} {headline}", *bullets, *remarks, f"- To repeat: {code(command)}"])

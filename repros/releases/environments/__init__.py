@@ -1,11 +1,11 @@
-"""From what the user asked for to environments of other releases, built, checked and lent."""
+"""Build, check and cache an environment for each release that a command needs."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -19,13 +19,13 @@ from repros.base.versions import OLDEST_TORCH
 from repros.harness.case import Package
 from repros.releases.environments import companions, device, nightlies, pythons
 from repros.releases.environments.builder import EXIT_RECORDER, Builder
-from repros.releases.environments.cache import Cache, Entry, digest, our_trouble
+from repros.releases.environments.cache import Cache, Entry, digest, os_errors_as_no_answer
+from repros.releases.environments.checks import check_files, check_imports
 from repros.releases.environments.environment import Environment
 from repros.releases.environments.indexes import Index, selection, settings
 from repros.releases.environments.indexes.release import Release
-from repros.releases.environments.inspection import look_inside
 from repros.releases.environments.recipe import Recipe
-from repros.releases.environments.uv import Untestable
+from repros.releases.environments.uv import kept_settings
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def _requirement(text: str) -> Requirement:
 
 
 class Environments:
-    """Builds and lends environments for one command, all for the same device."""
+    """The environments of one command, which are all for the same device."""
 
     def __init__(self, options: Options, on_status: Callable[[str], None] = lambda _: None) -> None:
         self.options, self.on_status = options, on_status
@@ -65,13 +65,12 @@ class Environments:
         self.device = device.resolve(options.device)
         self.cache = Cache(options.cache_gb)
         self.index = Index(settings.read(options.indexes))
-        uv = replace(self.cache.uv, users=self.index.settings.uv)
+        uv = replace(self.cache.uv, settings=kept_settings(self.index.settings.uv))
         self.cache.folder("envs")
         python = pythons.requested(uv, options.python) if options.python else None
         self._builder = Builder(self.cache, self.index, uv, python, on_status)
         configured = os.environ.get("UV_TORCH_BACKEND") or self.index.settings.uv.get("torch-backend")
         self._backend = configured if options.torch_backend is None else options.torch_backend
-        self._backend_warning = ""
         self._stop, self._background = threading.Event(), list[threading.Thread]()
 
     def __enter__(self) -> Environments:
@@ -80,13 +79,13 @@ class Environments:
     def __exit__(self, *exception: object) -> None:
         self._stop.set()
         for thread in self._background:
-            thread.join(5)  # time to end uv and clear up; one that waits for another command's lock is left
+            thread.join(5)  # enough to end uv and clean up. One that waits for another command's lock is abandoned
 
     @property
     def warnings(self) -> list[str]:
         """About the whole command."""
         unread = [f"Going on without an extra index of pip's. {why}" for why in self.index.unreadable.values()]
-        return list(filter(None, [self.device.warning, self._backend_warning, *unread]))
+        return list(filter(None, [self.device.warning, *unread]))
 
     def releases(self, package: str) -> list[Release]:
         if canonicalize_name(package) in self._named:
@@ -95,18 +94,16 @@ class Environments:
 
     def torch_releases(self, versions: str) -> list[Release]:
         releases = self.releases("torch")
-        return selection.choose(releases, versions, self.options.pre, OLDEST_TORCH, self._unready(releases))
+        return selection.choose(releases, versions, self.options.pre, OLDEST_TORCH, self._without_torchvision(releases))
 
-    def _unready(self, torch: Sequence[Release]) -> set[Version]:
+    def _without_torchvision(self, torch: Sequence[Release]) -> set[Version]:
         """The last nightlies, if they have no torchvision yet."""
         if not (self.options.pre and torch[-1].version.is_devrelease):
             return set()
-        with our_trouble(), self.cache.changing():
+        with os_errors_as_no_answer(), self.cache.write_lock():
             uv = self._builder.with_indexes(["torch", "torchvision"])
             newest = nightlies.newest_with_torchvision(uv, torch, self.index.releases("torchvision"))
-        return {
-            each.version for each in torch if newest and each.version.is_devrelease and each.version > newest.version
-        }
+        return {each.version for each in torch if newest and each.version.is_devrelease and each.version > newest}
 
     def one_torch(self, version: str) -> Release:
         first, *others = self.torch_releases(version)
@@ -123,16 +120,14 @@ class Environments:
         wanted = {need for need in needs if canonicalize_name(need.name) not in ("torch", subject.package)}
         tied = {need for need in wanted if held and need.name == "torchvision"}
         parts = [(held, tied), (subject, wanted - tied)] if held else [(subject, wanted)]
-        anchors = [companions.anchor(self.index, *part, self.options.pre, self._named) for part in parts]
-        return Recipe(tuple(anchors), tuple(self.options.named), self.options.pre, self._backend_for(held or subject))
-
-    def _backend_for(self, torch: Release) -> str | None:
-        """With a backend, uv takes torch from PyTorch's index of stable releases, whatever other index it is given."""
+        pinned = tuple(companions.pin(self.index, *part, self.options.pre, self._named) for part in parts)
+        recipe, torch = Recipe(pinned, tuple(self.options.named), self.options.pre, self._backend), held or subject
+        # With a backend, uv takes torch from PyTorch's index of stable releases, whatever other index it is given.
         is_elsewhere = torch.index in self.index.settings.given or torch.version.is_prerelease
         if self._backend and torch.package == "torch" and is_elsewhere:
-            self._backend_warning = f"The torch backend {self._backend} is not used: torch comes from {torch.index.url}"
-            return None
-        return self._backend
+            warning = f"The torch backend {self._backend} is not used: torch comes from {torch.index.url}"
+            return replace(recipe, torch_backend=None, warnings=(warning,))
+        return recipe
 
     def key(self, recipe: Recipe) -> str:
         # `--with diffusers` means the newest, so a new release must make a new environment.
@@ -148,38 +143,43 @@ class Environments:
         quiet = replace(self._builder, uv=replace(self._builder.uv, stop=self._stop), on_status=lambda _: None)
 
         def build() -> None:
-            # Whatever goes wrong does so again, and is told, when the environment is opened.
-            with contextlib.suppress(ReprosError, OSError):
-                self.cache.prepare(self.key(recipe), partial(quiet.build, recipe))
+            # Any error comes again, and is reported, when the environment is opened.
+            with (
+                contextlib.suppress(ReprosError, OSError),
+                self.cache.use(self.key(recipe), partial(quiet.build, recipe)),
+            ):
+                pass
 
         self._background.append(threading.Thread(target=build, daemon=True))
         self._background[-1].start()
 
     def _checked(self, entry: Entry, recipe: Recipe) -> Environment:
-        """Importing torch takes seconds, so that check is made once per device; the cheap one every time."""
+        """Importing torch takes seconds, so that is checked once per device. The files are checked every time."""
+        releases = [each.release for each in recipe.pinned]
+        for release in releases:
+            check_files(entry, release)
         notes = entry.notes or {"checks": {}, "warnings": []}
-        environment = Environment(entry.path, self.device.type, distributions=dict(entry.distributions))
-        device_key = digest(self.device.type, self.device.identity)
-        is_new = device_key not in notes["checks"]
-        if is_new:
+        warnings = [*self.warnings, *recipe.warnings, *notes["warnings"]]
+        environment = Environment(entry.path, self.device.type, distributions=entry.distributions, warnings=warnings)
+        if (device_key := digest(self.device.type, self.device.identity)) not in notes["checks"]:
             self.on_status(f"checking {recipe.subject}")
-        pins = [anchor.release.pin for anchor in recipe.anchors]
-        found = look_inside(
-            environment.executable, environment.variables, self.device.type if is_new else "metadata", pins
-        )
-        if "problem" in found:
-            if found.get("is_changed"):  # by a command; build it anew next time
-                entry.condemn()
-            raise Untestable(found["problem"])
-        if is_new:
-            notes["checks"][device_key] = found
+            notes["checks"][device_key] = check_imports(environment, releases)
             entry.record(notes)
-        return replace(environment, warnings=[*self.warnings, *notes["warnings"]], **notes["checks"][device_key])
+        return replace(environment, **notes["checks"][device_key])
 
     @contextlib.contextmanager
-    def open(self, recipe: Recipe, following: Recipe | None = None) -> Iterator[Environment]:
-        """Raises `Untestable` if it cannot be built, or cannot run on the device. `following` is built meanwhile."""
-        with self.cache.use(self.key(recipe), partial(self._builder.build, recipe)) as entry:
-            if following:
-                self._build_ahead(following)
-            yield self._checked(entry, recipe)
+    def open(
+        self,
+        release: Release,
+        needs: Collection[Package] = (),
+        held: Release | None = None,
+        then: Release | None = None,
+    ) -> Iterator[Environment]:
+        """Raises `NoAnswer` if it cannot be built, or cannot run on the device. That of `then` is built meanwhile."""
+        recipe = self.recipe(release, needs, held)
+        with os_errors_as_no_answer(), self.cache.use(self.key(recipe), partial(self._builder.build, recipe)) as entry:
+            if then:
+                self._build_ahead(self.recipe(then, needs, held))
+            environment = self._checked(entry, recipe)
+            self.on_status(f"running on {release}")
+            yield environment

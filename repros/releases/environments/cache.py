@@ -19,7 +19,7 @@ from packaging.utils import canonicalize_name
 
 from repros.base import files
 from repros.base.errors import NoAnswer, WrongCall
-from repros.releases.environments.uv import Untestable, Uv
+from repros.releases.environments.uv import Uv
 
 GB = 10**9
 DEFAULT_BUDGET_GB = 25.0
@@ -31,27 +31,21 @@ def digest(*parts: object) -> str:
 
 
 @contextlib.contextmanager
-def our_trouble() -> Iterator[None]:
-    """A file or a process of ours that fails, as on a full disk, says nothing of the subject."""
+def os_errors_as_no_answer() -> Iterator[None]:
+    """Our own failure to write a file or start a process, as on a full disk, is not the subject's failure."""
     try:
         yield
     except OSError as error:
-        raise Untestable(f"repros met trouble on this machine: {error}. Check the free space.") from None
+        raise NoAnswer(f"repros met trouble on this machine: {error}. Check the free space.") from None
 
 
 def disk_usage(folder: Path) -> int:
     """Bytes used, counting once each file that environments and uv's cache share by hard link."""
     sizes: dict[int, int] = {}
-    folders = [str(folder)]
-    while folders:
-        # Another command may be removing folders and files meanwhile.
-        with contextlib.suppress(OSError), os.scandir(folders.pop()) as items:
-            for item in items:
-                if item.is_dir(follow_symlinks=False):
-                    folders.append(item.path)
-                elif item.inode() not in sizes:  # known without a system call
-                    with contextlib.suppress(OSError):
-                        sizes[item.inode()] = item.stat(follow_symlinks=False).st_size
+    for path in (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names):
+        with contextlib.suppress(OSError):  # another command may be removing files meanwhile
+            status = os.lstat(path)
+            sizes[status.st_ino] = status.st_size
     return sum(sizes.values())
 
 
@@ -73,17 +67,17 @@ class Entry:
         return (self.path / _READY).stat().st_mtime if self.notes else 0.0
 
     @property
-    def distributions(self) -> set[tuple[str, str]]:
+    def distributions(self) -> dict[str, str]:
         found = (path.stem.partition("-") for path in self.path.glob("lib/*/site-packages/*.dist-info"))
-        return {(canonicalize_name(name), version) for name, _, version in found}
+        return {canonicalize_name(name): version for name, _, version in found}
 
     def record(self, notes: dict[str, Any]) -> None:
         try:
             files.write_json(self.path / _READY, notes)
         except WrongCall as error:  # the path is ours, so the call was fine
-            raise Untestable(str(error)) from None
+            raise NoAnswer(str(error)) from None
 
-    def condemn(self) -> None:
+    def invalidate(self) -> None:
         (self.path / _READY).unlink(missing_ok=True)
 
 
@@ -113,7 +107,7 @@ class Cache:
             fcntl.flock(file, kind)
             yield
 
-    def changing(self) -> contextlib.AbstractContextManager[None]:
+    def write_lock(self) -> contextlib.AbstractContextManager[None]:
         """One command at a time adds to the cache or takes from it."""
         return self._lock("changes", fcntl.LOCK_EX)
 
@@ -124,13 +118,13 @@ class Cache:
     def _evict(self, entry: Entry) -> bool:
         try:
             with self._lock(entry.path.name, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                held = entry.distributions
-                entry.condemn()
+                held = set(entry.distributions.items())
+                entry.invalidate()
                 shutil.rmtree(entry.path)
         except BlockingIOError:
             return False  # in use
         # Its files are hard links into uv's cache, so nothing is free until they leave that too.
-        if unused := held.difference(*(other.distributions for other in self.entries())):
+        if unused := held.difference(*(other.distributions.items() for other in self.entries())):
             self.uv("cache", "clean", *{name for name, _ in unused})
         return True
 
@@ -146,10 +140,10 @@ class Cache:
             self.uv("cache", "clean")
 
     def make_room(self, needed: int) -> None:
-        """Only for the `build` that `use` calls."""
+        """Call it only under `write_lock`, as `use` does its `build`."""
         self._shrink(needed)
         if (free := shutil.disk_usage(self.root).free) < needed:
-            raise Untestable(
+            raise NoAnswer(
                 f"it needs about {needed / GB:.1f} GB, and {self.root} has {free / GB:.1f} GB free. "
                 "Free some space, or set REPROS_CACHE_DIR to a larger disk."
             )
@@ -160,15 +154,11 @@ class Cache:
         entry = Entry(self.folder("envs") / key)
         with self._lock(key, fcntl.LOCK_SH):
             if entry.notes is None:
-                with self.changing():
+                with self.write_lock():
                     if entry.notes is None:  # or another command built it while we waited
                         self._build(entry, build)
             os.utime(entry.path / _READY)
             yield entry
-
-    def prepare(self, key: str, build: Callable[[Path], dict[str, Any]]) -> None:
-        with self.use(key, build):
-            pass
 
     def _build(self, entry: Entry, build: Callable[[Path], dict[str, Any]]) -> None:
         shutil.rmtree(entry.path, ignore_errors=True)
@@ -183,7 +173,7 @@ class Cache:
         """Remove all that is not in use, and return what is."""
         if not self.root.exists():
             return []
-        with self.changing():
+        with self.write_lock():
             busy = [entry for entry in self.entries() if not self._evict(entry)]
             for name in ("uv",) if busy else ("uv", "pages", "logs", "progress"):
                 shutil.rmtree(self.root / name, ignore_errors=True)

@@ -1,63 +1,52 @@
-"""What goes into one environment, and the exact versions that this comes to."""
+"""What goes into one environment, and the exact versions that uv resolves it to.
+
+A release's **companions** are the libraries that the user did not name. They are resolved as of the release's date.
+"""
 
 from __future__ import annotations
 
-import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from repros.releases.environments.indexes.release import GRACE, Release
+from repros.base.errors import NoAnswer
+from repros.releases.environments.indexes.release import Release
 from repros.releases.environments.pythons import Python
-from repros.releases.environments.uv import Untestable, Uv
+from repros.releases.environments.uv import Uv
 
 _TIED_TO_TORCH = ("torch", "torchvision")
 
 
-def cutoff(release: Release) -> datetime | None:
-    return release.date + GRACE if release.date else None
-
-
 @dataclass(frozen=True)
-class Anchor:
-    """A release, and the companions to resolve as of its date."""
-
+class Pinned:
     release: Release
     companions: tuple[str, ...]
-    undated: tuple[str, ...] = ()  # companions that no date can limit
+    undated: tuple[str, ...] = ()  # companions for which the index has no date that early
     floors: tuple[str, ...] = ()  # constraints, which install nothing
 
 
 @dataclass(frozen=True)
 class Recipe:
-    anchors: tuple[Anchor, ...]  # the subject last, after the torch that is held fixed, if any
+    pinned: tuple[Pinned, ...]  # the subject last, after the torch that is held fixed, if any
     named: tuple[str, ...]  # the user's requirements, which no date limits
     pre: bool
     torch_backend: str | None
+    warnings: tuple[str, ...] = ()
 
     @property
     def subject(self) -> Release:
-        return self.anchors[-1].release
+        return self.pinned[-1].release
 
     @property
     def requirements(self) -> list[str]:
-        return [*(each for anchor in self.anchors for each in (anchor.release.pin, *anchor.companions)), *self.named]
-
-    @property
-    def packages(self) -> list[str]:
-        return [Requirement(each).name for each in self.requirements]
+        return [*(each for part in self.pinned for each in (part.release.pin, *part.companions)), *self.named]
 
     @property
     def uv_options(self) -> list[str]:
         return ["--torch-backend", self.torch_backend] if self.torch_backend else []
-
-
-def _name(line: str) -> str:
-    return re.split(r"[=\s\[]", line)[0]
 
 
 def compile_pins(uv: Uv, requirements: Iterable[str], output: Path, options: Sequence[str | Path]) -> list[str]:
@@ -69,7 +58,7 @@ def compile_pins(uv: Uv, requirements: Iterable[str], output: Path, options: Seq
 
 
 def _resolve_on(uv: Uv, recipe: Recipe, python: Python, wheels_only: str) -> list[str]:
-    """Resolve each anchor as of its date, then everything with no date but those versions preferred.
+    """Resolve each release as of its date, then everything with no date but those versions preferred.
 
     A dependency thus moves past the date only when a package that is exempt from it needs that.
     """
@@ -80,18 +69,18 @@ def _resolve_on(uv: Uv, recipe: Recipe, python: Python, wheels_only: str) -> lis
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "held").write_text("\n".join(_TIED_TO_TORCH))
-        (folder / "floors").write_text("\n".join(floor for anchor in recipe.anchors for floor in anchor.floors))
+        (folder / "floors").write_text("\n".join(floor for part in recipe.pinned for floor in part.floors))
         options += ["--constraints", str(folder / "floors")]
-        for position, anchor in enumerate(recipe.anchors):
-            if (date := cutoff(anchor.release)) is None:
+        for position, part in enumerate(recipe.pinned):
+            if (date := part.release.cutoff) is None:
                 continue
             dated = ["--exclude-newer", date.isoformat()]
-            dated += [f"--exclude-newer-package={name}=false" for name in (anchor.release.package, *anchor.undated)]
+            dated += [f"--exclude-newer-package={name}=false" for name in (part.release.package, *part.undated)]
             dated += ["--excludes", str(folder / "held")] if position else []
-            pins = compile_pins(uv, [anchor.release.pin, *anchor.companions], folder / str(position), options + dated)
-            if len(recipe.anchors) == 1 and not recipe.named and not recipe.uv_options:
+            pins = compile_pins(uv, [part.release.pin, *part.companions], folder / str(position), options + dated)
+            if len(recipe.pinned) == 1 and not recipe.named and not recipe.uv_options:
                 return pins  # nothing is exempt, so a second pass would repeat them
-            preferred = {_name(pin): pin for pin in pins} | preferred
+            preferred = {Requirement(pin).name: pin for pin in pins} | preferred
         (folder / "all").write_text("\n".join(preferred.values()), encoding="utf-8")
         fresh = [f"--upgrade-package={Requirement(each).name}" for each in recipe.named]
         return compile_pins(uv, recipe.requirements, folder / "all", [*options, *fresh, *recipe.uv_options])
@@ -101,7 +90,7 @@ def _attempts(recipe: Recipe, pythons: Iterable[Python]) -> Iterator[tuple[Pytho
     """Wheels for everything on any Python come before building a small package from source."""
     suitable = []
     for python in pythons:
-        if all(anchor.release.runs_on(python.minor) for anchor in recipe.anchors):
+        if all(part.release.runs_on(python.minor) for part in recipe.pinned):
             suitable.append(python)
             if Path(python.request).is_absolute() or len(suitable) == 1:  # a download is not worth a mere retry
                 yield python, ":all:"
@@ -115,7 +104,7 @@ def resolve(uv: Uv, recipe: Recipe, pythons: Iterable[Python]) -> tuple[Python, 
     for python, wheels_only in _attempts(recipe, pythons):
         try:
             return python, _resolve_on(uv, recipe, python, wheels_only)
-        except Untestable as failure:
-            first_failure = first_failure or Untestable(f"it does not resolve on {python}: {failure}")
-    wanted = " and ".join(str(anchor.release) for anchor in recipe.anchors)
-    raise first_failure or Untestable(f"no Python at hand has a wheel of {wanted} for this platform. Try --python.")
+        except NoAnswer as failure:
+            first_failure = first_failure or NoAnswer(f"it does not resolve on {python}: {failure}")
+    wanted = " and ".join(str(part.release) for part in recipe.pinned)
+    raise first_failure or NoAnswer(f"no Python at hand has a wheel of {wanted} for this platform. Try --python.")

@@ -21,7 +21,7 @@ from repros.base.exits import ending
 from repros.base.text import redacted
 from repros.releases.environments.indexes.settings import Address
 
-# Of uv's settings only these pass, which say how to reach the network and where to get a Python.
+# Of uv's settings only these are kept, which say how to reach the network and where to get a Python.
 _KEPT_SETTINGS = re.compile(
     r"native-tls|system-certs|allow-insecure-host|keyring-provider|offline|(https?|no)-proxy|concurrent-\w+"
     r"|python-(downloads(-json-url)?|preference|install-mirror)"
@@ -33,38 +33,27 @@ _KEPT_VARIABLES = re.compile(
 )
 
 
-class Untestable(NoAnswer):
-    """One release cannot be tested here. Others still may be."""
+def kept_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if _KEPT_SETTINGS.fullmatch(key)}
 
 
-def _toml(table: Mapping[str, Any]) -> Iterator[str]:
-    return (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in table.items())
+def _toml(table: Mapping[str, Any]) -> str:
+    return "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in table.items())
 
 
 @dataclass(frozen=True)
 class Uv:
     cache: Path
-    users: Mapping[str, Any] = field(default_factory=dict, repr=False)  # the settings in the user's own files
-    indexes: Sequence[Address] = ()
-    undated: Sequence[Address] = ()  # a limit on dates would hide all that these hold
-    falls_through: bool = False  # to a later index, if no version on the first will do
-    stop: threading.Event | None = None  # for work in the background, which also yields the processor
+    settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    indexes: Sequence[Address] = ()  # the last is the default
+    stop: threading.Event | None = None  # for work in the background, which also runs at a low priority
 
     def _config(self) -> Iterator[str]:
-        yield from _toml({key: value for key, value in self.users.items() if _KEPT_SETTINGS.fullmatch(key)})
         # A reflink would be counted twice in the cache's size, and a symlink would dangle once uv's cache is cleaned.
-        yield from _toml({"link-mode": "hardlink"})
-        if self.falls_through:
-            yield from _toml({"index-strategy": "unsafe-first-match"})
+        yield _toml({**self.settings, "link-mode": "hardlink"})
         for position, index in enumerate(self.indexes):
-            table = {
-                key: index.table[key] for key in ("authenticate", "format", "ignore-error-codes") if key in index.table
-            }
-            table |= {"name": f"repros{position}", "url": index.url, "default": index == self.indexes[-1]}
-            if index in self.undated:
-                table["exclude-newer"] = False
-            yield "[[index]]\n"
-            yield from _toml(table)
+            ours = {"name": f"repros{position}", "url": index.url, "default": index == self.indexes[-1]}
+            yield "[[index]]\n" + _toml({**index.options, **ours})
 
     def _variables(self) -> dict[str, str]:
         variables = {name: value for name, value in os.environ.items() if _KEPT_VARIABLES.fullmatch(name)}
@@ -73,7 +62,10 @@ class Uv:
             for part, value in zip(("USERNAME", "PASSWORD"), index.credentials or (), strict=False):
                 if value:
                     variables[f"UV_INDEX_REPROS{position}_{part}"] = value
-        return variables | {"UV_CACHE_DIR": str(self.cache), "NO_COLOR": "1"}
+        # pyenv's shims refuse to run any version but the selected one, so uv is shown the others.
+        pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv").glob("versions/3.[1-9][0-9].*/bin")
+        path = os.pathsep.join([*os.get_exec_path(), *map(str, pyenv)])
+        return variables | {"UV_CACHE_DIR": str(self.cache), "NO_COLOR": "1", "PATH": path}
 
     def __call__(self, *arguments: str | Path) -> str:
         """All that it printed."""
@@ -85,8 +77,7 @@ class Uv:
             if self.stop:
                 command = ["nice", "-n", "19", *command]
             done = processes.run(command, self._variables(), math.inf, folder=Path(name), stop=self.stop)
-        if done.code is None:
-            raise NoAnswer("uv was stopped")
-        if done.code:
-            raise Untestable(redacted(" ".join(done.output.split()))[-1500:] or f"uv {ending(done.code)}")
+        if done.code != 0:
+            how = "was stopped" if done.code is None else ending(done.code)
+            raise NoAnswer(redacted(" ".join(done.output.split()))[-1500:] or f"uv {how}")
         return done.output

@@ -1,4 +1,4 @@
-"""Records whether an exception ended this Python. No output can tell: a handled traceback looks the same.
+"""Records whether an exception ended this Python. The output cannot tell, since a handled traceback looks the same.
 
 This file is copied into each environment, whose every Python calls `start` as it starts up.
 """
@@ -17,7 +17,7 @@ RECORDS, STARTUP = "REPROS_ENDINGS", "REPROS_STARTUP"  # a file to append to, an
 
 
 def _child(error: BaseException) -> dict[str, object]:
-    """If this is how torchrun, `mp.spawn` or `subprocess` tells of a child's end, what it says of that child."""
+    """The child's exit code and pid, if `error` is how torchrun, `mp.spawn` or `subprocess` reports a failed child."""
     launcher: Any = error
     match type(error).__name__:
         case "ChildFailedError":

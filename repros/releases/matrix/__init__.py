@@ -13,9 +13,9 @@ import repros
 from repros.base.errors import NoAnswer
 from repros.base.text import redacted
 from repros.releases.environments import Environments
-from repros.releases.environments.cache import digest, our_trouble
+from repros.releases.environments.cache import digest, os_errors_as_no_answer
 from repros.releases.environments.indexes.release import Release
-from repros.releases.matrix.inputs import Inputs
+from repros.releases.matrix.inputs import snapshot
 from repros.releases.matrix.progress import Progress
 from repros.releases.subjects import Subject
 from repros.suite.results import Batch
@@ -39,28 +39,20 @@ class Matrix:
     resume: bool = True
     output: Path | None = None  # where the caller saves the results, which is no input of the subject
 
-    def _resume(self, release: Release, batch: Batch, progress: Progress) -> None:
-        def on_change(change: str) -> None:
-            self.environments.on_status(f"not resuming the interrupted run, since {change} has changed")
-
-        if saved := progress.begin(Inputs.now(self.subject.paths, self.output), self.resume, on_change):
-            vars(batch).update(vars(saved))
-            self.environments.on_status(f"resuming {release} from an interrupted run; --fresh starts again")
-
     def _fill(self, release: Release, following: Release | None, batch: Batch, stack: contextlib.ExitStack) -> Progress:
         """Complete `batch`, carrying on from any saved progress."""
         environments, subject = self.environments, self.subject
         recipe = environments.recipe(release, subject.needs)
         key = digest(repros.__version__, environments.key(recipe), environments.device, subject.identity)
         progress = Progress(environments.cache.folder("progress") / key, stack)
-        self._resume(release, batch, progress)
+        if saved := progress.begin(snapshot(subject.paths, self.output), self.resume, environments.on_status):
+            vars(batch).update(vars(saved))
+            environments.on_status(f"resuming {release} from an interrupted run; --fresh starts again")
         if len(batch.results) < subject.result_count:
             log = environments.cache.folder("logs") / f"matrix-{digest(key, time.time_ns())}-{release.version}.log"
-            then = environments.recipe(following, subject.needs) if following else None
-            with environments.open(recipe, then) as environment:
+            with environments.open(release, subject.needs, then=following) as environment:
                 batch.packages, batch.python = environment.builds, environment.python
                 batch.warnings = list(environment.warnings)
-                environments.on_status(f"running on {release}")
                 for result in subject.results(environment, batch, log, rerun_prefix(environments, release)):
                     batch.results.append(result if result.surprise else replace(result, traceback=""))
                     progress.save(batch)
@@ -77,11 +69,11 @@ class Matrix:
         with contextlib.ExitStack() as stack:
             for release, following, batch in zip(releases, [*releases[1:], None], batches, strict=True):
                 try:
-                    with our_trouble():
+                    with os_errors_as_no_answer():
                         saved.append(self._fill(release, following, batch, stack))
                     batch.conclude()
                 except NoAnswer as error:
                     batch.untested = str(error)
                 self.on_progress(batch)
-            for progress in saved:  # a finished run is history: the next one measures again
+            for progress in saved:  # only an interrupted run is resumed
                 progress.discard()

@@ -1,4 +1,4 @@
-"""What a subject may have read, as far as can be known: the variables, and the files beside it."""
+"""What a subject may have read: environment variables and nearby files. A change to them rules out resuming."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ import itertools
 import os
 import re
 from collections import deque
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from repros.releases.environments.cache import digest
@@ -21,9 +20,9 @@ _INCIDENTAL = re.compile(
 )
 
 
-def _is_entered(folder: os.DirEntry[str]) -> bool:
-    is_tools = folder.name.startswith(".") or folder.name in ("__pycache__", "repros-store")
-    return not is_tools and not os.path.exists(os.path.join(folder.path, "pyvenv.cfg"))
+def _is_searched(folder: os.DirEntry[str]) -> bool:
+    is_generated = folder.name.startswith(".") or folder.name in ("__pycache__", "repros-store")
+    return not is_generated and not os.path.exists(os.path.join(folder.path, "pyvenv.cfg"))
 
 
 def _files_beside(paths: Collection[Path]) -> Iterator[str]:
@@ -42,37 +41,23 @@ def _files_beside(paths: Collection[Path]) -> Iterator[str]:
             for entry in sorted(itertools.islice(entries, MOST_FILES), key=lambda entry: entry.name):
                 if entry.is_file():
                     yield entry.path
-                elif entry.is_dir() and _is_entered(entry):
+                elif entry.is_dir() and _is_searched(entry):
                     folders.append(entry.path)
 
 
-def _is_printed_to(status: os.stat_result) -> bool:
-    return any(os.path.samestat(status, os.fstat(stream)) for stream in (1, 2))
+def snapshot(paths: Collection[Path], output: Path | None) -> dict[str, str | None]:
+    """A stamp for each input that changes when it does. It is None for our own output, which does not count."""
+    stamps: dict[str, str | None] = {  # digests, since a value may be a secret
+        f"the variable {name}": digest(value) for name, value in os.environ.items() if not _INCIDENTAL.fullmatch(name)
+    }
+    for path in itertools.islice(_files_beside(paths), MOST_FILES):
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            is_printed_to = any(os.path.samestat(status, os.fstat(stream)) for stream in (1, 2))
+            stamps[path] = None if is_printed_to else f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return stamps | ({os.path.abspath(output): None} if output else {})
 
 
-@dataclass(frozen=True)
-class Inputs:
-    variables: dict[str, str]  # digests, since a value may be a secret
-    files: dict[str, str]
-    outputs: list[str]  # our own files among them, which change without mattering
-
-    @classmethod
-    def now(cls, paths: Collection[Path], output: Path | None) -> Inputs:
-        variables = {name: digest(value) for name, value in os.environ.items() if not _INCIDENTAL.fullmatch(name)}
-        stamps, outputs = {}, [os.path.abspath(output)] if output else []
-        for path in itertools.islice(_files_beside(paths), MOST_FILES):
-            with contextlib.suppress(OSError):
-                status = os.stat(path)
-                stamps[path] = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-                if _is_printed_to(status):
-                    outputs.append(path)
-        return cls(variables, stamps, outputs)
-
-    def change_since(self, earlier: Inputs) -> str | None:
-        for name in sorted(self.variables.keys() | earlier.variables.keys()):
-            if self.variables.get(name) != earlier.variables.get(name):
-                return f"the variable {name}"
-        for path in sorted((self.files.keys() | earlier.files.keys()) - {*self.outputs, *earlier.outputs}):
-            if self.files.get(path) != earlier.files.get(path):
-                return path
-        return None
+def first_change(earlier: Mapping[str, str | None], now: Mapping[str, str | None]) -> str | None:
+    pairs = {name: {earlier.get(name, ""), now.get(name, "")} for name in [*earlier, *now]}
+    return next((name for name, stamps in pairs.items() if len(stamps) > 1 and None not in stamps), None)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import abc
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from repros.harness.case import Package
 from repros.releases.environments.environment import Environment
@@ -20,26 +19,23 @@ class Behaviour:
     kind: str | None  # None: untestable
     detail: str
     warning: str = ""
-    is_failure: bool = False  # two kinds of failure at the two ends leave it open which the user is after
+    is_failure: bool = False  # if both ends fail, in different ways, a bisection cannot tell which is meant
     timed_out: bool = False
-    last_words: str = ""
+    last_words: str = ""  # a difference in these gives a warning, and no other verdict
     findings: list[dict[str, Any]] = field(default_factory=list)
 
 
-class Subject(abc.ABC):
+class Subject(Protocol):
     @property
-    @abc.abstractmethod
     def name(self) -> str: ...
 
     @property
-    @abc.abstractmethod
     def identity(self) -> object:
-        """Whose `repr` changes with all that was asked for, so that another subject's results are not resumed."""
+        """Its `repr` differs between subjects, so that a matrix resumes only its own results."""
 
     @property
-    @abc.abstractmethod
     def paths(self) -> Collection[Path]:
-        """The files and folders that it names. What lies beside them may be its input too."""
+        """The files and folders that it names. Files in the same folders may be its inputs too."""
 
     @property
     def needs(self) -> Collection[Package]:
@@ -49,18 +45,14 @@ class Subject(abc.ABC):
     def result_count(self) -> int:
         return 1
 
-    @abc.abstractmethod
     def oldest(self, package: str) -> str | None:
         """The first release of `package` that it supports."""
 
-    @abc.abstractmethod
     def arguments(self, device: str) -> str:
         """What to type, after every other option, to name it again."""
 
-    @abc.abstractmethod
-    def read(self, environment: Environment, log: Path) -> Behaviour:
-        """Run it once for a bisection. Raises `NoAnswer` for trouble that is not the subject's."""
+    def run_once(self, environment: Environment, log: Path) -> Behaviour:
+        """Run it once for a bisection. Raises `NoAnswer` if the machine, and not the subject, failed."""
 
-    @abc.abstractmethod
     def results(self, environment: Environment, batch: Batch, log: Path, rerun: str) -> Iterator[Result]:
-        """Run it for a matrix, less what `batch` holds already. `rerun` starts the command that repeats a result."""
+        """Run it for a matrix, skipping what `batch` holds. `rerun` starts the command that repeats a result."""

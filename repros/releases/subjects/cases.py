@@ -64,8 +64,8 @@ class Cases(Subject):
         device, python, variables = environment.device, environment.executable, environment.variables
         return Suite(device, timeout=self.timeout, processes=processes, python=python, variables=variables, rerun=rerun)
 
-    def read(self, environment: Environment, log: Path) -> Behaviour:
-        """By its outcome, in the first setup that the first release can run."""
+    def run_once(self, environment: Environment, log: Path) -> Behaviour:
+        """Judged by its outcome. The first setup that is not skipped is kept for all later releases."""
         with self._suite(environment, "fresh") as suite:
             for trial in self.trials:
                 result = suite.run(trial)

@@ -23,12 +23,12 @@ from repros.harness.setups import PLAIN
 from repros.releases.environments.environment import Environment
 from repros.releases.inside import exit_recorder
 from repros.releases.subjects import Behaviour, Subject
-from repros.releases.subjects.failure import Failure, Record, failure_of
+from repros.releases.subjects.failure import ExitRecord, Failure, failure_of
 from repros.suite.results import Batch, Result
 
 DEFAULT_TIMEOUT = 1800.0
 UNTESTABLE_EXIT = 125
-_OF_THE_ENVIRONMENT = ("ImportError", "ModuleNotFoundError", "SyntaxError")
+_ENVIRONMENT_ERRORS = ("ImportError", "ModuleNotFoundError", "SyntaxError")
 
 
 def _runs_another_python(program: Path) -> bool:
@@ -39,10 +39,10 @@ def _runs_another_python(program: Path) -> bool:
     return names_python or program.parent.name == "shims" or bool(re.fullmatch(r"python[\d.]*", program.name))
 
 
-def _records_in(path: Path) -> Iterator[Record]:
+def _records_in(path: Path) -> Iterator[ExitRecord]:
     for line in files.tail(path, processes.OUTPUT_LIMIT).splitlines():
         with contextlib.suppress(ValueError):  # cut short by a kill
-            yield Record(**json.loads(line))
+            yield ExitRecord(**json.loads(line))
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Command(Subject):
         return found
 
     def _execute(self, environment: Environment, log: Path, more: Mapping[str, str]) -> Failure | None:
-        """None if it passed. A log that cannot be written raises `OSError`, and the command never hears of it."""
+        """None if it passed. A log that cannot be written raises `OSError`, and does not make the command fail."""
         arguments = [self._program(environment), *self.words[1:]]
         with log.open("wb") as file, tempfile.NamedTemporaryFile(dir=log.parent, prefix=".endings-") as records:
 
@@ -107,23 +107,21 @@ class Command(Subject):
                 raise WrongCall(f"Cannot run {self.words[0]}: {error.strerror}. Check its first line.") from None
             if finished.code == UNTESTABLE_EXIT:
                 raise NoAnswer(f"exited with {UNTESTABLE_EXIT}")
-            failure = failure_of(finished, list(_records_in(Path(records.name)))) if finished.code != 0 else None
-        if (
-            failure
-            and (trouble := machine_trouble(failure.cause))
-            and not (self.match and self.match.search(failure.cause))
-        ):
+            if finished.code == 0:
+                return None
+            failure = failure_of(finished, list(_records_in(Path(records.name))))
+        if (trouble := machine_trouble(failure.cause)) and not (self.match and self.match.search(failure.cause)):
             raise NoAnswer(f"{trouble}. If that is the failure you mean, name it with --match ({failure.detail})")
         return failure
 
-    def read(self, environment: Environment, log: Path) -> Behaviour:
+    def run_once(self, environment: Environment, log: Path) -> Behaviour:
         failure = self._execute(environment, log, {})
         if failure is None:
             return Behaviour("passes", "passed")
         failed = Behaviour("fails", failure.detail, is_failure=True, timed_out=failure.kind == "time-out")
         if self.match is None:
             hint = f"{failure.detail} may be about the environment and not your subject: see --with and --match"
-            warning = hint if failure.exception in _OF_THE_ENVIRONMENT else ""
+            warning = hint if failure.exception in _ENVIRONMENT_ERRORS else ""
             return replace(failed, kind=f"fails: {failure.kind}", warning=warning, last_words=failure.last_words)
         found = self.match.search(failure.output)
         if found is None:
@@ -134,12 +132,12 @@ class Command(Subject):
     def results(self, environment: Environment, batch: Batch, log: Path, rerun: str) -> Iterator[Result]:
         start = time.perf_counter()
         try:
-            seen = self.read(environment, log)
+            seen = self.run_once(environment, log)
         except NoAnswer as error:
             seen = Behaviour(None, str(error))
         if seen.kind is None:
             raise NoAnswer(f"the command gave no answer: {seen.detail}. Its output is in {log}")
-        if seen.timed_out:  # which shows a slow machine as well as it does a hang
+        if seen.timed_out:  # a slow machine looks the same as a hang
             outcome, detail = "error", f"{seen.detail}. If it is only slow, raise --timeout from {self.timeout:g}"
         elif seen.is_failure and seen.warning:
             outcome, detail = "error", seen.warning

@@ -37,7 +37,7 @@ class Explained(Command):
     def arguments(self, device: str) -> str:
         return f"--explain {super().arguments(device)}"
 
-    def read(self, environment: Environment, log: Path) -> Behaviour:
+    def run_once(self, environment: Environment, log: Path) -> Behaviour:
         require_torch(environment.distributions.get("torch"))
         settings = Settings(tuple(detectors.chosen()))
         explanation = blank_explanation(settings)

@@ -1,4 +1,4 @@
-"""Tell a command's failure by how it ended. A traceback counts only if it ended the program."""
+"""Classify a command's failure by how it ended. A traceback counts only if it ended the program."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ _TRACEBACK = re.compile(r"^(.*)Traceback \(most recent call last\):\n(?:\1 .*\n)
 
 
 @dataclass(frozen=True)
-class Record:
-    """What `witness` wrote as one Python ended. Without a `name`, no exception ended it."""
+class ExitRecord:
+    """What `exit_recorder` wrote as one Python ended. Without a `name`, no exception ended it."""
 
     pid: int
     name: str = ""
     message: str = ""
     text: str = ""
-    child_code: int | None = None  # of the child whose end this exception only passes on
+    child_code: int | None = None  # set if this exception only reports that a child failed
     child_pid: int | None = None
 
     @property
@@ -39,9 +39,9 @@ class Record:
 class Failure:
     kind: str  # it holds no shapes or numbers, so it is the same wherever the same thing happens
     detail: str
-    output: str  # less the tracebacks that are known to have been handled
-    cause: str = ""  # the words of what ended it, and of the exceptions that this was raised from
-    last_words: str = ""  # with no exception, all there is to tell failures apart, and too weak to decide
+    output: str  # without the tracebacks that are known to have been handled
+    cause: str = ""  # the text of the exception that ended it, and of those chained to it
+    last_words: str = ""  # the start of its last line, if no exception ended it
     exception: str = ""  # its class
 
 
@@ -57,16 +57,16 @@ def _last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2]
 
 
-def _last_in(text: str, pattern: re.Pattern[str] = _EXCEPTION) -> Record | None:
+def _last_in(text: str, pattern: re.Pattern[str] = _EXCEPTION) -> ExitRecord | None:
     found = [match.groups("") for match in pattern.finditer(text)]
     if not found:
         return None
     name, *message = found[-1]
-    return Record(0, name or "AssertionError", "".join(message), text="".join(message))
+    return ExitRecord(0, name or "AssertionError", "".join(message), text="".join(message))
 
 
-def _root_cause(error: Record, records: Sequence[Record], output: str) -> Record | int:
-    """Through a launcher's exception to that of its child, or to the child's exit code if it raised none."""
+def _root_cause(error: ExitRecord, records: Sequence[ExitRecord], output: str) -> ExitRecord | int:
+    """Follow a launcher's exception to its child's exception, or to the child's exit code if it raised none."""
     if error.name == "ProcessRaisedException":
         raised = _last_in(error.message) or error
         return replace(raised, pid=error.pid, text=error.message)
@@ -80,15 +80,15 @@ def _root_cause(error: Record, records: Sequence[Record], output: str) -> Record
     return error.child_code
 
 
-def _was_printed(record: Record, output: str) -> bool:
-    """A Python whose failure its parent hid, as one that looks for an optional package, did not end that parent."""
+def _was_printed(record: ExitRecord, output: str) -> bool:
+    """If a parent hid its child's failure, as when it checks for an optional package, that failure did not end it."""
     return bool(record.name) and record.name in output and record.first_line in output
 
 
-def _ended_by(pid: int, code: int, output: str, records: Sequence[Record]) -> Record | int:
+def _ended_by(pid: int, code: int, output: str, records: Sequence[ExitRecord]) -> ExitRecord | int:
     closing = _last_line(output)
     if code == 1 and (missing := re.search(": (No module named .*)", closing)):  # from `python -m`
-        return Record(0, "ModuleNotFoundError", missing[1])
+        return ExitRecord(0, "ModuleNotFoundError", missing[1])
     tests_failed = code in (1, 2) and _TESTS_FAILED.search(output[-2000:])  # by pytest's summary, or unittest's
     if tests_failed and (error := _last_in(output, _IN_PYTEST) or _last_in(output)):
         return error
@@ -98,32 +98,32 @@ def _ended_by(pid: int, code: int, output: str, records: Sequence[Record]) -> Re
         return 128 - code
     if code == 1 and records and _was_printed(records[-1], output):  # a shell ends as its last Python did
         return _root_cause(records[-1], records, output)
-    if code == 1 and not records:  # a Python that we could not witness
+    if code == 1 and not records:  # a Python without the exit recorder
         return _last_in(closing) or code
     return code
 
 
-def _less_handled(output: str, records: Sequence[Record]) -> str:
+def _without_handled(output: str, records: Sequence[ExitRecord]) -> str:
     fatal = _shown("\n".join(each.text for each in records))
     return _TRACEBACK.sub(lambda found: found[0] if found[2].strip() in fatal else "", output)
 
 
-def _without_exception(code: int, is_childs: bool, output: str, records: Sequence[Record]) -> Failure:
-    # With code 1 a traceback may have ended a fork, whose end no witness records, or a `main` that returned 1.
-    kept = output if code == 1 else _less_handled(output, records)
-    if is_childs:  # the last words are the launcher's
+def _without_exception(code: int, is_childs: bool, output: str, records: Sequence[ExitRecord]) -> Failure:
+    # With code 1 a traceback may have ended a fork, which writes no record, or a `main` that returned 1.
+    kept = output if code == 1 else _without_handled(output, records)
+    if is_childs:  # the last line is the launcher's, and says nothing of the child
         return Failure(ending(code), f"a child process {ending(code)}", kept)
     closing = one_line(_last_line(kept), 200)
     kind, detail = ending(code), f"{ending(code)} after: {closing}" if closing else ending(code)
-    if code == 1 and (logged := _last_in(closing)):  # which tells two failures apart, if it does not prove the cause
+    if code == 1 and (logged := _last_in(closing)):  # no proof of the cause, but it tells two failures apart
         kind += f" after {logged.name} {first_words(logged.message)}"
     return Failure(kind, detail, kept, closing, first_words(closing))
 
 
-def failure_of(finished: Finished, records: Sequence[Record]) -> Failure:
+def failure_of(finished: Finished, records: Sequence[ExitRecord]) -> Failure:
     output = _shown(finished.output)
     if finished.code is None:
-        return Failure("time-out", "timed out", _less_handled(output, records))
+        return Failure("time-out", "timed out", _without_handled(output, records))
     cause = _ended_by(finished.pid, finished.code, output, records)
     if isinstance(cause, int):
         return _without_exception(cause, cause != finished.code, output, records)
@@ -132,7 +132,7 @@ def failure_of(finished: Finished, records: Sequence[Record]) -> Failure:
     return Failure(
         f"{cause.name} {first_words(message)}".strip(),
         one_line(f"{cause.name}: {message}" if message else cause.name, 400),
-        _less_handled(output, records) if cause.pid else output,
+        _without_handled(output, records) if cause.pid else output,
         cause="\n".join([*chain, f"{cause.name}: {cause.message}"]),
         exception=cause.name,
     )

@@ -11,7 +11,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from json import loads  # by name, out of reach of a test's mocks
+from json import loads  # by name, so that a test that mocks `json.loads` does not affect us
 from typing import Any
 
 from repros.base import files
@@ -23,7 +23,7 @@ _CREDENTIALS = struct.Struct("iII")
 _CUT_SHORT = (
     "A process of the job was killed, or was still running at its end. Its last step may not have been checked."
 )
-ESCAPED = "It may be older than Python 3.10, or have dropped its environment."
+WHY_UNWATCHED = "It may be older than Python 3.10, or have dropped its environment."
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Peer:
     steps: int = 0
     is_connected: bool = True
     # It sends these as its status:
-    has_left: bool = False
+    is_exiting: bool = False
     raised: str | None = None
     is_supervisor: bool = False  # of another rank under the same torchrun
 
@@ -79,7 +79,7 @@ class Collector:
                 if self._is_open:
                     self._on_message(message)
             except Exception as error:
-                with contextlib.suppress(Exception):  # what made it fail may still be there
+                with contextlib.suppress(Exception):  # the callback may fail again
                     self._on_message(broken("A message was lost", error))
 
     def _accept(self) -> None:
@@ -93,7 +93,7 @@ class Collector:
         peer = Peer(pid)
         # A kill can cut a line short.
         with connection, connection.makefile("rb") as lines, contextlib.suppress(OSError, ValueError):
-            if user != os.geteuid():  # such a socket has no permissions of its own
+            if user != os.geteuid():  # an abstract socket has no file permissions
                 return
             self.peers.append(peer)
             while (line := lines.readline(_LONGEST_MESSAGE)) and self._is_open:
@@ -113,7 +113,7 @@ class Collector:
             peer.steps = message.get("steps", peer.steps)
             self.deliver(message)
 
-    def exited(self, pid: int, code: int, with_torch: Iterable[tuple[int, str]] = (), why: str = ESCAPED) -> None:
+    def exited(self, pid: int, code: int, with_torch: Iterable[tuple[int, str]] = (), why: str = WHY_UNWATCHED) -> None:
         """Record a script's end. `with_torch` has the pid and command of each of its processes that loaded torch."""
         self._exits.append((pid, code))
         watched = {peer.pid for peer in self.peers}
@@ -125,7 +125,7 @@ class Collector:
         with self.changed:
             self.changed.wait_for(lambda: not any(peer.is_connected and peer.steps for peer in self.peers), 2)
             pid, code = next((each for each in self._exits if each[1]), (0, 0))
-            if code >= 0 and any(peer.steps and not peer.has_left for peer in self.peers):
+            if code >= 0 and any(peer.steps and not peer.is_exiting for peer in self.peers):
                 self.deliver({"notes": [_CUT_SHORT]})
             self._is_open = False
         raised = next((f"raised {peer.raised}" for peer in self.peers if peer.pid == pid and peer.raised), None)

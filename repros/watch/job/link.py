@@ -12,7 +12,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Iterator
-from json import dumps  # by name, out of reach of a test's mocks
+from json import dumps  # by name, so that a test that mocks `json.dumps` does not affect us
 from typing import Any
 
 Message = dict[str, Any]
@@ -35,7 +35,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 class Link:
-    """It connects when it first sends, so a fork that has nothing to say stays unknown. It raises no `Exception`."""
+    """It connects when it first sends, so a fork that sends nothing is never seen. It raises no `Exception`."""
 
     def __init__(self, address: str) -> None:
         self._address = "\0" + address
@@ -70,7 +70,7 @@ class Link:
         return self._socket
 
     def send(self, message: Message | None = None, *, wait: bool = True, **status: object) -> bool:
-        """Whether it went. With `wait` the callback has had it by then, so a kill cannot lose it.
+        """Whether it was sent. With `wait`, it returns once the callback has run, so a kill cannot lose it.
 
         `status` is for the collector itself.
         """

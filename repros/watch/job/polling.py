@@ -1,4 +1,4 @@
-"""Look at a job twice a second, so that a process that escaped the watch does not pass for sound."""
+"""Poll a job's processes twice a second, to notice any that has loaded torch and is not watched."""
 
 from __future__ import annotations
 
@@ -33,12 +33,12 @@ def repeating(action: Callable[[], object]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def torch_processes(root: int, only_new: bool = False) -> Iterator[dict[int, str]]:
-    """Yields the commands, by pid, of those in `root`'s family that are seen with torch loaded. It fills as it goes."""
+    """Yields the commands, by pid, of those in `root`'s tree that are seen with torch loaded. It fills as it goes."""
     since = time.clock_gettime(time.CLOCK_BOOTTIME) if only_new else 0
     commands: dict[int, str] = {}
 
     def scan() -> None:
-        for pid in set(table.family(root)) - commands.keys():
+        for pid in set(table.tree(root)) - commands.keys():
             command = table.read(pid, "cmdline")
             is_fork = command == table.read(table.parent(pid), "cmdline")  # which has its parent's watch
             if not is_fork and table.start_time(pid) >= since and b"libtorch_python" in table.read(pid, "maps"):

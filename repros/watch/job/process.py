@@ -19,25 +19,25 @@ _OTHER_THREAD = "torch was first imported on another thread than the main one, w
 
 @dataclass
 class Process:
-    """What a task's function is given. It returns once it has put on the two stacks whatever must be undone."""
+    """The argument of a task's function, which starts watching, puts its clean-up on the two stacks, and returns."""
 
     link: Link
     argument: str
     is_whole: bool  # or else only a section of it is watched
     watching: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed when the watch ends
     patches: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed then or later
-    on_fork_exit: Callable[[int], None] = lambda status: None  # called before `watching` is closed in such a fork
+    on_fork_exit: Callable[[int], None] = lambda status: None  # called as a fork of multiprocessing exits
     has_pending_checks: Callable[[], bool] = lambda: False  # whether an abrupt exit would lose something
 
     def end(self) -> None:
         with self.link.guard("The last step was not checked"):
             self.watching.close()
-        self.leave()
+        self.report_exit()
 
-    def leave(self) -> None:
+    def report_exit(self) -> None:
         error = getattr(sys, "last_value", None)  # where Python keeps an exception that nothing caught
         if self.link.is_open:
-            self.link.send(wait=False, has_left=True, raised=None if error is None else type(error).__name__)
+            self.link.send(wait=False, is_exiting=True, raised=None if error is None else type(error).__name__)
             self.link.close()
 
     def unpatch(self) -> None:
@@ -50,20 +50,20 @@ def _patch_exit(process: Process) -> None:
     original = os._exit
 
     @functools.wraps(original)
-    def leave_and_exit(status: int) -> None:
+    def report_and_exit(status: int) -> None:
         try:
             with process.link.guard("The last step was not checked"):
                 caller = sys._getframe(1).f_globals.get("__name__", "")
                 if process.link.is_open and caller.startswith("multiprocessing."):
                     process.on_fork_exit(status)
                     process.end()
-                elif not process.has_pending_checks():  # any other caller may be leaving a hang, so no device is read
-                    process.leave()
+                elif not process.has_pending_checks():  # the device may be hung, so those checks are not run
+                    process.report_exit()
         finally:
             original(status)
 
-    leave_and_exit.__module__ = "os"  # pickle would look in `posix`, and find the original
-    patches.apply(process.patches, [(os, "_exit", leave_and_exit)])
+    report_and_exit.__module__ = "os"  # pickle would look in `posix`, and find the original
+    patches.apply(process.patches, [(os, "_exit", report_and_exit)])
 
 
 def enter(setting: str, is_whole: bool = True) -> Process:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from repros.watch import patches
 from repros.watch.imports import AfterImport
 from repros.watch.job import polling, process, startup
-from repros.watch.job.collector import ESCAPED, Collector, Task
+from repros.watch.job.collector import WHY_UNWATCHED, Collector, Task
 from repros.watch.job.link import Message, broken
 
 _OTHER_THREAD = "torch was first imported on another thread, so this process was not watched. Import it earlier."
@@ -21,7 +21,7 @@ _NO_SOCKET = "Nothing was watched, for want of a local Unix socket (pytest-socke
 
 @contextlib.contextmanager
 def _children_watched(setting: str) -> Iterator[None]:
-    """It restores only its own two variables, since the section may mean its changes to others to last."""
+    """It restores only its own two variables, since the section's changes to others may be meant to last."""
     before = {name: os.environ.get(name) for name in (startup.VARIABLE, "PYTHONPATH")}
     ours = startup.with_watch({"PYTHONPATH": before["PYTHONPATH"] or ""}, setting)
     os.environ.update(ours)
@@ -38,7 +38,7 @@ def _children_watched(setting: str) -> Iterator[None]:
 
 
 def _start(collector: Collector, stack: contextlib.ExitStack, cleanup: contextlib.ExitStack, children: bool) -> None:
-    thread, why = threading.current_thread(), ESCAPED if children else _NOT_PASSED_ON
+    thread, why = threading.current_thread(), WHY_UNWATCHED if children else _NOT_PASSED_ON
     with_torch: dict[int, str] = {}
 
     def enter(_: object) -> None:

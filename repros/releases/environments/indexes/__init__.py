@@ -10,10 +10,11 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 
-import requests
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
-from pypi_simple import UnsupportedContentTypeError, UnsupportedRepoVersionError
+from pypi_simple import UnsupportedRepoVersionError
+from requests import HTTPError
+from urllib3.exceptions import HTTPError as TransportError
 
 from repros.base.errors import NoAnswer
 from repros.base.text import redacted
@@ -23,28 +24,25 @@ from repros.releases.environments.indexes.settings import Address, Settings
 
 # What torch needs from its own index, under the names that its builds have used.
 _TRITONS = [f"{prefix}triton{suffix}" for prefix in ("", "pytorch-") for suffix in ("", "-rocm", "-xpu")]
-_TORCHS_OWN = ("torch", "torchvision", *_TRITONS)
+_TORCH_PACKAGES = ("torch", "torchvision", *_TRITONS)
 _LONG_AGO = datetime(2000, 1, 1, tzinfo=timezone.utc)
-_PYTORCHS_PATH = re.compile(r"/whl(/nightly|/test)?(/(cpu|xpu|cu\d+|rocm[\d.]+))?/?$")
+_PYTORCH_INDEX_PATH = re.compile(r"/whl(/nightly|/test)?(/(cpu|xpu|cu\d+|rocm[\d.]+))?/?$")
 
 
 class Index:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.unreadable: dict[Address, str] = {}  # extras of pip's, which pip too would go on without
+        self.unreadable: dict[Address, str] = {}  # pip's extra indexes that failed. pip skips these too
         self._pages: dict[tuple[Address, str], list[Release]] = {}
-        self._settled: dict[str, list[Release]] = {}
-        self._late: set[Address] = set()  # those whose dates have proved to be of later copies
-
-    @property
-    def _all(self) -> list[Address]:
-        return list(dict.fromkeys([*self.settings.first, *self.settings.pooled]))
+        self._releases: dict[str, list[Release]] = {}
+        self._late: set[Address] = set()  # mirrors that date a file by when they copied it
+        self._all = list(dict.fromkeys([*settings.first, *settings.pooled]))
 
     def _read(self, index: Address, package: str) -> list[Release]:
         try:
             listed = [] if index in self.unreadable else pages.read(index, package)
-        except (OSError, ValueError, UnsupportedContentTypeError, UnsupportedRepoVersionError) as error:
-            status = getattr(error.response, "status_code", 0) if isinstance(error, requests.HTTPError) else 0
+        except (OSError, ValueError, TransportError, UnsupportedRepoVersionError) as error:
+            status = getattr(error.response, "status_code", 0) if isinstance(error, HTTPError) else 0
             if status == 403 and index != self.settings.default:
                 return []  # how PyTorch's index says that it lacks a package
             advice = "Check its credentials." if status in (401, 403) else "Check the address, or try again."
@@ -64,17 +62,21 @@ class Index:
             self._pages[index, package] = self._read(index, package)
         return self._pages[index, package]
 
-    def is_pytorchs(self, index: Address) -> bool:
+    def is_pytorch_index(self, index: Address) -> bool:
         """PyTorch's indexes also hold old copies of what torch depends on, which must not hide today's."""
         torch = self.on(index, "torch") if index != self.settings.default else []
         is_nightly = all(release.version.is_devrelease for release in torch)
-        return bool(torch) and (is_nightly or bool(_PYTORCHS_PATH.search(index.url)))
+        return bool(torch) and (is_nightly or bool(_PYTORCH_INDEX_PATH.search(index.url)))
 
     def _supplies(self, index: Address, package: str) -> bool:
         if not self.on(index, package):
             return False
         builds = (file.version or "" for release in self.on(index, package) for file in release.files)
-        return not self.is_pytorchs(index) or package in _TORCHS_OWN or any("+" in b or "dev" in b for b in builds)
+        return (
+            not self.is_pytorch_index(index)
+            or package in _TORCH_PACKAGES
+            or any("+" in b or "dev" in b for b in builds)
+        )
 
     def _first_with(self, package: str, indexes: Iterable[Address]) -> list[Release]:
         return next(filter(None, (self.on(index, package) for index in indexes)), [])
@@ -90,10 +92,10 @@ class Index:
     def _dated(self, package: str, releases: Sequence[Release]) -> list[Release]:
         """Each with the earliest date that is known. A mirror may drop the dates, or give those of its last copy."""
         known: dict[Version, list[datetime]] = defaultdict(list)
-        # Without cause, a private package's name is not sent to a public index.
-        is_doubtful = package in _TORCHS_OWN or any(not each.date or each.index in self._late for each in releases)
-        for index in (each for each in self._all if is_doubtful or (each, package) in self._pages):
-            with contextlib.suppress(NoAnswer):  # it need not be reachable for any other reason
+        # Other indexes are asked only if need be, so that a private package's name is not sent to a public one.
+        asks_all = package in _TORCH_PACKAGES or any(not each.date or each.index in self._late for each in releases)
+        for index in (each for each in self._all if asks_all or (each, package) in self._pages):
+            with contextlib.suppress(NoAnswer):  # an index that is asked only for dates may be down
                 for each in self.on(index, package):
                     known[each.version] += filter(None, [each.date, each.day_built])
         dated = []
@@ -109,31 +111,31 @@ class Index:
     def releases(self, package: str) -> list[Release]:
         """Oldest first, with yanked releases and pre-releases."""
         name = canonicalize_name(package)
-        if name not in self._settled:
-            self._settled[name] = self._dated(name, self._listed(name))
-        return self._settled[name]
+        if name not in self._releases:
+            self._releases[name] = self._dated(name, self._listed(name))
+        return self._releases[name]
 
     def has_dates(self, index: Address) -> bool:
-        """Ones that can be trusted, as far as its pages that were read show."""
+        """Whether its dates can be trusted, judging by the pages read so far."""
         if index in self._late:
             return False
         read = [page for (each, _), page in list(self._pages.items()) if each == index and page]
         return all(any(release.date for release in page) for page in read) if read else index == self.settings.default
 
     def order(self) -> list[Address]:
-        """For uv, which takes a package from the first index that has it. Extras of pip's must hide nothing."""
+        """For uv, which takes a package from the first index that has it. pip's extras come after the default."""
         ranked = dict.fromkeys([*self.settings.first, self.settings.default, *self.settings.pooled])
-        return [index for index in sorted(ranked, key=self.is_pytorchs) if index not in self.unreadable]
+        return [index for index in sorted(ranked, key=self.is_pytorch_index) if index not in self.unreadable]
 
-    def publish(self, folder: Path, packages: Sequence[str]) -> None:
+    def write_overrides(self, folder: Path, packages: Sequence[str]) -> None:
         """Write an index for uv to ask first, with those of `packages` that `order` alone would get wrong."""
         order = self.order()
-        own = _TORCHS_OWN if any(map(self.is_pytorchs, order)) else ()
+        own = _TORCH_PACKAGES if any(map(self.is_pytorch_index, order)) else ()
         for package in {*map(canonicalize_name, packages), *own}:
             releases = self.releases(package)
             if releases != self._first_with(package, order):
                 listed = [file for release in releases for file in release.files]
-                # A limit on dates would hide them all, or a late copy of the very Triton that torch pins.
+                # --exclude-newer would hide undated files, and a late copy of the Triton that torch pins.
                 if package in _TRITONS or not any(file.upload_time for file in listed):
                     listed = [replace(file, upload_time=_LONG_AGO) for file in listed]
                 pages.write(folder, package, listed)

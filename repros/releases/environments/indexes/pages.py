@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import html
+import json
 import os
 from collections.abc import Iterable
 from dataclasses import replace
@@ -33,20 +34,10 @@ def _from_html(package: str, page: bytes, url: str) -> Iterable[DistributionPack
     for link in RepositoryPage.from_html(page, url).links:
         file = DistributionPackage.from_link(link, package)
         with contextlib.suppress(ValueError):
-            seconds = (link.get_str_attrib("data-upload-time") or "")[
-                :19
-            ]  # Python 3.10 cannot parse all that may follow
+            # Up to the seconds: Python 3.10 cannot parse all that may follow.
+            seconds = (link.get_str_attrib("data-upload-time") or "")[:19]
             file = replace(file, upload_time=datetime.fromisoformat(seconds).replace(tzinfo=timezone.utc))
         yield file
-
-
-def _limit_size(response: requests.Response, **_: object) -> None:
-    body = bytearray()
-    for chunk in response.iter_content(files.MIB):
-        body += chunk
-        if len(body) > PAGE_LIMIT:
-            raise ValueError(f"its page is over the limit of {PAGE_LIMIT // files.MIB} MiB")
-    response._content = bytes(body)  # where requests keeps a body that has been read
 
 
 def read(index: Address, package: str) -> list[DistributionPackage]:
@@ -59,19 +50,17 @@ def read(index: Address, package: str) -> list[DistributionPackage]:
         for scheme in ("http://", "https://"):
             session.mount(scheme, HTTPAdapter(max_retries=_RETRY))
         session.verify = os.environ.get("SSL_CERT_FILE") or True  # as uv does
-        response = session.get(
-            url,
-            auth=index.credentials,
-            headers={"Accept": ACCEPT_JSON_PREFERRED},
-            hooks={"response": _limit_size},
-            timeout=_TIMEOUT_SECONDS,
-        )
-    if response.status_code in (404, *index.table.get("ignore-error-codes", ())):
-        return []
-    response.raise_for_status()
+        session.auth, session.headers["Accept"] = index.credentials, ACCEPT_JSON_PREFERRED
+        response = session.get(url, stream=True, timeout=_TIMEOUT_SECONDS)
+        if response.status_code in (404, *index.options.get("ignore-error-codes", ())):
+            return []
+        response.raise_for_status()
+        page = response.raw.read(PAGE_LIMIT + 1, decode_content=True)
+    if len(page) > PAGE_LIMIT:
+        raise ValueError(f"its page is over the limit of {PAGE_LIMIT // files.MIB} MiB")
     if "html" in response.headers.get("Content-Type", "html"):
-        return list(_from_html(package, response.content, response.url))
-    return ProjectPage.from_response(response, package).packages
+        return list(_from_html(package, page, response.url))
+    return ProjectPage.from_json_data(json.loads(page), response.url).packages
 
 
 def _link(file: DistributionPackage) -> str:

@@ -60,6 +60,11 @@ class Release:
         return min((file.upload_time for file in self.files if file.upload_time), default=None)
 
     @property
+    def cutoff(self) -> datetime | None:
+        """The date as of which its companions are resolved."""
+        return self.date + GRACE if self.date else None
+
+    @property
     def day_built(self) -> datetime | None:
         """A nightly has it in its version."""
         with contextlib.suppress(ValueError):

@@ -31,16 +31,14 @@ _SCHEMES = ("http://", "https://", "file://")
 class Address:
     url: str  # without credentials, so that it is safe to show
     credentials: tuple[str, str] | None = field(default=None, repr=False, compare=False)
-    table: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # its `[[index]]` in uv.toml
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # for its `[[index]]` table
 
 
 @dataclass(frozen=True)
 class Settings:
-    given: Sequence[Address]  # with --index. They lead `first`
+    given: Sequence[Address]  # with --index. `first` begins with them
     first: Sequence[Address]  # as in uv, the first of these that has a package is the only one used for it
-    pooled: Sequence[
-        Address
-    ]  # the default and pip's extras, whose releases add up. The first with a release supplies it
+    pooled: Sequence[Address]  # the default and pip's extras. Their releases add up, and the first with one supplies it
     default: Address
     uv: Table = field(repr=False)  # uv's other settings
 
@@ -76,17 +74,10 @@ def _uv_files() -> list[Table]:
 
 def _in_pip_files(key: str) -> str:
     user, *system = (folder / "pip" / "pip.conf" for folder in _config_folders())
-    chosen = Path(os.environ.get("PIP_CONFIG_FILE", ""))
+    chosen, legacy = Path(os.environ.get("PIP_CONFIG_FILE", "")), Path.home() / ".pip/pip.conf"
     if str(chosen) == os.devnull:
         return ""
-    for path in (
-        chosen,
-        Path(sys.prefix, "pip.conf"),
-        user,
-        Path.home() / ".pip/pip.conf",
-        Path("/etc/pip.conf"),
-        *system,
-    ):
+    for path in (chosen, Path(sys.prefix, "pip.conf"), user, legacy, Path("/etc/pip.conf"), *system):
         parser = configparser.RawConfigParser(strict=False)
         try:
             parser.read_string(_read(path))
@@ -123,10 +114,11 @@ def _address(text: str, tables: Sequence[Table]) -> Address:
     credentials = os.environ.get(f"{stem}_USERNAME", ""), os.environ.get(f"{stem}_PASSWORD", "")
     if not any(credentials):
         credentials = unquote(parts.username or ""), unquote(parts.password or "")
-    return Address(redacted(url), credentials if any(credentials) else None, table)
+    options = {key: value for key, value in table.items() if key in ("authenticate", "format", "ignore-error-codes")}
+    return Address(redacted(url), credentials if any(credentials) else None, options)
 
 
-def _usable(extras: str) -> list[str]:
+def _existing(extras: str) -> list[str]:
     """pip passes over a folder that is not there."""
     return [each for each in extras.split() if each.startswith(_SCHEMES) or os.path.isdir(each)]
 
@@ -146,10 +138,10 @@ def read(given: Sequence[str] = ()) -> Settings:
         first += [*each.get("pip", {}).get("extra-index-url", []), *each.get("extra-index-url", [])]
         others = each | each.get("pip", {}) | others
     default = next(filter(None, _defaults(uv_files)), None)
-    standing = []
+    configured_extras = []
     if default is None:  # only then is pip.conf in force
         default = _in_pip_files("index-url") or PYPI_SIMPLE_ENDPOINT
-        standing = _usable(_in_pip_files("extra-index-url"))
-    extras = _usable(os.environ.get("PIP_EXTRA_INDEX_URL", ""))
-    pooled = [*extras, default] if extras else [default, *standing]
+        configured_extras = _existing(_in_pip_files("extra-index-url"))
+    extras = _existing(os.environ.get("PIP_EXTRA_INDEX_URL", ""))
+    pooled = [*extras, default] if extras else [default, *configured_extras]
     return Settings(addresses(given), addresses(first), addresses(pooled), _address(default, tables), others)
