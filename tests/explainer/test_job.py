@@ -2,9 +2,11 @@
 
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -159,6 +161,14 @@ def test_the_pth_file_reaches_a_python_whose_path_was_replaced(cli, explain_scri
         f"import os; os.system('PYTHONPATH= PYTHONNOUSERSITE= PYTHONUSERBASE=user {python} child.py')"
     )
     assert_marked(done.json["findings"], silent=True)
+
+
+@pytest.mark.parametrize("flags", [[], ["--strict"]], ids=["plain", "strict"])
+def test_a_job_that_cannot_be_started_gives_exit_code_3(flags, cli):
+    cli.write("train.py", "print('ran')")
+    done = cli("explain", *flags, "train.py", preexec_fn=partial(resource.setrlimit, resource.RLIMIT_NOFILE, (7, 7)))
+    assert (done.returncode, done.stdout) == (3, "")
+    assert "explain could not start the job" in done.stderr
 
 
 def sabotage(module, name):
