@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint_sequential
 
 import repros
-from repros.explainer.settings import FIRST_STEPS
+from repros.watch.blocks import FIRST_STEPS
 
 Step = Callable[[], None]
 WATCHERS: dict[str, Callable[[], contextlib.AbstractContextManager[Any]]] = {

@@ -10,6 +10,7 @@ from repros.base.versions import OLDEST_TORCH_TO_EXPLAIN, within
 from repros.explainer import detectors
 from repros.explainer.explanation import Announcer, Explanation, say
 from repros.explainer.settings import STALL_SECONDS, Settings, steps
+from repros.explainer.watching import ExplainedBlock
 
 __all__ = ["Explanation", "explain"]
 
@@ -41,12 +42,9 @@ def explain(
     import torch
 
     require_torch(torch.__version__)
-    from repros.explainer.watching import watching
-
     explanation, error = Explanation() if quiet else Explanation(Announcer()), None
-    explanation.checked = list(settings.kinds)
     try:
-        with watching(explanation, settings):
+        with ExplainedBlock(explanation, settings).watched():
             yield explanation
     except BaseException as raised:
         error = None if isinstance(raised, SystemExit) and not raised.code else type(raised)

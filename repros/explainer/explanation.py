@@ -7,12 +7,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from repros.base.text import printable
+from repros.base.text import count, printable
 from repros.explainer.findings import Record, brief, describe, id_of, in_tests, on_ranks
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _detail(record: Record) -> tuple[bool, int]:

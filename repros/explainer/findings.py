@@ -9,12 +9,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
-from repros.base.text import printable
+from repros.base.text import listed, printable
+from repros.explainer.stored import upgraded
 
 Place = dict[str, Any]  # file, line and source, and where known op, module and inside
 Record = dict[str, Any]  # a finding as JSON holds it
-# These roles are also fields of their finding, which are null where the line is unknown.
-_LABELS = {"saved": "saved at", "write": "written at", "checkpoint": "checkpoint", "lookup": "looked up"}
 _TESTS_NAMED = 5
 
 
@@ -24,12 +23,18 @@ class Finding:
 
     kind: ClassVar[str]
     headline: ClassVar[str]
+    # The subclass's fields that the text shows, with their labels. A place that is None is shown as unknown.
+    place_labels: ClassVar[Sequence[tuple[str, str]]] = ()
+    detail_labels: ClassVar[Sequence[tuple[str, str]]] = ()
+    may_hang: ClassVar[bool] = False  # so whoever holds findings back until the end should print this one at once
 
     silent: bool
     cause: str | None
     advice: str
     case: str | None = None
     is_warning: bool = False  # a sound job might do this on purpose
+    ever_silent: bool = False  # it passed in silence once, even if the same lines raise at another time
+    passing: bool = False  # it did no lasting harm
     at: Sequence[tuple[str, Place | None]] = ()  # each place with its role, the most telling first
 
     def places(self) -> Sequence[tuple[str, Place | None]]:
@@ -37,17 +42,19 @@ class Finding:
 
     def identity(self) -> tuple[object, ...]:
         """Findings that agree in this are one finding, in whatever step or rank."""
-        return _lines(self.kind, self.places())
+        return self.kind, *sorted((role, place["file"], place["line"]) for role, place in self.places() if place)
 
     def record(self, step: int, rank: int) -> Record:
         places = [{"role": role, **place} for role, place in self.places() if place]
-        named = {"kind": self.kind, "id": _digest(self.identity()), "headline": self.headline}
+        named = {
+            "kind": self.kind,
+            "id": _digest(self.identity()),
+            "headline": self.headline,
+            "may_hang": self.may_hang,
+        }
+        labels = {"places": dict(self.place_labels), "details": dict(self.detail_labels)}
         own = {name: value for name, value in asdict(self).items() if name not in ("is_warning", "at")}
-        return {**named, "step": step, "rank": rank, "ranks": [rank], "places": places, **own}
-
-
-def _lines(kind: str, places: Sequence[tuple[str, Place | None]]) -> tuple[object, ...]:
-    return kind, *sorted((role, place["file"], place["line"]) for role, place in places if place)
+        return {**named, "step": step, "rank": rank, "ranks": [rank], "places": places, **own, "labels": labels}
 
 
 def _digest(identity: tuple[object, ...]) -> str:
@@ -55,16 +62,12 @@ def _digest(identity: tuple[object, ...]) -> str:
 
 
 def id_of(record: Record) -> str:
-    """Stored results may hold records that have none."""
-    if "id" in record:
-        return str(record["id"])
-    lines = _lines(record["kind"], _places(record))
-    return _digest((*lines, record["attribute"]) if "attribute" in record else lines)
+    return str(upgraded(record)["id"])
 
 
 def _places(record: Record) -> list[tuple[str, Place | None]]:
-    """In the order in which to read them."""
-    fields = [(role, record[role]) for role in _LABELS if role in record]
+    """Each with its label, in the order in which to read them."""
+    fields = [(label, record[name]) for name, label in upgraded(record)["labels"]["places"].items()]
     return fields or [(place["role"], place) for place in record.get("places", ())]
 
 
@@ -95,7 +98,7 @@ def _place_rows(label: str, place: Place | None) -> Iterator[str]:
 
 def brief(record: Record) -> str:
     """On one line, for a table or a bug report."""
-    places = [f"{_LABELS.get(role, role)} {_short(at['file'])}:{at['line']}" for role, at in _places(record) if at]
+    places = [f"{label} {_short(at['file'])}:{at['line']}" for label, at in _places(record) if at]
     return ", ".join([f"{record['kind']} ({'silent' if record['silent'] else 'PyTorch raised'})", *places])
 
 
@@ -105,9 +108,7 @@ def on_ranks(record: Record) -> str:
 
 
 def in_tests(record: Record) -> str:
-    tests = record.get("tests", [])
-    more = f" and {len(tests) - _TESTS_NAMED} more" if len(tests) > _TESTS_NAMED else ""
-    return f", in {', '.join(tests[:_TESTS_NAMED])}{more}" if tests else ""
+    return f", in {listed(record['tests'], _TESTS_NAMED)}" if record.get("tests") else ""
 
 
 def describe(record: Record) -> str:
@@ -115,8 +116,9 @@ def describe(record: Record) -> str:
     lines = [f"{title} ({'PyTorch raised nothing' if record['silent'] else 'PyTorch raised'})"]
     step = f"in step {record['step']}, " if "step" in record else ""
     lines.append(_row("seen", f"{step}on {on_ranks(record)}{in_tests(record)}"))
-    for role, place in _places(record):
-        lines += _place_rows(_LABELS.get(role, role), place)
-    rows = {"tensor": record.get("tensor"), "aliasing": record.get("alias"), "cause": record.get("cause")}
-    rows |= {"fix": record["advice"], "see": record.get("case") and f"repros show {record['case']}"}
+    for label, place in _places(record):
+        lines += _place_rows(label, place)
+    rows = {label: record[name] for name, label in upgraded(record)["labels"]["details"].items()}
+    see = record.get("case") and f"repros show {record['case']}"
+    rows |= {"cause": record.get("cause"), "fix": record["advice"], "see": see}
     return printable("\n".join([*lines, *(_row(label, text) for label, text in rows.items() if text)]))

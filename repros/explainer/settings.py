@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from repros.base.errors import WrongCall
 
-FIRST_STEPS = 3  # watched closely without being asked
 STALL_SECONDS = 120.0
 
 

@@ -8,8 +8,7 @@ from typing import Any
 import pytest
 
 from repros.base.errors import NoAnswer
-from repros.base.text import printable
-from repros.explainer.explanation import count
+from repros.base.text import count, printable
 from repros.explainer.findings import in_tests
 
 _LABELS = {

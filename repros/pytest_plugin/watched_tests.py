@@ -68,7 +68,7 @@ class WatchedTests:
         if (watch := self._watch) is None:
             return
         for each in watch.unless_allowed(explanation.findings):
-            if each["kind"] == "collective-mismatch" and id_of(each) not in watch.announced:
+            if each["may_hang"] and id_of(each) not in watch.announced:
                 watch.announced.add(id_of(each))
                 text = f"\nrepros explain: {watch.item.nodeid}: {watch_reports.text_of([each])}\n"
                 with contextlib.suppress(OSError):

@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
 
-from repros.watch.core import Runtime
 from repros.watch.dispatch import Dispatch
 from repros.watch.events import Checkpoint, CheckpointEnd, CheckpointStart, Saved
+from repros.watch.observers import Call, Patcher, observed
+from repros.watch.runtime import Runtime
 
 
 class Pairing:
@@ -25,20 +28,22 @@ class Pairing:
     def add(self, saved: Saved) -> None:
         self._saves.append(weakref.ref(saved))
 
-    def again(self) -> Iterator[Saved | None]:
-        """The forward's saves, for one recomputation. Autograd may have freed some."""
-        return (reference() for reference in self._saves)
+    def saves(self) -> Iterator[Saved | None]:
+        """The forward's, for one recomputation. Autograd may have freed some."""
+        return map(weakref.ref.__call__, self._saves)
 
 
-def _has_raised(handled: int) -> bool:
-    """Other than the exception that was being handled, or that by which a recomputation stops early."""
-    error = sys.exc_info()[1]
-    return error is not None and id(error) != handled and type(error).__name__ != "_StopRecomputationError"
+def _has_raised(error: BaseException | None) -> bool:
+    """Other than to stop a recomputation early."""
+    return error is not None and not isinstance(error, torch.utils.checkpoint._StopRecomputationError)
 
 
 class Checkpoints:
     def __init__(self, runtime: Runtime, dispatch: Dispatch) -> None:
         self._runtime, self._dispatch = runtime, dispatch
+
+    def install(self, patcher: Patcher) -> None:
+        patcher.observe(CheckpointFunction, "forward", self._reentrant)
 
     def enter(
         self,
@@ -46,46 +51,39 @@ class Checkpoints:
         recomputing: bool,
         runner: CodeType,
         function: object = None,
-        arguments: Sequence[Any] = (),
+        args: Sequence[Any] = (),
     ) -> Callable[..., None]:
         """Start a run, all of which takes place beneath `runner`. Returns what ends it, given the outputs.
 
         Not its frame: that would keep a checkpoint that has raised alive, and with it its hooks.
         """
-        thread, events = self._runtime.thread, self._runtime.events
-        restore = self._dispatch.as_in_forward() if recomputing and checkpoint.reentrant else None
-        outer, handled = (thread.beneath, thread.watchers), id(sys.exc_info()[1])
-        start = CheckpointStart(checkpoint, recomputing, function, arguments)
-        events.emit(start)
-        thread.checkpoints.append(checkpoint)
-        thread.beneath = runner, checkpoint.site
-        self._dispatch.watch_operations(thread.watchers + start.watchers)
+        runtime, dispatch, running = self._runtime, self._dispatch, self._runtime.checkpoints
+        outer, handled = (running.runner, dispatch.thread.watchers), id(sys.exc_info()[1])
+        runtime.emit(start := CheckpointStart(checkpoint, recomputing, function, args))
+        running.all.append(checkpoint)
+        running.runner, dispatch.thread.watchers = runner, [*outer[1], *start.watchers]
+        dispatch.set_keys()
 
         def leave(outputs: object = None) -> None:
-            thread.checkpoints.remove(checkpoint)
-            thread.beneath = outer[0]
-            self._dispatch.watch_operations(outer[1])
-            events.emit(CheckpointEnd(checkpoint, recomputing, outputs, _has_raised(handled)))
-            if restore:
-                restore()
+            running.all.remove(checkpoint)
+            running.runner, dispatch.thread.watchers = outer
+            dispatch.set_keys()
+            has_raised = id(sys.exc_info()[1]) != handled and _has_raised(sys.exc_info()[1])
+            runtime.emit(CheckpointEnd(checkpoint, recomputing, outputs, has_raised))
 
         return leave
 
-    def reentrant(self, function: Callable[..., Any], inputs: Sequence[object]) -> Callable[..., Any]:
-        """Wrap a checkpoint's function, which is called for the forward and then for each recomputation."""
+    def _reentrant(self, forward: Call) -> None:
+        """Observe its function, which is called for the forward and then for each recomputation."""
+        runtime, (ctx, function, preserve_rng_state, *inputs) = self._runtime, forward.args
         is_cut_off = not any(isinstance(each, Tensor) and each.requires_grad for each in inputs)
-        checkpoint, has_run = Checkpoint(self._runtime.here(), reentrant=True, is_cut_off=is_cut_off), False
+        checkpoint, has_run = Checkpoint(runtime.here(), reentrant=True, is_cut_off=is_cut_off), False
 
-        def watched(*args: Any) -> Any:
+        def running(call: Call) -> None:
             nonlocal has_run
-            if not self._runtime.blocks:
-                return function(*args)
-            leave = self.enter(checkpoint, has_run, sys._getframe().f_code, function, args)
-            has_run, outputs = True, None
-            try:
-                outputs = function(*args)
-            finally:
-                leave(outputs)
-            return outputs
+            if runtime.blocks and call.caller and not runtime.is_tracing():
+                leave = self.enter(checkpoint, has_run, call.caller.f_code, function, call.args)
+                call.afterwards.append(lambda: leave(call.result))
+            has_run = True
 
-        return watched
+        forward.args = ctx, observed(function, running, runtime.guard), preserve_rng_state, *inputs

@@ -6,19 +6,18 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from repros import compat
-from repros.watch import sites, stores
-from repros.watch.core import Runtime
+from repros.watch import compat, ddp, self_test, sites
 from repros.watch.events import Collective, Group, Waited, WorldEnd, WorldStart
+from repros.watch.observers import Call, Patcher
 from repros.watch.operators import tensors_in
-from repros.watch.patches import Patch
+from repros.watch.runtime import Runtime
 
 _C: Any = torch._C
 # The first that is part of an operator's name says which collective it is, whatever form its tensors take.
@@ -55,8 +54,9 @@ def _group(process_group: Any) -> Group | None:
     return Group(registry.pg_names[process_group], ranks, _issued(process_group))
 
 
-def group_of(ddp: Any) -> Group | None:
-    return _group(ddp.process_group)
+def group_of(model: Any) -> Group | None:
+    """Of a DDP model."""
+    return _group(model.process_group)
 
 
 def groups() -> list[Group]:
@@ -80,8 +80,10 @@ class Collectives:
     """The kernels lie on BackendSelect, which every thread has on, and stay for good."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._handlers = runtime, runtime.events.handlers(Collective)
+        self._runtime, self._handlers = runtime, runtime.handlers[Collective]
         self._library: Any = None
+        self._patcher: Patcher | None = None  # while the source is installed
+        self._has_patched_ddp = self._sees_waits = False
 
     def _register(self) -> None:
         self._library = _C._dispatch_library("IMPL", "c10d", "")
@@ -99,72 +101,83 @@ class Collectives:
         with _C.DisableTorchFunction():
             tensors = tensors_in(args)
             key = _device_key(tensors)
-            if self._handlers and key != "Meta":
-                self._tell(family, args, None if root is None else args[root])
+            if self._handlers and key != "Meta" and (patcher := self._patcher):
+                patcher.guard(self._tell)(patcher, family, args, None if root is None else args[root])
             if _C._dispatch_has_kernel_for_dispatch_key(name, key):
                 return overload[1](_C._dispatch_key_parse(key), *args, **kwargs)
             with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.BackendSelect)):
                 return overload[0](*args, **kwargs)
 
-    def _tell(self, family: str, args: Sequence[Any], root: int | None) -> None:
+    def _tell(self, patcher: Patcher, family: str, args: Sequence[Any], root: int | None) -> None:
         if not dist.is_initialized():
             return
         process_group: Any
+        has_several = len(dist.distributed_c10d._world.pg_map) > 1
+        if has_several and not self._sees_waits:  # only then can the order of waiting matter
+            self._patch_waits(patcher)
         if hasattr(dist.ProcessGroup, "unbox"):
             process_group = dist.ProcessGroup.unbox(next(each for each in args if type(each) is torch.ScriptObject))
-        elif len(dist.distributed_c10d._world.pg_map) == 1:
+        elif not has_several:
             process_group = dist.group.WORLD
         else:
             self._runtime.note(_UNKNOWN_GROUP)
             return
         if group := _group(process_group):
             tensors = tensors_in(args[:1])
-            is_queued, has_handle = _is_queued(process_group, tensors), sites.is_in_distributed(sys._getframe())
-            self._runtime.events.emit(Collective(family, group, tensors, root, is_queued, has_handle))
+            is_wait_seen = self._sees_waits and sites.is_in_distributed(sys._getframe())
+            self._runtime.emit(
+                Collective(family, group, tensors, root, _is_queued(process_group, tensors), is_wait_seen)
+            )
 
-    def _start(self, is_new: bool) -> None:
-        if self._runtime.events.handlers(WorldStart):
-            if self._library is None:
-                self._register()
-            # A launcher's store outlives a group, and keeps what was put there.
-            name = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}.{next(_worlds) if is_new else 0}"
-            world: Any = dist.group.WORLD
-            store = stores.connect() if world.size() > 1 else dist.distributed_c10d._get_default_store
-            self._runtime.events.emit(WorldStart(world.rank(), world.size(), store, name, is_new))
+    def install(self, patcher: Patcher) -> None:
+        def updating(call: Call) -> None:
+            if call.argument(0, "pg") is None:
+                self.leave()
+            else:
+                call.on_return(functools.partial(self._start, patcher, is_new=True))
+
+        if dist.is_available():
+            patcher.observe(dist.distributed_c10d, "_update_default_pg", updating)
+            patcher.stack.callback(setattr, self, "_patcher", None)
+            self._patcher, self._has_patched_ddp, self._sees_waits = patcher, False, False
+
+    def _start(self, patcher: Patcher, is_new: bool) -> None:
+        self_test.require("distributed")
+        if not self._has_patched_ddp:
+            self._has_patched_ddp = True
+            ddp.install(self._runtime, patcher)
+        if self._library is None and self._handlers:
+            self._register()
+        # A launcher's store outlives a group, and keeps what was put there.
+        name = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}.{next(_worlds) if is_new else 0}"
+        world: Any = dist.group.WORLD
+        self._runtime.emit(WorldStart(world.rank(), world.size(), name, is_new))
 
     def join(self) -> None:
         """Tell of a default group that is older than the watch."""
-        if dist.is_available() and dist.is_initialized():
-            self._start(is_new=False)
+        if (patcher := self._patcher) and dist.is_initialized():
+            patcher.guard(self._start)(patcher, False)
 
     def leave(self) -> None:
         """The process is ending, or destroying its default group."""
-        self._runtime.events.emit(WorldEnd(self._runtime.exit.has_failed()))
+        self._runtime.emit(WorldEnd(self._runtime.ending.has_failed()))
 
-    def patches(self) -> Iterator[Patch]:
-        if not dist.is_available():
-            return
-        update: Any = dist.distributed_c10d._update_default_pg
-
-        def updated(process_group: Any) -> None:
-            if process_group is None:
-                self.leave()
-            update(process_group)
-            if process_group is not None:
-                self._start(is_new=True)
-
-        yield dist.distributed_c10d, "_update_default_pg", updated
+    def _patch_waits(self, patcher: Patcher) -> None:
+        self._sees_waits, tell = True, patcher.guard(lambda: self._runtime.emit(Waited()))
         for name in ("wait", "get_future", "is_completed"):
-            yield _C._distributed_c10d.Work, name, self._waiting(name)
+            patcher.replace(_C._distributed_c10d.Work, name, _then(name, tell))
 
-    def _waiting(self, name: str) -> Any:
-        method = getattr(_C._distributed_c10d.Work, name)
 
-        def waiting(work: Any, *args: Any, **kwargs: Any) -> Any:
-            result = method(work, *args, **kwargs)
-            self._runtime.events.emit(Waited())
-            return result
+def _then(name: str, tell: Callable[[], object]) -> Any:
+    """That method of `Work`, followed by `tell`."""
+    method = getattr(_C._distributed_c10d.Work, name)
 
-        # Under any other name, pybind11 would take it for a subclass's override, and call it without end.
-        waiting.__code__ = waiting.__code__.replace(co_name=name)
-        return compat.never_compile(functools.wraps(method)(waiting))
+    def waiting(work: Any, *args: Any, **kwargs: Any) -> Any:
+        result = method(work, *args, **kwargs)
+        tell()
+        return result
+
+    # From a frame of any other name, pybind11 would take this for a subclass's override, and call it without end.
+    waiting.__code__ = waiting.__code__.replace(co_name=name)
+    compat.skip_frames_of(waiting.__code__)
+    return functools.wraps(method)(waiting)

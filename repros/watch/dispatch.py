@@ -2,74 +2,80 @@
 
 from __future__ import annotations
 
-import contextlib
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from repros import compat
-from repros.watch import keys, operators, wrapped_numbers
-from repros.watch.backwards import in_backward
-from repros.watch.core import Runtime
+from repros.watch import compat, keys, operators, wrapped_numbers
 from repros.watch.events import Operation, Write
 from repros.watch.graph import next_node_number
 from repros.watch.memory import outside_transforms
+from repros.watch.observers import Call, Patcher, relay
 from repros.watch.operators import Operator, tensors_in
-from repros.watch.tracer import Tracer
+from repros.watch.recorder import Begun, FlowRecorder
+from repros.watch.running import in_backward
+from repros.watch.runtime import Runtime
 
 _C: Any = torch._C
 _excluding, _no_torch_function = _C._ExcludeDispatchKeyGuard, _C.DisableTorchFunction
 _WRITES, _OPERATIONS = _C.DispatchKeySet(keys.WRITES), _C.DispatchKeySet(keys.OPERATIONS)
 _is_transforming = _C._are_functorch_transforms_active
 _DETACH = "aten::detach"
+_Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 
 def _without(tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
     return [tensor for tensor in tensors if not any(tensor is each for each in others)] if others else tensors
 
 
-class _PythonCalls(TorchFunctionMode):
-    """Turns the watch of writes on for calls made from Python: by hooks and custom Functions in backward."""
-
-    @compat.never_compile
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        was_on = keys.is_on(keys.WRITES)
-        keys.switch(keys.WRITES, True)
-        try:
-            return func(*args, **(kwargs or {}))
-        finally:
-            keys.switch(keys.WRITES, was_on)
+class _PerThread(threading.local):
+    watchers: Sequence[Callable[[Operation], object]] = ()  # of the checkpoints that are running
+    writing: Write | None = None
+    skips_writes = False  # until something is saved
 
 
 class Dispatch:
     """A kernel stays registered for good, and is reached only on a thread that has its key on."""
 
-    def __init__(self, runtime: Runtime, tracer: Tracer) -> None:
-        self._runtime, self._thread = runtime, runtime.thread
-        self._tracer, self._closely = tracer, runtime.closely
-        self._on_write = runtime.events.handlers(Write)
-        self._calls = _PythonCalls()
+    def __init__(self, runtime: Runtime, recorder: FlowRecorder) -> None:
+        self._runtime, self._recorder, self._closely = runtime, recorder, runtime.closely
+        self._on_write, self._on_operation = runtime.handlers[Write], runtime.handlers[Operation]
+        self.thread = _PerThread()
+        self.has_compiled = False  # compiled code is guarded by the keys, so from then on they change less often
         self._lock = threading.RLock()
         self._known = {wrapped_numbers.NAME}
         self._for_operations: list[Operator] = []  # these kernels wait until they are first needed
+        guard = runtime.guard
+        self._tell_of_write, self._aliased = guard(self._begin_write), guard(recorder.aliased)
+        self._before, self._after = guard(self._begin_operation), guard(self._end_operation)
 
-    def learn_all(self) -> None:
+    def install(self, patcher: Patcher) -> None:
         keys.prepare()
         wrapped_numbers.prepare()
         names = set(_C._dispatch_get_all_op_names())
         if new := names - self._known:
             self._learn([schema for schema in _C._jit_get_all_schemas() if operators.full_name(schema) in new])
             self._known |= names
+        patcher.observe(torch._ops.OpOverloadPacket, "__init__", self._learn_later_operator)
+        for name in ("__new__", "_make_subclass"):
+            Patcher(patcher.stack, self._runtime.upkeep).observe(Tensor, name, self._making_a_subclass)
 
-    def learn(self, name: str) -> None:
-        """Of an operator that may have been defined since, with all its overloads."""
-        schemas = _C._jit_get_schemas_for_operator(name)
-        self._learn([schema for schema in schemas if _C._dispatch_has_kernel(operators.full_name(schema))])
+    def _learn_later_operator(self, call: Call) -> None:
+        """Python's handle on an operator is made when it is first used, and again when it gains an overload."""
+        if not (name := call.argument(1, "qualified_op_name")).startswith("aten::"):
+            schemas = _C._jit_get_schemas_for_operator(name)
+            self._learn([schema for schema in schemas if _C._dispatch_has_kernel(operators.full_name(schema))])
+
+    def _making_a_subclass(self, call: Call) -> None:
+        """A tensor that a kernel of ours has seen has a plain Python object, which cannot become a subclass's."""
+        if self._closely.is_on:
+            call.on_return(lambda: self._recorder.rewrapped(call.argument(1, "data"), call.result))
+        call.afterwards.append(keys.switch_off())
 
     def _learn(self, schemas: list[Any]) -> None:
         with self._lock:
@@ -77,118 +83,107 @@ class Dispatch:
                 name = operators.full_name(schema)
                 if name in self._known or schema.name.startswith("profiler::"):
                     continue
-                self._known.add(name)
                 operator = operators.describe(schema)
-                if name != _DETACH and (operators.is_composite(name) or operators.is_view(operator)):
-                    continue
-                if operator.written:
-                    keys.register(name, keys.WRITES, partial(self._writing, operator))
-                self._for_operations.append(operator)
-                if self._closely.is_needed:
-                    self.prepare_operations()
+                if name == _DETACH or not (operators.is_composite(name) or operators.is_view(operator)):
+                    if operator.written:
+                        keys.register(name, keys.WRITES, partial(self._write, operator))
+                    self._for_operations.append(operator)
+                self._known.add(name)
+            if keys.is_on(keys.OPERATIONS):
+                self._register_operations()
 
-    def prepare_operations(self) -> None:
+    def _register_operations(self) -> None:
         with self._lock:
             while self._for_operations:
-                operator = self._for_operations.pop()
-                name = operators.full_name(operator.schema)
+                name = operators.full_name((operator := self._for_operations[-1]).schema)
                 keys.register(name, keys.OPERATIONS, partial(self._detach if name == _DETACH else self._run, operator))
+                self._for_operations.pop()
 
-    def watch_operations(self, watchers: list[Callable[[Operation], None]]) -> None:
-        thread = self._thread
-        thread.watchers = watchers
-        if watchers and self._for_operations:
-            self.prepare_operations()
-        is_forward = bool(thread.checkpoints) or not in_backward()
-        keys.switch(keys.OPERATIONS, bool(watchers) or (self._closely.is_on and is_forward))
+    def set_keys(self, starts_backward: bool = False) -> None:
+        """Turn each of this thread's keys on or off, as it is needed now."""
+        runtime, thread = self._runtime, self.thread
+        in_checkpoint, is_backward = bool(runtime.checkpoints.all), starts_backward or in_backward()
+        writes = self._on_write and (is_backward or runtime.thread.is_watched) and not thread.skips_writes
+        if starts_backward:  # built-in nodes run at full speed
+            operations = bool(self._on_operation)
+        elif in_checkpoint:
+            operations = bool(self._on_operation or thread.watchers or self._closely.is_on or self.has_compiled)
+        else:
+            operations = bool(self._on_operation or (self._closely.is_on and not is_backward))
+        is_on = bool(runtime.blocks) and runtime.guard.is_on and not runtime.thread.is_under_a_tracer
+        if is_on and operations and self._for_operations:
+            self._register_operations()
+        keys.switch(keys.WRITES, is_on and bool(writes))
+        keys.switch(keys.OPERATIONS, is_on and operations)
+
+    def skip_writes(self, skips: bool) -> None:
+        self.thread.skips_writes = skips and not self.has_compiled
+        self.set_keys()
+
+    def _begin_write(self, operator: Operator, call: _Arguments) -> Write | None:
+        if not self._on_write:  # the watch has ended, on another thread
+            keys.switch(keys.WRITES, False)
+        if self._runtime.is_tracing():
+            return None
+        write = Write(operator, operator.targets(*call), next_node_number(), [], call)
+        if _is_transforming():
+            write.targets = list(map(outside_transforms, write.targets))
+        for handler in self._on_write:
+            handler(write)
+        return write
+
+    def _begin_operation(self, operator: Operator, call: _Arguments) -> Begun | None:
+        if self._closely.is_on:
+            return self._recorder.before(operator, *call)
+        if not (self._runtime.checkpoints.all or self._on_operation):  # the close watch has paused or ended
+            keys.switch(keys.OPERATIONS, False)
+        return None
+
+    def _end_operation(self, operator: Operator, call: _Arguments, begun: Begun | None, result: object) -> None:
+        args, kwargs = call
+        outputs = [result] if type(result) is Tensor else tensors_in([result])
+        targets = operator.targets(args, kwargs) if operator.written else []
+        if targets:
+            outputs = targets + _without(outputs, targets)
+        if begun:
+            self._recorder.after(operator, begun, outputs)
+        if (watchers := [*self.thread.watchers, *self._on_operation]) and not self._runtime.is_tracing():
+            read = tensors_in([*args, *kwargs.values()] if kwargs else args)
+            operation = Operation(operator, _without(read, targets), outputs, targets, call)
+            for watcher in watchers:
+                watcher(operation)
+
+    # The kernels. All that they do but call the operator is guarded.
 
     @compat.never_compile
-    def _writing(self, operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    def _write(self, operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
         with _excluding(_WRITES), _no_torch_function():
-            write = Write(operator, operator.targets(args, kwargs), next_node_number(), [], (args, kwargs))
-            if _is_transforming():
-                write.targets = list(map(outside_transforms, write.targets))
-            for told in self._on_write:
-                told(write)
-            thread = self._thread
+            thread, write = self.thread, self._tell_of_write(operator, (args, kwargs))
             outer, thread.writing = thread.writing, write
             try:
-                return operator.call(args, kwargs)
+                return relay(sys._getframe().f_back)(operator.function_for(args), args, kwargs)
             finally:
                 thread.writing = outer
-                for finish in write.afterwards:
-                    finish()
-
-    @contextlib.contextmanager
-    def writing(self, operator: Operator, targets: list[Tensor]) -> Iterator[None]:
-        """Round a write that is not an operator's."""
-        write = Write(operator, targets, next_node_number(), [])
-        with _no_torch_function():
-            self._runtime.events.emit(write)
-        try:
-            yield
-        finally:
-            with _no_torch_function():
-                for finish in write.afterwards:
+                for finish in write.afterwards if write else ():
                     finish()
 
     @compat.never_compile
     def _run(self, operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
         # A pure operator's inner writes fill only new tensors.
         with _excluding(keys.BOTH if operator.is_pure else _OPERATIONS), _no_torch_function():
-            result, watchers = None, self._thread.watchers
-            begun = self._tracer.before(operator, args, kwargs) if self._closely.is_on else None
-            if not watchers and not self._closely.is_on:
-                keys.switch(keys.OPERATIONS, False)
+            result, begun = None, self._before(operator, (args, kwargs))
             try:
-                result = operator.call(args, kwargs)
+                result = relay(sys._getframe().f_back)(operator.function_for(args), args, kwargs)
                 return result
             finally:
-                outputs = [result] if type(result) is Tensor else tensors_in([result])
-                targets = operator.targets(args, kwargs) if operator.written else []
-                if targets:
-                    outputs = targets + _without(outputs, targets)
-                if begun:
-                    self._tracer.after(operator, begun, outputs)
-                if watchers:
-                    read = tensors_in([*args, *kwargs.values()] if kwargs else args)
-                    operation = Operation(operator, _without(read, targets), outputs, targets, (args, kwargs))
-                    for watcher in watchers:
-                        watcher(operation)
+                self._after(operator, (args, kwargs), begun, result)
 
     @compat.never_compile
     def _detach(self, operator: Operator, tensor: Tensor) -> Tensor:
         """The one view that is seen, and only by the flow."""
-        with _excluding(_OPERATIONS), _no_torch_function():
-            alias: Tensor = operator.call((tensor,), {})
-        if self._closely.is_on:
-            self._tracer.aliased("detach", tensor, alias)
+        with _no_torch_function():
+            with _excluding(_OPERATIONS):
+                alias: Tensor = operator.function_for(())(tensor)
+            if self._closely.is_on:
+                self._aliased("detach", tensor, alias)
         return alias
-
-    @contextlib.contextmanager
-    def in_backward(self) -> Iterator[None]:
-        """Built-in nodes write only to gradients, so they run unwatched, at full speed."""
-        with keys.switched(writes=False, operations=False):
-            if self._is_on_top() or not self._on_write:
-                yield
-            else:
-                with self._calls:
-                    yield
-
-    def _is_on_top(self) -> bool:
-        depth = _C._len_torch_function_stack()
-        return bool(depth) and _C._get_function_stack_at(depth - 1) is self._calls
-
-    def as_in_forward(self) -> Callable[[], None]:
-        """For a recomputation, which must run exactly as its forward did. Returns the way back."""
-        was_on, on_top = keys.is_on(keys.WRITES), self._is_on_top()
-        keys.switch(keys.WRITES, bool(self._on_write))
-        if on_top:
-            _C._pop_torch_function_stack()
-
-        def restore() -> None:
-            keys.switch(keys.WRITES, was_on)
-            if on_top:
-                _C._push_on_torch_function_stack(self._calls)
-
-        return restore

@@ -1,15 +1,14 @@
-"""What detectors can subscribe to.
+"""What can be subscribed to.
 
-A handler runs in the job's own thread, with `__torch_function__` off wherever it is given tensors. It must keep no
-tensor that has history, and do its own tensor operations under `memory.unobserved`.
+A handler runs in the job's own thread, with `__torch_function__` off. It must keep no tensor that has history, and do
+its own tensor operations under `unobserved`.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeVar
+from dataclasses import dataclass, field, is_dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -18,7 +17,10 @@ from torch.utils._pytree import tree_map
 from repros.watch.operators import Operator, tensors_in
 from repros.watch.sites import Site
 
-Attached = dict[object, Any]  # each detector's own record, under the detector: it lives as long as its holder
+if TYPE_CHECKING:
+    from repros.watch.flow import TensorRecord
+
+Attached = dict[object, Any]  # each subscriber's own record, under the subscriber: it lives as long as its holder
 
 
 @dataclass(slots=True, eq=False)
@@ -35,7 +37,7 @@ class Saved:
     """One saved tensor, for as long as autograd keeps it."""
 
     __slots__ = (
-        *("__weakref__", "attached", "backwards", "hooks", "kept"),
+        *("__weakref__", "attached", "hooks", "is_from_forward", "kept", "made_by"),
         *("node_number", "recomputed", "site", "token", "version"),
     )
 
@@ -43,24 +45,21 @@ class Saved:
         self.site, self.node_number, self.hooks = site, node_number, hooks
         self.kept: Tensor | None = None  # what autograd would hold, and check the version of. Under hooks there is none
         self.version = 0
+        self.made_by: str | None = None  # the node's name, if it is that node's own output
+        self.is_from_forward = False  # in backward, a device's thread has node numbers of its own
         self.attached: Attached = {}
         self.recomputed: Saved | None = None  # what a non-reentrant checkpoint has made in its place, until it is read
-        self.token: object = None  # the runtime's
-        self.backwards: Sequence[BackwardStart] = ()  # those that are running, innermost last
-
-    def __del__(self) -> None:
-        for backward in self.backwards[-1:]:  # another thread may end it meanwhile
-            backward.freed[self.node_number] = self.site
+        self.token: object = None  # the watch's own
 
 
 @dataclass(slots=True)
 class Write:
-    """`targets` are about to be written. Whatever is added to `afterwards` is called once they have been."""
+    """`targets` are about to be written. To hear when they have been, use `Watch.after_write`."""
 
     operator: Operator
     targets: list[Tensor]
     first_node: int  # the number of the first autograd node that this call can make
-    afterwards: list[Callable[[], None]]
+    afterwards: list[Callable[[], object]]
     call: tuple[Sequence[Any], dict[str, Any]] | None = None
 
 
@@ -75,7 +74,7 @@ class Save:
 
 @dataclass(slots=True)
 class Packed:
-    """The user's pack hook, or a checkpoint's, has returned, for a save that may be `Handed` later."""
+    """The user's pack hook, or a checkpoint's, has returned, for a save that may be `Unpacked` later."""
 
     saved: Saved
     tensor: Tensor
@@ -83,7 +82,7 @@ class Packed:
 
 @dataclass(slots=True)
 class Read:
-    """Under no hooks, only of a save that is stale or has something attached, unless `thread.hears_every_read`."""
+    """Autograd unpacks a saved tensor."""
 
     saved: Saved
     tensor: Tensor
@@ -92,7 +91,7 @@ class Read:
 
 
 @dataclass(slots=True)
-class Handed:
+class Unpacked:
     """What the user's or a checkpoint's hook has unpacked goes to Python: in `ctx.saved_tensors`, or as an input."""
 
     saved: Saved
@@ -100,21 +99,21 @@ class Handed:
 
 
 @dataclass(slots=True)
-class Exposure:
+class AddressTaken:
     """The tensor's address has left torch, so from now on a write may come with no operator."""
 
     tensor: Tensor
 
 
 @dataclass(slots=True)
-class Release:
+class StorageShrunk:
     """A storage's memory is about to be given up, while its tensors live on."""
 
     key: int
 
 
 @dataclass(slots=True)
-class Gather:
+class Gathered:
     """FSDP2 has filled `whole` from every rank's shard, of which this rank's is `shard`."""
 
     whole: Tensor
@@ -123,7 +122,7 @@ class Gather:
 
 @dataclass(slots=True)
 class Operation:
-    """An operator other than a view has run. This costs too much to be had always: see `CheckpointStart`.
+    """An operator other than a view has run. This is slow, so for a checkpoint's alone use `Watch.in_checkpoint`.
 
     If it raised, its `outputs` are only what it writes to. A non-reentrant checkpoint stops its last operator so.
     """
@@ -154,18 +153,26 @@ class Operation:
     def again(self, swaps: dict[int, Tensor]) -> list[Tensor]:
         """Its outputs when run with some arguments, given by their ids, swapped."""
         args, kwargs = tree_map(lambda each: swaps.get(id(each), each), self.call)
-        return tensors_in([self.operator.call(args, kwargs)])
+        return tensors_in([self.operator.function_for(args)(*args, **kwargs)])
+
+
+@dataclass(slots=True)
+class TensorMade:
+    """The flow has a new record. This comes only in steps that are watched closely."""
+
+    record: TensorRecord
+    tensor: Tensor
 
 
 @dataclass(slots=True)
 class CheckpointStart:
-    """Handlers that are added to `watchers` get each operation until the end of this run."""
+    """A checkpoint's forward, or a recomputation."""
 
     checkpoint: Checkpoint
     recomputing: bool
     function: object  # this and the arguments are known only for a reentrant one
     arguments: Sequence[object]
-    watchers: list[Callable[[Operation], None]] = field(default_factory=list)
+    watchers: list[Callable[[Operation], object]] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -184,7 +191,8 @@ class BackwardStart:
     site: Site | None
     accumulates: bool  # it is backward(), and not grad()
     next_node: int  # the nodes that this thread has made so far have lower numbers
-    freed: dict[int, Site | None] = field(default_factory=dict)  # so far: each node's number, and the line that saved
+    # So far, each node of the forward whose saves it has read: the node's number, and the line that saved.
+    read: dict[int, Site | None] = field(default_factory=dict)
     attached: Attached = field(default_factory=dict)
 
 
@@ -197,11 +205,10 @@ class BackwardEnd:
 
 @dataclass(slots=True)
 class WorldStart:
-    """There is a default process group. Do not keep what `store` gives: it holds a port or a file."""
+    """There is a default process group."""
 
     rank: int
     size: int
-    store: Callable[[], Any]
     name: str  # the same on each rank
     is_new: bool  # so every collective will be seen
 
@@ -228,16 +235,16 @@ class Collective:
     tensors: list[Tensor]  # of its first argument
     root: int | None  # within the group
     is_queued: bool  # on a device, as NCCL's are: the call, and a wait for it, return before it has run
-    has_handle: bool  # Python gets its `Work`. If not, C++ waits for it, unseen
+    is_wait_seen: bool  # a wait for it will be `Waited`. It is not if C++ waits
 
 
 @dataclass(slots=True)
 class Waited:
-    """Python has waited for a collective, or taken another way to learn of its end."""
+    """In a job with several groups, Python has waited for a collective, or taken another way to learn of its end."""
 
 
 @dataclass(slots=True)
-class Wrapped:
+class DdpBuilt:
     """DDP has been put round a module."""
 
     ddp: Any
@@ -258,6 +265,58 @@ class Registration:
     module: nn.Module
     name: str
     value: object
+
+
+@dataclass(slots=True)
+class ModuleCalled:
+    """Its forward and its hooks have returned."""
+
+    module: nn.Module
+    inputs: Sequence[object]
+    output: object
+
+
+@dataclass(slots=True)
+class ModeSet:
+    """By `train()` or `eval()`. It comes for each child, and then for their parent."""
+
+    module: nn.Module
+
+
+@dataclass(slots=True)
+class StateTaken:
+    """`state_dict` has returned. Of a module, it comes for each child too."""
+
+    owner: nn.Module | Optimizer
+    state: Any
+
+
+@dataclass(slots=True)
+class StateLoaded:
+    owner: nn.Module | Optimizer
+    state: Any
+    result: Any  # a module's missing and unexpected keys
+
+
+@dataclass(slots=True)
+class EpochStart:
+    """A DataLoader has given an iterator."""
+
+    loader: Any
+    iterator: Any
+
+
+@dataclass(slots=True)
+class BatchLoaded:
+    iterator: Any
+    batch: object
+
+
+@dataclass(slots=True)
+class SchedulerStepped:
+    """Its constructor takes the first step."""
+
+    scheduler: Any
 
 
 @dataclass(slots=True)
@@ -303,36 +362,25 @@ class ScalerStepped:
 
 @dataclass(slots=True)
 class StepEnd:
-    """The last chance to ask for this step's readings. In a step of very many backward passes, it comes on the way."""
+    """The last chance to ask for this step's reads. In a step of very many backward passes, it comes on the way."""
 
 
 @dataclass(slots=True)
 class Closing:
-    """A block is ending: the last chance to report to it."""
+    """A block is ending: the last chance to ask for a read."""
 
     is_last: bool
     has_failed: bool
-    is_settled: bool = False  # it comes twice: before the last readings, and after
 
 
-Event = TypeVar("Event")
+@dataclass(slots=True)
+class Closed:
+    """What was asked for on `Closing` has been read. Reports still reach the block."""
+
+    is_last: bool
+    has_failed: bool
 
 
-class Events:
-    def __init__(self) -> None:
-        self._handlers: defaultdict[type, list[Any]] = defaultdict(list)
-
-    def on(self, kind: type[Event], handler: Callable[[Event], None]) -> None:
-        self._handlers[kind].append(handler)
-
-    def handlers(self, kind: type[Event]) -> list[Callable[[Event], None]]:
-        """Always the same list, so a hot path can keep it, and build no event while it is empty."""
-        return self._handlers[kind]
-
-    def emit(self, event: object) -> None:
-        for handler in self._handlers[type(event)]:
-            handler(event)
-
-    def clear(self) -> None:
-        for handlers in self._handlers.values():
-            handlers.clear()
+ALL = frozenset(each for each in list(globals().values()) if isinstance(each, type) and is_dataclass(each)) - {
+    Checkpoint, Operator
+}  # fmt: skip

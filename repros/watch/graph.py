@@ -14,16 +14,50 @@ from repros.watch.sites import Site
 
 next_node_number = torch._C._autograd._get_sequence_nr
 MADE_IN_BACKWARD = "repros.backward"  # in a node's metadata: the line of the backward that made it
+_EDGES = "repros.edges"
+_SAFE_DEPTH = 4_000  # nodes. About five times as many overflow a stack of 8 MB
+_looked_at = 0  # nodes, since autograd last held no saved tensor
+
+
+def _make_safe_to_free(nodes: list[Any]) -> None:
+    """Torch frees a graph in a loop, but by recursion wherever Python has looked at a node, as we must.
+
+    Python limits the depth to which it frees dictionaries and tuples. So each node is made to hold its inputs in those.
+    """
+    while nodes:
+        if (node := nodes.pop()) is not None and _EDGES not in (metadata := node.metadata):
+            edges = metadata[_EDGES] = node.next_functions
+            nodes += [parent for parent, _ in edges]
+
+
+def graphs_were_freed() -> None:
+    global _looked_at
+    _looked_at = 0
+
+
+def history_of(tensor: Tensor) -> Any:
+    """Its `grad_fn`. Ask for that nowhere else."""
+    global _looked_at
+    try:
+        if (node := tensor.grad_fn) is not None:
+            _looked_at += 1
+            if _looked_at > _SAFE_DEPTH:
+                _make_safe_to_free([node])
+    except RuntimeError:  # a view made under no_grad whose base has changed since
+        return None
+    return node
 
 
 def nodes_from(roots: Iterable[Any], stop_at: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
     """Each node that `roots` (tensors, gradient edges or nodes) reach, without going past one to `stop_at`."""
-    pending = [root.grad_fn if isinstance(root, Tensor) else getattr(root, "node", root) for root in roots]
-    seen = set()
+    first = [history_of(root) if isinstance(root, Tensor) else getattr(root, "node", root) for root in roots]
+    pending, seen = list(first), set()
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
+            if len(seen) == _SAFE_DEPTH:
+                _make_safe_to_free(first)
             if not stop_at(node):
                 pending += [parent for parent, _ in node.next_functions]
             yield node
@@ -32,6 +66,10 @@ def nodes_from(roots: Iterable[Any], stop_at: Callable[[Any], bool] = lambda _: 
 def current_node_name() -> str | None:
     node = torch._C._current_autograd_node()
     return node.name() if node else None
+
+
+def is_custom_function(node: Any) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
 def is_reentrant_checkpoint(node: Any) -> bool:
@@ -44,7 +82,7 @@ def leaf_of(node: Any) -> Tensor | None:
 
 
 def is_freed(node: Any) -> bool:
-    """Call it under `Runtime.substituting({})`, which stops whatever is still saved from being unpacked."""
+    """Call it under `Watch.substituting({})`, which stops whatever is still saved from being unpacked."""
     for name in dir(node):
         if name.startswith("_saved_") or name == "saved_tensors":
             try:
@@ -55,11 +93,11 @@ def is_freed(node: Any) -> bool:
     return False
 
 
-def history_of(tensor: Tensor) -> Any:
+def has_history(tensor: Tensor) -> bool:
     try:
-        return tensor.grad_fn
-    except RuntimeError:  # a view made under no_grad whose base has changed since
-        return None
+        return not tensor.is_leaf
+    except RuntimeError:  # as in `history_of`
+        return False
 
 
 def number_of(node: Any) -> int:

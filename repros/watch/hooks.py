@@ -6,77 +6,104 @@ them, and does again what any hook turns off: the version check, and handing bac
 
 from __future__ import annotations
 
-import inspect
+import contextlib
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from types import CodeType, FrameType
 from typing import Any, Literal
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
-from repros import compat
-from repros.watch import keys
-from repros.watch.backwards import in_backward
-from repros.watch.checkpoints import Checkpoints, Pairing
-from repros.watch.core import COMPILED, Runtime
+from repros.watch import compat, graph, keys
+from repros.watch.checkpoints import Pairing
+from repros.watch.compat import is_dynamo_tracing
 from repros.watch.dispatch import Dispatch
-from repros.watch.events import Checkpoint, Handed, Packed, Read, Save, Saved, Write
-from repros.watch.graph import next_node_number
-from repros.watch.memory import without_history
+from repros.watch.events import Checkpoint, Packed, Read, Save, Saved, Unpacked
+from repros.watch.observers import Call, Patcher
+from repros.watch.runtime import COMPILED, Runtime
+from repros.watch.sites import Site
 
 _C: Any = torch._C
-push_hooks, pop_hooks = _C._autograd._push_saved_tensors_default_hooks, _C._autograd._pop_saved_tensors_default_hooks
-_CHECKPOINT = inspect.unwrap(torch.utils.checkpoint.checkpoint).__code__
-TO_SAVE = "_repros_to_save"  # on a custom Function's ctx: the ids of the tensors that it has yet to save
+_no_torch_function = _C.DisableTorchFunction
+_CHECKPOINT_GLOBALS = vars(torch.utils.checkpoint)
+_TO_SAVE = "_repros_to_save"  # on a custom Function's ctx: the ids of the tensors that it has yet to save
 Pack = Callable[[Tensor], Any]
 Unpack = Callable[[Any], Tensor]
-_Kept = tuple[Saved, "str | None"]  # for an output, with the node that made it
 
 
-def _is_saving(node: Any, tensor: Tensor, newest: int) -> bool:
+def _is_own_output(node: Any, tensor: Tensor, newest: int) -> bool:
     """Whether `node`, which made `tensor`, is also the one that saves it now."""
-    announced = getattr(node, TO_SAVE, None) or []  # a custom Function's forward may have made newer nodes
+    announced = getattr(node, _TO_SAVE, None) or []  # a custom Function's forward may have made newer nodes
     if id(tensor) in announced:
         announced.remove(id(tensor))
         return True
-    return bool(node._sequence_nr() == newest)
+    return graph.number_of(node) == newest
+
+
+def _saves_inputs(caller: FrameType | None) -> bool:
+    """Whether it is a non-reentrant checkpoint, which in newer releases saves its inputs with no node."""
+    return bool(caller and caller.f_globals is _CHECKPOINT_GLOBALS and "_make_saved_tensor" in caller.f_code.co_names)
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    """In sight of dispatch modes, as autograd's own detaching of a saved output is."""
+    with _C._ExcludeDispatchKeyGuard(keys.BOTH):
+        return tensor.detach()
+
+
+def _unwatched(tensor: Tensor) -> Saved:
+    saved = Saved(None, -1, None)
+    saved.kept, saved.version = tensor, tensor._version
+    if graph.has_history(tensor):
+        saved.kept, saved.made_by = _detached(tensor), ""
+    return saved
 
 
 class _Token:
     """Shared by all live saves, so that it dies with the last of them."""
 
 
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.unpacking: list[tuple[Pairing | None, CodeType]] = []  # the wrapped unpack hooks that are running
+        self.originals: list[Tensor | None] | None = None  # filled while saved tensors are read from Python
+        self.substitutes: Mapping[Saved, Tensor] | None = None
+        self.last_save: tuple[object, Site | None] = None, None  # which call it was, and its line
+
+
 class Hooks:
-    def __init__(self, runtime: Runtime, dispatch: Dispatch, checkpoints: Checkpoints) -> None:
-        self._runtime, self._thread = runtime, runtime.thread
-        self._dispatch, self._checkpoints = dispatch, checkpoints
-        self._on_save, self._on_packed = runtime.events.handlers(Save), runtime.events.handlers(Packed)
-        self._on_read = runtime.events.handlers(Read)
+    def __init__(self, runtime: Runtime, dispatch: Dispatch) -> None:
+        self._runtime, self._dispatch, self.thread = runtime, dispatch, _PerThread()
+        self._on_save, self._on_read = runtime.handlers[Save], runtime.handlers[Read]
         self._token = weakref.ref(_Token())
+        self._python_has_saved = False  # until a custom Function has, no save can be read from Python
+        self._keep_guarded, self._tell_of_read = runtime.guard(self._keep), runtime.guard(self._read)
         # Always these objects. An old torch frees a pair that a node pops, and then puts it back for the next node.
         self.own: tuple[Pack, Unpack] = self.pack, self.unpack
-        self.python_has_saved = False  # until a custom Function has, no save can be read from Python
-        self.resting: set[int] = set()  # threads that watch no writes until something is saved
+        self.saving_threads: set[int] = set()
+        self.on_save_outside_blocks: Callable[[], object] = lambda: None
 
     @property
     def holds_anything(self) -> bool:
         return self._token() is not None
 
-    def _record(self, hooks: Literal["user", "checkpoint"] | None, first: Saved | None = None) -> Saved:
+    def _record(self, hooks: Literal["user", "checkpoint"] | None, caller: Any, first: Saved | None = None) -> Saved:
         """`first` is the save that this one is a recomputation of."""
-        runtime, thread = self._runtime, self._thread
-        node_number, caller = next_node_number() - 1, sys._getframe(1).f_back
+        runtime, thread, node_number = self._runtime, self.thread, graph.next_node_number() - 1
         call, (last_call, site) = (node_number, id(caller), caller and caller.f_lasti), thread.last_save
-        # One operation saves several tensors, and finding its line is slow. A checkpoint's inputs have no node.
         if first is not None:
             site = first.site
-        elif call != last_call or thread.saving_inputs:
+        elif call != last_call or _saves_inputs(caller):  # one operation saves several, and finding its line is slow
             site = runtime.here(caller)
             thread.last_save = call, site
-            runtime.saving_threads.add(threading.get_ident())
+            self.saving_threads.add(threading.get_ident())
             if site is not None and not site.file:
                 runtime.note(COMPILED)
         saved = Saved(site, node_number, hooks)
@@ -84,129 +111,123 @@ class Hooks:
         if saved.token is None:
             saved.token = token = _Token()
             self._token = weakref.ref(token)
-        if self.resting:
-            self.wake()
-        if not runtime.running:  # a device's thread has node numbers of its own
-            saved.backwards = runtime.running
-            if runtime.closely.is_due and not thread.checkpoints:
-                runtime.closely.wake()
+            graph.graphs_were_freed()
+        if self._dispatch.thread.skips_writes:
+            self._dispatch.skip_writes(False)
+        if not runtime.backwards.running:
+            saved.is_from_forward = True
+            if runtime.closely.is_due and not runtime.checkpoints.all:
+                runtime.closely.resume()
+                self._dispatch.set_keys()
         return saved
 
-    def wake(self) -> None:
-        if threading.get_ident() in self.resting:
-            self.resting.discard(threading.get_ident())
-            keys.switch(keys.WRITES, bool(self._runtime.events.handlers(Write)))
+    def _keep(self, tensor: Tensor, caller: FrameType | None) -> Saved | None:
+        runtime = self._runtime
+        if runtime.is_tracing():
+            return None
+        saved, node = self._record(None, caller), graph.history_of(tensor)
+        saved.kept, saved.version = tensor, tensor._version
+        # A node that held its own output would never be freed.
+        if node and _is_own_output(node, tensor, saved.node_number) and not _saves_inputs(caller):
+            saved.kept, saved.made_by = _detached(tensor), node.name()
+        if self._on_save:
+            save = Save(saved, tensor, self._dispatch.thread.writing, runtime.checkpoints.all)
+            for handler in self._on_save:
+                handler(save)
+        elif not runtime.blocks:
+            self.on_save_outside_blocks()
+        return saved
+
+    def _read(self, saved: Saved, tensor: Tensor, stale: bool = False, goes_to_python: bool = False) -> None:
+        runtime = self._runtime
+        if runtime.thread.is_under_a_tracer:
+            return
+        if saved.is_from_forward and (caller := runtime.backwards.caller()):
+            caller.start.read[saved.node_number] = saved.site
+        if self._on_read:
+            read = Read(saved, tensor, stale, bool(self.thread.unpacking))
+            for handler in self._on_read:
+                handler(read)
+        if goes_to_python:
+            runtime.emit(Unpacked(saved, tensor))
 
     @compat.never_compile
-    def pack(self, tensor: Tensor) -> _Kept:
-        thread = self._thread
-        with _C.DisableTorchFunction():
-            saved, node, made_by = self._record(None), tensor.grad_fn, None
-            saved.kept, saved.version = tensor, tensor._version
-            # A node that held its own output would never be freed.
-            if node and _is_saving(node, tensor, saved.node_number) and not thread.saving_inputs:
-                saved.kept, made_by = without_history(tensor), node.name()
-            if self._on_save:
-                save = Save(saved, tensor, thread.writing, thread.checkpoints)
-                for handler in self._on_save:
-                    handler(save)
-            elif not self._runtime.blocks and thread.shed and not in_backward():
-                thread.shed()
-            return saved, made_by
+    def pack(self, tensor: Tensor) -> Saved:
+        with _no_torch_function():
+            return self._keep_guarded(tensor, sys._getframe().f_back) or _unwatched(tensor)
 
     # How torch.utils.checkpoint marks hooks that are not the user's, and so not to be obeyed or warned about.
     pack._checkpoint_internal, pack._user_hooks = True, None
 
     @compat.never_compile
-    def unpack(self, packed: _Kept) -> Tensor:
-        thread, (saved, made_by) = self._thread, packed
-        tensor = saved.kept
-        assert tensor is not None
+    def unpack(self, saved: Saved) -> Tensor:
+        tensor: Any = saved.kept
+        if is_dynamo_tracing():  # for compiled autograd, ahead of which `any_is_stale` has done the check
+            return tensor  # type: ignore[no-any-return]
+        thread = self.thread
         if thread.substitutes is not None:
             return thread.substitutes[saved]
-        originals = thread.originals
-        with _C.DisableTorchFunction():
-            stale = tensor._version != saved.version
-            if stale or saved.attached or thread.hears_every_read:
-                self._runtime.events.emit(Read(saved, tensor, stale, bool(thread.unpacking)))
+        with _no_torch_function():
+            self._tell_of_read(saved, tensor, stale := tensor._version != saved.version)
             if stale:
-                made_by = made_by or (tensor.grad_fn.name() if tensor.grad_fn else None)
-                raise compat.version_error(tensor, made_by, saved.version)
-        if originals is not None:
-            originals.append(None if made_by else tensor)
-        return tensor
+                node = graph.history_of(tensor)
+                raise compat.version_error(tensor, saved.made_by or (node.name() if node else None), saved.version)
+        if thread.originals is not None:
+            thread.originals.append(tensor if saved.made_by is None else None)
+        return tensor  # type: ignore[no-any-return]
 
-    def push(self, pack: Pack, unpack: Unpack) -> None:
-        """Push the user's hooks, or those by which a non-reentrant checkpoint's run begins, with ours round them."""
-        thread, pairing, again_in = self._thread, None, None
-        if getattr(pack, "__module__", "") == "torch.utils.checkpoint":
-            if "_recomputation_hook" not in pack.__qualname__:
-                pairing = Pairing(Checkpoint(self._runtime.here(), reentrant=False))
-            elif thread.unpacking and isinstance(unpacked := thread.unpacking[-1][0], Pairing):
-                pairing, again_in = unpacked, thread.unpacking[-1][1]
-        push_hooks(*self.wrap(pack, unpack, pairing, pairing.again() if pairing and again_in else None))
-        thread.pushed.append((pack, unpack))
-        if pairing is None:
-            thread.hooks.append(None)
-        else:
-            thread.hooks.append(self._checkpoints.enter(pairing.checkpoint, bool(again_in), again_in or _CHECKPOINT))
-
-    def pop(self) -> None:
-        pop_hooks()
-        del self._thread.pushed[-1:]
-        if self._thread.hooks and (leave := self._thread.hooks.pop()):
-            leave()
+    def _record_wrapped(
+        self, pairing: Pairing | None, firsts: Iterator[Saved | None] | None, tensor: Tensor, caller: FrameType | None
+    ) -> Saved | None:
+        runtime, first = self._runtime, next(firsts, None) if firsts else None
+        if runtime.is_tracing():
+            return None
+        saved = self._record("checkpoint" if pairing else "user", caller, first)
+        checkpoints: Sequence[Checkpoint] = runtime.checkpoints.all
+        if not checkpoints and (served := runtime.backwards.served()):  # a backward inside a checkpoint's forward
+            checkpoints = served.checkpoints
+        for handler in self._on_save:
+            handler(Save(saved, tensor, self._dispatch.thread.writing, checkpoints, first is not None))
+        if first is not None:
+            first.recomputed = saved
+        elif pairing and not firsts:
+            pairing.add(saved)
+        return saved
 
     def wrap(
         self, pack: Pack, unpack: Unpack, pairing: Pairing | None = None, firsts: Iterator[Saved | None] | None = None
     ) -> tuple[Pack, Unpack]:
         """`pairing` is given for a non-reentrant checkpoint's hooks, and `firsts` too for its recomputation's."""
-        thread = self._thread
+        thread, record = self.thread, self._runtime.guard(partial(self._record_wrapped, pairing, firsts))
 
-        def watched_pack(tensor: Tensor) -> tuple[Saved, Any]:
-            first = next(firsts, None) if firsts else None
-            with _C.DisableTorchFunction():
-                saved = self._record("checkpoint" if pairing else "user", first)
-                checkpoints: Sequence[Checkpoint] = thread.checkpoints
-                if not checkpoints and (caller := self._runtime.served()):  # a backward inside a checkpoint's forward
-                    checkpoints = caller.checkpoints
-                for handler in self._on_save:
-                    handler(Save(saved, tensor, thread.writing, checkpoints, first is not None))
-            # Before `pack`, which raises to stop a recomputation.
-            if first is not None:
-                first.recomputed = saved
-            elif pairing and not firsts:
-                pairing.add(saved)
+        def watched_pack(tensor: Tensor) -> tuple[Saved | None, Any]:
+            with _no_torch_function():  # ahead of `pack`, which raises to stop a recomputation
+                saved = record(tensor, sys._getframe().f_back)
             payload = pack(tensor)
-            if self.python_has_saved or thread.saving_inputs:
-                for told in self._on_packed:
-                    told(Packed(saved, tensor))
+            if saved and (self._python_has_saved or _saves_inputs(sys._getframe().f_back)):
+                with _no_torch_function():
+                    self._runtime.emit(Packed(saved, tensor))
             return saved, payload
 
-        def watched_unpack(packed: tuple[Saved, Any]) -> Tensor:
+        def watched_unpack(packed: tuple[Saved | None, Any]) -> Tensor:
             saved, payload = packed
-            if thread.substitutes is not None:
+            if is_dynamo_tracing():
+                return unpack(payload)
+            if saved and thread.substitutes is not None:
                 return thread.substitutes[saved]
             originals, thread.originals = thread.originals, None
-            thread.unpacking.append((pairing, sys._getframe().f_code))
-            # The checkpoint's own code asks every recomputed tensor for its shape, which is slow under a mode.
-            restore = self._dispatch.as_in_forward() if pairing and saved.recomputed is None else None
             try:
+                thread.unpacking.append((pairing, sys._getframe().f_code))
                 tensor = unpack(payload)
             finally:
-                if restore:
-                    restore()
-                thread.unpacking.pop()
+                del thread.unpacking[-1:]
                 thread.originals = originals
             if originals is not None:
                 originals.append(None)
-            if isinstance(tensor, Tensor):  # if not, autograd has an error for it
-                with _C.DisableTorchFunction():
-                    for handler in self._on_read:
-                        handler(Read(saved, tensor, False, bool(thread.unpacking)))
-                    if originals is not None:
-                        self._runtime.events.emit(Handed(saved, tensor))
-            saved.recomputed = None
+            if saved and isinstance(tensor, Tensor):  # if it is no tensor, autograd has an error for it
+                with _no_torch_function():
+                    self._tell_of_read(saved, tensor, False, originals is not None)
+                saved.recomputed = None
             return tensor
 
         wrapped = compat.never_compile(watched_pack)
@@ -214,17 +235,45 @@ class Hooks:
             wrapped.__dict__ = pack.__dict__  # checkpointing keeps state on its hook, and reads it off the stack
         return wrapped, compat.never_compile(watched_unpack)
 
-    def with_originals(self, read: Callable[[], Sequence[Any]]) -> list[Any]:
-        """What `read` unpacks, with the saved objects themselves wherever autograd without hooks gives those."""
-        thread = self._thread
-        originals: list[Tensor | None] = []
-        outer, thread.originals = thread.originals, originals
+    @contextlib.contextmanager
+    def substituting(self, values: Mapping[Saved, Tensor]) -> Iterator[None]:
+        """For running a node again: it unpacks these, and no hook or subscriber hears of it."""
         try:
-            values = list(read())
+            self.thread.substitutes = values
+            yield
         finally:
-            thread.originals = outer
-        positions = [at for at, value in enumerate(values) if isinstance(value, Tensor)]
-        if len(positions) == len(originals):
-            for at, original in zip(positions, originals, strict=True):
-                values[at] = values[at] if original is None else original
-        return values
+            self.thread.substitutes = None
+
+    def any_is_stale(self, roots: Sequence[Any]) -> bool:
+        """Whether the version check would fail for a tensor that this graph has saved."""
+        saves: dict[Saved, Tensor] = defaultdict(partial(torch.empty, 0))
+        with self.substituting(saves):
+            for node in graph.nodes_from(roots):
+                graph.is_freed(node)  # which asks for each
+        return any(each.kept is not None and each.kept._version != each.version for each in saves)
+
+    def install(self, patcher: Patcher) -> None:
+        """Where Python code reads saved tensors, it gets the objects that it would get unwatched."""
+        patcher.observe(BackwardCFunction, "save_for_backward", self._announce_saves)
+        patcher.observe_attribute(BackwardCFunction, "saved_tensors", self._give_originals, None)
+        if "_make_saved_tensor" in _CHECKPOINT_GLOBALS:
+            patcher.observe(torch.utils.checkpoint._CheckpointFrame, "get_inputs", self._give_originals)
+
+    def _announce_saves(self, call: Call) -> None:
+        self._python_has_saved = True
+        setattr(call.args[0], _TO_SAVE, list(map(id, call.args[1:])))
+
+    def _give_originals(self, call: Call) -> None:
+        thread, originals = self.thread, list[Tensor | None]()
+
+        def swap() -> None:
+            values = list(call.result)
+            positions = [at for at, value in enumerate(values) if isinstance(value, Tensor)]
+            if len(positions) == len(originals):
+                for at, original in zip(positions, originals, strict=True):
+                    values[at] = values[at] if original is None else original
+            call.result = type(call.result)(values)
+
+        call.on_return(swap)
+        call.afterwards.append(partial(setattr, thread, "originals", thread.originals))
+        thread.originals = originals

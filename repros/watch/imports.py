@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class AfterImport:
     """Calls `then` with the module: at once if it is there already, and never after `cancel`."""
 
-    def __init__(self, name: str, then: Callable[[ModuleType], None]) -> None:
+    def __init__(self, name: str, then: Callable[[ModuleType], object]) -> None:
         self._name, self._then, self._searching = name, then, False
         if sys.modules.get(name) is not None:
             then(sys.modules[name])

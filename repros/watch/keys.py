@@ -1,18 +1,15 @@
-"""Two dispatch keys that torch leaves free, by which chosen operators enter Python while the rest pay nothing.
+"""Two dispatch keys that torch reserves for its tests, by which chosen operators enter Python and no others.
 
 A dispatch mode would take every operator through Python, and some code behaves differently under one.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-
-from repros.watch.patches import Patch
 
 _C: Any = torch._C
 _NAMES = "TESTING_ONLY_GenericWrapper", "TESTING_ONLY_GenericMode"
@@ -31,28 +28,34 @@ def _library(namespace: str, key_name: str = "") -> Any:
 
 @functools.cache
 def prepare() -> None:
-    """Let every operator pass both keys."""
+    """Let every operator pass both keys. This raises if another tool has one, whose kernels ours would replace."""
+    for name in _NAMES:
+        if _C._dispatch_has_backend_fallback(key := _C._dispatch_key_parse(name)) or is_on(key):
+            raise RuntimeError(f"another tool uses the dispatch key {name}")
     for name in _NAMES:
         _library("_", name).fallback_fallthrough()
 
 
-def for_python_dispatch() -> Iterator[Patch]:
-    """Higher-order operators, such as torch.cond, are dispatched in Python, by a table that has no fallthrough."""
-    extract: Any = torch._ops.key_extractor
-    yield torch._ops, "key_extractor", lambda *args: extract(*args) - BOTH
-
-
 def register(name: str, key: Any, kernel: Any) -> None:
+    if _C._dispatch_has_kernel_for_dispatch_key(name, key):
+        raise RuntimeError(f"another tool has a kernel for {name} on the dispatch key {_NAMES[key == OPERATIONS]}")
     _library(name.partition("::")[0]).impl(name, key, kernel)
 
 
-@contextlib.contextmanager
-def switched(writes: bool, operations: bool) -> Iterator[None]:
-    before = is_on(WRITES), is_on(OPERATIONS)
-    switch(WRITES, writes)
-    switch(OPERATIONS, operations)
-    try:
-        yield
-    finally:
-        switch(WRITES, before[0])
-        switch(OPERATIONS, before[1])
+def restorer() -> Callable[[], None]:
+    """What puts this thread's keys back as they are now."""
+    writes, operations = is_on(WRITES), is_on(OPERATIONS)
+
+    def restore() -> None:
+        switch(WRITES, writes)
+        switch(OPERATIONS, operations)
+
+    return restore
+
+
+def switch_off() -> Callable[[], None]:
+    """Returns the way back."""
+    restore = restorer()
+    switch(WRITES, False)
+    switch(OPERATIONS, False)
+    return restore

@@ -2,36 +2,39 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from repros import compat
-from repros.watch import keys, patches
-from repros.watch.backwards import Caller, in_backward
+from repros.watch import compat, keys
 from repros.watch.blocks import Block
-from repros.watch.core import Runtime
 from repros.watch.dispatch import Dispatch
 from repros.watch.events import BackwardEnd, BackwardStart, OptimizerBuilt, OptimizerStep, OptimizerStepped, StepEnd
-from repros.watch.graph import mark_new_nodes, next_node_number, nodes_from
+from repros.watch.graph import mark_new_nodes, next_node_number, nodes_from, number_of
 from repros.watch.hooks import Hooks
-from repros.watch.sites import Site
+from repros.watch.memory import is_traced
+from repros.watch.observers import Call, Patcher, as_hook, observed
+from repros.watch.running import Caller, in_backward
+from repros.watch.runtime import COMPILED, Runtime
 from repros.watch.threads import Threads
 
 _OUT_OF_VIEW = (
     "Part of the graph was made before explain began, or on an older thread, so what it saved was not watched. "
     "Run the whole forward under the same watch."
 )
-
-
 _CALLS_HOOKS = Optimizer.profile_hook_step(lambda: None).__code__
 _MOST_BACKWARDS = 64  # between two StepEnds: an optimizer may be built, and then never step
+_TRACES_UNPACK_HOOKS = compat.torch_since("2.7")  # of compiled autograd
+
+
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
 
 
 def _calls_hooks(kind: type[Optimizer]) -> bool:
@@ -42,21 +45,15 @@ def _calls_hooks(kind: type[Optimizer]) -> bool:
     return step is not None
 
 
-def _builder(runtime: Runtime, kind: type[Optimizer]) -> Site | None:
-    """The line that asked for it, even if the class is the user's own."""
-    own = {getattr(vars(each).get("__init__"), "__code__", None) for each in kind.__mro__}
-    frame: Any = sys._getframe(1)
-    while frame.f_code in own and frame.f_back:
-        frame = frame.f_back
-    return runtime.here(frame)
-
-
 class _Engine:
     """Every backward() and grad() ends here, under whatever name it was imported."""
 
-    def __init__(self, through: Callable[..., Any]) -> None:
-        self._engine: Any = torch.autograd.Variable._execution_engine
-        self.run_backward = functools.partial(through, self._engine.run_backward)
+    def __init__(self, engine: Any, run_backward: Any) -> None:
+        self._engine, self.run_backward = engine, run_backward
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # by which Dynamo knows the engine
+        return self._engine.__class__  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
@@ -70,136 +67,121 @@ class Loop:
         self.scaling: set[int] = set()  # threads inside GradScaler.step, which ends the step itself
         self._backwards = 0  # since the last StepEnd
 
-        def count_each_backward() -> bool:
-            """A compiled step calls no hooks."""
-            for block in runtime.concerned():
-                block.steps.optimizer_stepped()
-                block.steps.lose_optimizer()
-            return True
+    def install(self, patcher: Patcher) -> None:
+        self._began, self._optimizer, self._backwards = (threading.get_ident(), next_node_number()), None, 0
+        self._hooks.saving_threads.clear()
+        guard, variable = patcher.guard, torch.autograd.Variable
+        engine: Any = variable._execution_engine
+        patcher.replace(
+            variable, "_execution_engine", _Engine(engine, observed(engine.run_backward, self._backward, guard))
+        )
+        patcher.observe(Optimizer, "__init__", lambda call: call.on_return(partial(self._built, call)))
+        before = as_hook(self._before_step, guard, when_compiled=self._count_each_backward)
+        patcher.stack.enter_context(register_optimizer_step_pre_hook(before))
+        patcher.stack.enter_context(register_optimizer_step_post_hook(as_hook(self._after_step, guard)))
 
-        self._optimizer_compiled = compat.run_while_tracing(count_each_backward)
+    def _built(self, call: Call) -> None:
+        runtime, optimizer, frame = self._runtime, call.args[0], call.caller
+        self._optimizer = type(optimizer)
+        for block in runtime.own_blocks():
+            block.steps.has_optimizer = True
+        constructors = {getattr(vars(each).get("__init__"), "__code__", None) for each in type(optimizer).__mro__}
+        while frame and frame.f_code in constructors:  # to the line that asked, even if the class is the user's own
+            frame = frame.f_back
+        runtime.emit(OptimizerBuilt(optimizer, runtime.here(frame)))
+        if not in_backward():
+            runtime.closely.start_anew()
+            self._dispatch.set_keys()
 
-    def install(self, stack: contextlib.ExitStack) -> None:
-        initialise = Optimizer.__init__
-
-        @functools.wraps(initialise)
-        def built(*args: Any, **kwargs: Any) -> None:
-            initialise(*args, **kwargs)
-            if not compat.is_compiling():
-                self._optimizer = type(args[0])
-                for block in self._runtime.concerned():
-                    block.steps.has_optimizer = True
-                self._runtime.events.emit(OptimizerBuilt(args[0], _builder(self._runtime, type(args[0]))))
-                if not in_backward():
-                    self._runtime.closely.start_anew()
-
-        self._began = threading.get_ident(), next_node_number()
-        self._optimizer, self._backwards = None, 0
-        self._runtime.saving_threads.clear()
-        engine = _Engine(self._backward)
-        patches.apply(stack, [(torch.autograd.Variable, "_execution_engine", engine), (Optimizer, "__init__", built)])
-        stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
-        stack.enter_context(register_optimizer_step_post_hook(self._after_step))
-
-    def _note_older_graph(self, roots: Any) -> None:
+    def _note_older_graph(self, roots: Sequence[Any]) -> None:
         """Nodes are numbered by thread, so this can be told only while one thread has done all the saving."""
         (thread, first), self._began = self._began or (0, 0), None
-        alone = {threading.get_ident(), *self._runtime.saving_threads} == {thread}
-        if first and alone and any(node._sequence_nr() < first for node in nodes_from(roots) if node.next_functions):
+        alone = {threading.get_ident(), *self._hooks.saving_threads} == {thread}
+        if first and alone and any(number_of(node) < first for node in nodes_from(roots) if node.next_functions):
             self._runtime.note(_OUT_OF_VIEW)
 
-    def _backward(self, run: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
-        runtime, outermost = self._runtime, not in_backward()
-        inside = None if outermost else torch._C._current_autograd_node()
-        keeps_graph = bool(args[1:2] and args[1])
-        accumulates = bool(args[5] if len(args) > 5 else kwargs.get("accumulate_grad"))
-        start, error = BackwardStart(roots, inside, keeps_graph, runtime.here(), accumulates, next_node_number()), None
-        # A compiler runs backward too, on tensors that have no values.
-        blocks = runtime.concerned() if outermost and not compat.is_compiling() else []
+    def _compiles_backward(self, call: Call, roots: Sequence[Any]) -> bool:
+        compiled_autograd = sys.modules.get("torch._dynamo.compiled_autograd")
+        if compiled_autograd is None or not compiled_autograd.compiled_autograd_enabled:
+            return False
+        self._runtime.note(COMPILED)
+        # It would compile our hooks without their version check. If that is going to fail, let it fail uncompiled.
+        if _TRACES_UNPACK_HOOKS and self._hooks.any_is_stale(roots):
+            call.enter(compiled_autograd._disable())
+        return True
+
+    def _backward(self, call: Call) -> None:
+        runtime, roots = self._runtime, call.argument(0, "tensors")
+        if runtime.is_tracing() or any(isinstance(each, Tensor) and is_traced(each) for each in roots):
+            return
+        inside, blocks = (torch._C._current_autograd_node(), []) if in_backward() else (None, runtime.own_blocks())
+        keeps_graph, accumulates = bool(call.argument(2, "keep_graph")), bool(call.argument(6, "accumulate_grad"))
+        start = BackwardStart(roots, inside, keeps_graph, runtime.here(), accumulates, next_node_number())
         if blocks:
             self._note_older_graph(roots)
-            runtime.is_capturing()
+            runtime.can_use_tensors()  # for its note
         for block in blocks:
             block.steps.backward_began()
-            block.publish_steps()
-        gradients = None
-        try:
-            with self._threads.watched(), self._running(start, blocks, outermost):
-                with torch._C.DisableTorchFunction():
-                    runtime.events.emit(start)
-                with self._dispatch.in_backward():
-                    gradients = run(roots, *args, **kwargs)
-            if args[2:3] and args[2] and runtime.closely.is_on:  # create_graph
-                with torch._C.DisableTorchFunction():
-                    mark_new_nodes(roots, args[0], gradients, start.site)
-            return gradients
-        except BaseException as raised:
-            error = raised
-            raise
-        finally:
-            with torch._C.DisableTorchFunction():
-                runtime.events.emit(BackwardEnd(start, error, gradients or ()))
-            if error is not None and outermost:
-                runtime.readings.settle()
-            del error  # its traceback holds this frame
-            if blocks:
-                self._after_backward(blocks)
+            block.steps_changed()
+        call.afterwards.append(partial(self._backward_ended, call, start, blocks))
+        call.enter(self._threads.watched())
+        outermost = None
+        if not in_backward():
+            is_compiled, checkpoints = self._compiles_backward(call, roots), list(runtime.checkpoints.all)
+            outermost = Caller(start, blocks, checkpoints, self._threads.has_only_our_hooks(), is_compiled)
+        runtime.backwards.enter(start, outermost, call.afterwards)
+        runtime.emit(start)
+        call.afterwards.append(keys.restorer())
+        self._dispatch.set_keys(starts_backward=True)
 
-    @contextlib.contextmanager
-    def _running(self, start: BackwardStart, blocks: list[Block], is_outermost: bool) -> Iterator[None]:
-        runtime, thread = self._runtime, self._runtime.thread
-        outer = thread.caller
-        if is_outermost:
-            thread.caller = Caller(start, blocks, list(thread.checkpoints), self._threads.has_only_our_hooks())
-        runtime.running.append(start)
-        try:
-            with runtime.callers.task(thread.caller or runtime.callers.current(), start.roots):
-                yield
-        finally:
-            runtime.running.remove(start)
-            thread.caller = outer
-
-    def _after_backward(self, blocks: list[Block]) -> None:
+    def _backward_ended(self, call: Call, start: BackwardStart, blocks: list[Block]) -> None:
+        runtime = self._runtime
+        if call.error is None and call.argument(3, "create_graph") and runtime.closely.is_on:
+            mark_new_nodes(start.roots, call.argument(1, "grad_tensors"), call.result, start.site)
+        runtime.emit(BackwardEnd(start, call.error, call.result or ()))
+        if not blocks:
+            return
+        if call.error is not None:
+            runtime.reads.flush()
         if self._optimizer and not _calls_hooks(self._optimizer):
             self._optimizer = None
             for block in blocks:
-                block.steps.lose_optimizer()
+                block.steps.has_optimizer = False
         self._backwards += 1
         if [block for block in blocks if block.steps.backward_ended()] or self._backwards >= _MOST_BACKWARDS:
             self._end_step()
 
     def _end_step(self) -> None:
         runtime, self._backwards = self._runtime, 0
-        with torch._C.DisableTorchFunction():
-            runtime.events.emit(StepEnd())
-            runtime.readings.settle()
+        runtime.emit(StepEnd())
+        runtime.reads.flush()
         runtime.flow.age()
         runtime.closely.step_ended()
+        self._dispatch.set_keys()
+
+    def _count_each_backward(self) -> None:
+        """A compiled step calls no hooks."""
+        for block in self._runtime.own_blocks():
+            block.steps.optimizer_stepped()
+            block.steps.has_optimizer = False
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
-        if compat.is_compiling():
-            self._optimizer_compiled()
-            return
-        with torch._C.DisableTorchFunction():
-            self._runtime.events.emit(OptimizerStep(optimizer))
-        # Its many writes mostly come when nothing is saved. A closure's first save wakes the watch again.
-        if keys.is_on(keys.WRITES) and not self._hooks.holds_anything and not in_backward():
-            keys.switch(keys.WRITES, False)
-            self._hooks.resting.add(threading.get_ident())
+        self._runtime.emit(OptimizerStep(optimizer))
+        # Its many writes mostly come when nothing is saved. If it has a closure, the first save ends the skipping.
+        if not self._hooks.holds_anything and not in_backward():
+            self._dispatch.skip_writes(True)
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        if compat.is_compiling() or in_backward():
-            return
-        self._hooks.wake()
-        with torch._C.DisableTorchFunction():
-            self._runtime.events.emit(OptimizerStepped(optimizer))
-        if threading.get_ident() not in self.scaling:
-            self.stepped()
+        if not in_backward() and not self._runtime.is_tracing():
+            self._dispatch.skip_writes(False)
+            self._runtime.emit(OptimizerStepped(optimizer))
+            if threading.get_ident() not in self.scaling:
+                self.stepped()
 
     def stepped(self) -> None:
         """Or GradScaler has skipped the step."""
-        blocks = self._runtime.concerned()
+        blocks = self._runtime.own_blocks()
         if [block for block in blocks if block.steps.optimizer_stepped()]:
             self._end_step()
         for block in blocks:
-            block.publish_steps()
+            block.steps_changed()

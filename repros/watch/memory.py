@@ -2,46 +2,59 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from repros import compat
-from repros.watch import keys
+from repros.watch import compat, keys
+from repros.watch.weak import WeakStorage
 
 _C: Any = torch._C
 PLAIN = (Tensor, torch.nn.Parameter)
 _TRACED = ("FakeTensor", "FunctionalTensor")  # a compiler's, with no values
 
-# Private attributes, for detectors. These getters cost no Python frame.
+# Private attributes, for subscribers. These getters cost no Python frame.
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 address_of: Callable[[Tensor | torch.UntypedStorage], int] = attrgetter("_cdata")  # of the C++ object
 
 
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.open: list[unobserved] = []
+
+
+_thread = _PerThread()
+
+
 class unobserved:
-    """Our own tensor operations, hidden from autograd, from the runtime and from the user's modes."""
+    """Our own tensor operations, hidden from autograd, from the watch and from the user's modes."""
 
     def __enter__(self) -> None:
-        self._guards = (
-            _C.DisableTorchFunction(),
-            _C._DisableTorchDispatch(),
-            _C._DisableFuncTorch(),
-            _C._ExcludeDispatchKeyGuard(keys.BOTH),
-        )
-        for guard in self._guards:
+        self._had_grad, self._guards = torch.is_grad_enabled(), list[Any]()
+        _thread.open.append(self)
+        hiding = _C._ExcludeDispatchKeyGuard(keys.BOTH)
+        for guard in (_C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch(), hiding):
+            self._guards.append(guard)
             guard.__enter__()
-        self._had_grad = torch.is_grad_enabled()
         _C._set_grad_enabled(False)
 
-    def __exit__(self, *exception: Any) -> None:
-        _C._set_grad_enabled(self._had_grad)
-        for guard in reversed(self._guards):
-            guard.__exit__(*exception)
+    def __exit__(self, *_: Any) -> None:
+        if self in _thread.open:
+            _C._set_grad_enabled(self._had_grad)
+            while self._guards:
+                self._guards.pop().__exit__(None, None, None)
+            _thread.open.remove(self)
+
+    @staticmethod
+    def end_all() -> None:
+        """Ctrl-C can land inside `__enter__` or `__exit__`, and the job may go on after it."""
+        while _thread.open:
+            _thread.open[-1].__exit__()
 
 
 def whole_of(tensor: Tensor) -> Tensor:
@@ -118,25 +131,18 @@ def parts_in(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 class WeakStorages:
-    """Whole storages, far cheaper to add than a Span. Not by `weakref.ref`, whose result can crash torch."""
-
-    _free = staticmethod(torch.UntypedStorage._free_weak_ref)  # torch may be gone by the time that this is called
+    """Whole storages, which are far cheaper to add than a Span."""
 
     def __init__(self) -> None:
-        self._held: dict[int, tuple[Any, torch.dtype]] = {}
-
-    def __del__(self) -> None:
-        for pointer, _ in self._held.values():
-            self._free(pointer)
+        self._held: dict[int, tuple[WeakStorage, torch.dtype]] = {}
 
     def add(self, key: int, tensor: Tensor) -> None:
         if key not in self._held and _C._has_storage(tensor) and not tensor.is_quantized:
-            self._held[key] = tensor.untyped_storage()._weak_ref(), tensor.dtype
+            self._held[key] = WeakStorage(tensor.untyped_storage()), tensor.dtype
 
     def still_alive(self) -> list[Tensor]:
         """Each as one flat tensor."""
-        revived = [(torch.UntypedStorage._new_with_weak_ptr(pointer), dtype) for pointer, dtype in self._held.values()]
-        alive: list[tuple[Any, torch.dtype]] = [each for each in revived if each[0] is not None]
+        alive = [(storage, dtype) for weak, dtype in self._held.values() if (storage := weak.get()) is not None]
         with unobserved():
             return [torch.empty(0, dtype=dtype, device=storage.device).set_(storage) for storage, dtype in alive]
 
@@ -155,7 +161,7 @@ class Span:
 
     def __init__(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
-        self._storage, self.key, self.storage_bytes = StorageWeakRef(storage), storage._cdata, storage.nbytes()
+        self._storage, self.key, self.storage_bytes = WeakStorage(storage), storage._cdata, storage.nbytes()
         self.dtype, self.shape, self.stride = tensor.dtype, tensor.shape, tensor.stride()
         self.offset: Any = tensor.storage_offset()
         self._conjugated, self._negated = tensor.is_conj(), tensor.is_neg()
@@ -170,7 +176,7 @@ class Span:
 
     @property
     def freed(self) -> bool:
-        return bool(self._storage.expired())
+        return self._storage.is_freed
 
     @property
     def period(self) -> int | None:
@@ -198,7 +204,7 @@ class Span:
 
     def tensor(self) -> Tensor | None:
         """What is there now, unless it has been freed."""
-        storage: Any = torch.UntypedStorage._new_with_weak_ptr(self._storage.cdata)
+        storage = self._storage.get()
         if storage is None or storage.nbytes() < self.bounds()[1]:
             return None
         view = torch.empty(0, dtype=self.dtype, device=storage.device)

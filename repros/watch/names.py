@@ -1,43 +1,45 @@
-"""Names for modules and tensors, from the modules that were seen built or called. Worked out once per finding.
+"""Names for modules and tensors. A search visits every live module, so it is for findings, and not for each step.
 
 Torch's ModuleTracker would slow every call of a module, and it adds hooks to the autograd graph.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from repros.explainer.findings import Place
-from repros.watch import sites
+from repros.watch import compat, modules
 from repros.watch.memory import Span, key_of, parts_of, unobserved
-from repros.watch.sites import Site, quoted
+from repros.watch.sites import Site
+from repros.watch.weak import Ref
 
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
+_KERNELS_GET_COPIES = not compat.torch_since("2.5")  # seen in 2.1 and 2.2, and not in 2.5
 
 
-def _named_modules() -> Iterator[tuple[str, nn.Module]]:
+def _named_modules(since: int = -1) -> Iterator[tuple[str, nn.Module]]:
     """Each by its path from its outermost parent, the largest model first."""
-    modules = [each for reference in sites.modules.valuerefs() if (each := reference()) is not None]
-    trees = [list(module.named_modules()) for module in modules if "_modules" in vars(module)]
-    inner = {id(module) for tree in trees for _, module in tree[1:]}
-    trees = [tree for tree in trees if id(tree[0][1]) not in inner]
-    for tree in sorted(trees, key=len, reverse=True):
+    trees, inner = [], set[int]()
+    for module in reversed(modules.seen.newest(lambda known: known.order > since)):  # parents mostly come first
+        if id(module) not in inner and (tree := modules.tree(module)):
+            trees.append(tree)
+            inner.update(id(each) for _, each in tree[1:])
+    for tree in sorted((tree for tree in reversed(trees) if id(tree[0][1]) not in inner), key=len, reverse=True):
         root = tree[0][1]
         if isinstance(root, nn.parallel.DistributedDataParallel) and len(tree) > 1:
-            root, tree = root.module, list(root.module.named_modules())
+            root, tree = root.module, modules.tree(root.module)
         for path, module in tree:
             yield ".".join(filter(None, [type(root).__name__, path])), module
 
 
-def module_name(module: nn.Module) -> str:
-    kind, path = type(module).__name__, path_of(module)
-    return path if path == kind else f"{path} ({kind})"
+def path_of(module: nn.Module) -> str:
+    return next((path for path, each in _named_modules() if each is module), type(module).__name__)
 
 
-def owner(span: Span) -> tuple[str, str] | None:
+def owner_of(span: Span) -> tuple[str, str] | None:
     """("parameter" or "buffer", its name), if `span` lies in one."""
     for path, module in _named_modules():
         for kind, tensors in (("parameter", module._parameters), ("buffer", module._buffers)):
@@ -50,64 +52,57 @@ def owner(span: Span) -> tuple[str, str] | None:
     return None
 
 
-class Named(NamedTuple):
+class NamedParameter(NamedTuple):
     name: str
     parameter: Tensor
     module: nn.Module
     added: Site | None  # the line that put it, or its layer, into the model
 
 
-def parameters() -> dict[int, Named]:
-    """Those of every live module, by their ids."""
-    modules = list(_named_modules())
-    added = {
-        id(child): sites.addition(parent, name) for _, parent in modules for name, child in parent._modules.items()
-    }
-    found: dict[int, Named] = {}
-    for path, module in modules:
+def _added_at(module: nn.Module, name: str) -> Site | None:
+    return known.added_at.get(name) if (known := modules.seen.get(module)) else None
+
+
+def named_parameters(since: int = -1) -> dict[int, NamedParameter]:
+    """By their ids: those of every live module, or of the modules that are newer than a `module_mark`."""
+    named = list(_named_modules(since))
+    added = {id(child): _added_at(parent, name) for _, parent in named for name, child in parent._modules.items()}
+    found: dict[int, NamedParameter] = {}
+    for path, module in named:
         is_layer = type(module).__module__.startswith("torch.")  # its parameters were added by the line that built it
         for name, parameter in module._parameters.items():
             if parameter is not None:
-                own, layers = sites.addition(module, name), added.get(id(module))
+                own, layers = _added_at(module, name), added.get(id(module))
                 site = (layers or own) if is_layer else (own or layers)
-                found.setdefault(id(parameter), Named(f"{path}.{name}", parameter, module, site))
+                found.setdefault(id(parameter), NamedParameter(f"{path}.{name}", parameter, module, site))
     return found
 
 
-def of_parameters(ids: Collection[int | None]) -> list[str]:
-    """In the model's order. One that is in no module has none."""
-    return [each.name for key, each in parameters().items() if key in ids] if ids else []
+def names_of(ids: Collection[int | None]) -> list[str]:
+    """Of parameters, in the model's order. One that is in no module has none."""
+    return [each.name for key, each in named_parameters().items() if key in ids] if ids else []
 
 
-def buffers() -> dict[int, tuple[nn.Module, str]]:
+def buffers_by_key() -> dict[int, tuple[Ref[nn.Module], str]]:
     """Each one's module and attribute, by its storage's key."""
     owned = ((module, name, each) for _, module in _named_modules() for name, each in module._buffers.items())
-    return {key_of(each): (module, name) for module, name, each in owned if type(each) is Tensor}
+    return {key_of(each): (modules.reference_to(module), name) for module, name, each in owned if type(each) is Tensor}
 
 
-def held_by(module: nn.Module, name: str) -> Any:
-    """Its child, parameter or buffer of that name, without going through a `__getattr__` of the user's."""
-    tables = (vars(module).get(table, {}) for table in ("_modules", "_parameters", "_buffers"))
-    return next((table[name] for table in tables if name in table), None)
+class ParameterIds:
+    """Which parameter a kernel has been given. In old releases it gets a new, plain Python object for every tensor."""
 
+    def __init__(self) -> None:
+        self._by_address: dict[int, int] = {}
+        self._modules = -1
 
-def path_of(module: nn.Module) -> str:
-    return next((path for path, each in _named_modules() if each is module), type(module).__name__)
-
-
-def listed(names: Sequence[str], most: int = 6) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
-
-
-def place(site: Site | None, op: str | None = None) -> Place | None:
-    """A site as a finding holds it, or None where there is no line to give."""
-    if site is None or not site.file:
-        return None
-    module = site.module() if site.module else None
-    extra = {
-        "op": op,
-        "module": None if module is None else module_name(module),
-        "inside": site.inside and quoted(*site.inside),
-    }
-    return quoted(site.file, site.line) | {name: value for name, value in extra.items() if value}
+    def of(self, tensor: Tensor) -> int | None:
+        if isinstance(tensor, nn.Parameter):
+            return id(tensor)
+        if not _KERNELS_GET_COPIES:
+            return None
+        if self._modules != len(modules.seen):
+            self._modules = len(modules.seen)
+            with torch._C.DisableTorchFunction():
+                self._by_address = {each.parameter._cdata: key for key, each in named_parameters().items()}
+        return self._by_address.get(tensor._cdata)

@@ -83,12 +83,12 @@ class Operator:
             return []
         return [at for at, each in enumerate(self.schema.arguments) if str(each.type) in ("Tensor", "Optional[Tensor]")]
 
-    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Not `redispatch`, which always refuses a Python number in place of a tensor."""
+    def function_for(self, args: Sequence[Any]) -> Any:
+        """What runs it on these. Not `redispatch`, which always refuses a Python number in place of a tensor."""
         for at in self._refusing_numbers:
             if at < len(args) and type(args[at]) in _NUMBERS:
-                return wrapped_numbers.call(self.schema, args, kwargs)
-        return self._overload[0](*args, **kwargs)
+                return functools.partial(wrapped_numbers.call, self.schema)
+        return self._overload[0]
 
     @functools.cached_property
     def is_pure(self) -> bool:

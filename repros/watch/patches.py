@@ -1,4 +1,4 @@
-"""Stand-ins for the entry points that no hook or kernel reaches. Each calls the original."""
+"""Replace attributes, and put them back. This needs no torch."""
 
 from __future__ import annotations
 
@@ -7,13 +7,9 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from repros.watch.imports import AfterImport
-
-Patch = tuple[Any, str, Any]  # the owner, the attribute and its stand-in
-
 
 @contextlib.contextmanager
-def _patched(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
+def replaced(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
     own = vars(owner).get(name)
     setattr(owner, name, stand_in)
     try:
@@ -26,34 +22,28 @@ def _patched(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
                 setattr(owner, name, own)
 
 
-def apply(stack: contextlib.ExitStack, patches: Iterable[Patch]) -> None:
+def apply(stack: contextlib.ExitStack, patches: Iterable[tuple[Any, str, Any]]) -> None:
     for patch in patches:
-        stack.enter_context(_patched(*patch))
-
-
-def apply_on_import(stack: contextlib.ExitStack, name: str, patches: Callable[[Any], Iterable[Patch]]) -> None:
-    stack.callback(AfterImport(name, lambda module: apply(stack, patches(module))).cancel)
+        stack.enter_context(replaced(*patch))
 
 
 class Counted:
-    """Patches that are in place for as long as anyone holds them, on whichever thread."""
+    """A stack of patches that stay in place for as long as anyone holds them, on whichever thread."""
 
-    def __init__(self, install: Callable[[contextlib.ExitStack], None]) -> None:
+    def __init__(self, install: Callable[[contextlib.ExitStack], object] = lambda _: None) -> None:
         self._install, self._holders = install, 0
-        self._lock, self._stack = threading.RLock(), contextlib.ExitStack()
+        self._lock, self.stack = threading.RLock(), contextlib.ExitStack()
 
-    def hold(self) -> None:
-        with self._lock:
-            if not self._holders:
-                try:
-                    self._install(self._stack)
-                except BaseException:
-                    self._stack.close()
-                    raise
-            self._holders += 1
-
-    def release(self) -> None:
-        with self._lock:
-            self._holders -= 1
-            if not self._holders:
-                self._stack.close()
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                self._holders += 1
+                if self._holders == 1:
+                    self._install(self.stack)
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    self.stack.close()

@@ -1,24 +1,44 @@
-"""Put the runtime's parts together, and keep them in place while any block is open."""
+"""Put the watch's parts together, and keep them in place while any block is open."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import threading
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
 
 import torch
+from torch import nn
 
-from repros.watch import patches, stand_ins, wrappers
-from repros.watch.backwards import in_backward
+from repros.watch import calls, events, modules, patches, scaler, self_test, tracers
 from repros.watch.blocks import Block
 from repros.watch.checkpoints import Checkpoints
 from repros.watch.collectives import Collectives
-from repros.watch.core import Runtime
 from repros.watch.dispatch import Dispatch
-from repros.watch.events import Closing
+from repros.watch.guard import Guard
 from repros.watch.hooks import Hooks
 from repros.watch.loop import Loop
+from repros.watch.observers import Patcher, as_hook
+from repros.watch.raw_memory import RawMemory
+from repros.watch.recorder import FlowRecorder
+from repros.watch.runtime import Runtime
+from repros.watch.subscription import Watch
 from repros.watch.threads import Threads
-from repros.watch.tracer import Tracer
+
+_DISTRIBUTED = events.WorldStart, events.WorldEnd, events.Collective, events.Waited, events.DdpBuilt, events.DdpForward
+_RAW_MEMORY = events.Write, events.AddressTaken, events.StorageShrunk, events.Gathered, events.TensorMade
+
+
+@dataclass
+class _Source:
+    """Patches that are made only once someone subscribes to one of their events."""
+
+    events: Collection[type]
+    install: Callable[[Patcher], object]
+    is_installed: bool = False
+    failure: str | None = None
 
 
 class Session:
@@ -26,63 +46,97 @@ class Session:
 
     def __init__(self) -> None:
         self.runtime = runtime = Runtime()
-        self._tracer, self._collectives = Tracer(runtime), Collectives(runtime)
-        self._dispatch = Dispatch(runtime, self._tracer)
-        self._checkpoints = Checkpoints(runtime, self._dispatch)
-        self._hooks = Hooks(runtime, self._dispatch, self._checkpoints)
-        self.threads = Threads(runtime, self._hooks)
-        self._loop = Loop(runtime, self._dispatch, self._hooks, self.threads)
-        self.patches = patches.Counted(self._install)
+        self._recorder, self._collectives = FlowRecorder(runtime), Collectives(runtime)
+        self._dispatch = Dispatch(runtime, self._recorder)
+        self._checkpoints, self.hooks = Checkpoints(runtime, self._dispatch), Hooks(runtime, self._dispatch)
+        self.threads = Threads(runtime, self._dispatch, self.hooks, self._checkpoints)
+        self._loop = Loop(runtime, self._dispatch, self.hooks, self.threads)
+        self._sources: list[_Source] = []
+        self._lock, self.patches = threading.RLock(), patches.Counted(self._install)
         os.register_at_fork(after_in_child=self._forked)
 
     def _forked(self) -> None:
         """Most forks load data, and the parent answers for its own steps."""
-        self.runtime.closely.rest()
-        self.runtime.readings.clear()
+        self.runtime.closely.is_on = False
+        self.runtime.reads.pending.clear()
 
     def _install(self, stack: contextlib.ExitStack) -> None:
+        self_test.require("always")
         runtime = self.runtime
-        self._dispatch.learn_all()
-        self.threads.hook_patches.hold()
-        stack.callback(self.threads.hook_patches.release)
-        patches.apply(stack, self.threads.new_threads())
-        self._loop.install(stack)
-        stand_ins.install(stack, runtime, self._dispatch, self._checkpoints, self._hooks, self._tracer)
-        patches.apply(stack, [*self._tracer.patches(), *self._collectives.patches(), *runtime.exit.patches()])
-        patches.apply_on_import(stack, "torch._dynamo.convert_frame", self._tracer.ahead_of_the_compiler)
-        patches.apply_on_import(stack, "torch._functorch.aot_autograd", self.threads.out_of_the_trace)
-        patches.apply(stack, [*wrappers.of_ddp(runtime), *wrappers.of_scaler(runtime, self._loop)])
+        runtime.guard.is_on = True
+        runtime.failures.clear()
+        watching, upkeep = Patcher(stack, runtime.guard), Patcher(stack, runtime.upkeep)
+        for part in (self._dispatch, self.threads, self._checkpoints, self._loop, runtime.ending):
+            part.install(watching)
+        self.hooks.install(upkeep)
+        tracers.install(runtime, self._dispatch, self.threads, upkeep)
+        for kind in ("module", "parameter", "buffer"):
+            register = getattr(nn.modules.module, f"register_module_{kind}_registration_hook")
+            stack.enter_context(register(as_hook(self._registering, runtime.guard)))
+        self._sources = [
+            _Source([events.TensorMade], self._recorder.install),
+            _Source(_RAW_MEMORY, RawMemory(runtime, self._recorder).install),
+            _Source(_DISTRIBUTED, self._collectives.install),
+            *(_Source([event], partial(calls.install, runtime, event)) for event in calls.METHODS),
+        ]
+        # A step that GradScaler skips ends too, so this one is always needed.
+        self._sources.append(_Source([events.Scaled, events.Unscaling, events.ScalerStepped], self._install_scaler))
+        self.provide(events.Scaled)
 
-    def open(self, block: Block) -> None:
-        """With the patches held."""
-        self.runtime.blocks.append(block)
+    def _install_scaler(self, patcher: Patcher) -> None:
+        scaler.install(self.runtime, self._loop, patcher)
 
-    def begin(self) -> None:
-        """Once a block's detectors have subscribed."""
-        self._collectives.join()
-        if self.runtime.closely.is_needed and not in_backward():
-            self._dispatch.prepare_operations()
-            self.runtime.closely.decide()
+    def _registering(self, module: nn.Module, name: str, value: object) -> None:
+        modules.remember(module)
+        if isinstance(value, nn.Module | nn.Parameter):
+            modules.got_a_child(module).added_at[name] = self.runtime.here()
+        self.runtime.emit(events.Registration(module, name, value))
 
-    def close(self, block: Block) -> None:
+    def provide(self, kind: type) -> None:
+        for source in self._sources:
+            if kind in source.events and source.failure is not None:
+                self._source_failed(source, source.failure)
+            elif kind in source.events and not source.is_installed:
+                source.is_installed, guard = True, Guard(partial(self._source_failed, source))
+                guard(source.install)(Patcher(self.patches.stack, guard))
+
+    def _source_failed(self, source: _Source, cause: str) -> None:
+        source.failure = cause
+        for name, subscriber in list(self.runtime.subscribers.items()):
+            if subscriber.events.intersection(source.events):
+                self.runtime.switch_off(name, cause)
+
+    def open(
+        self, block: Block, subscribers: Mapping[str, Callable[[Watch], object]], stack: contextlib.ExitStack
+    ) -> None:
+        """The block lasts until `stack` is closed. A subscriber that an open block has started is shared with it."""
         runtime = self.runtime
-        if block in runtime.blocks:
+        stack.enter_context(self.patches.held())
+        with self._lock, torch._C.DisableTorchFunction():
+            stack.callback(self._close, block)
+            runtime.blocks.append(block)
+            for name, note in list(runtime.failures.items()):
+                block.broke(note, name)
+            for name, subscribe in subscribers.items():
+                if name not in runtime.subscribers and runtime.guard.is_on:
+                    watch = Watch(self, name)
+                    runtime.subscribers[name].guard(subscribe)(watch)
+        stack.enter_context(self.threads.watched([block]))
+        runtime.guard(self._collectives.join)()
+        runtime.closely.decide()
+        self._dispatch.set_keys()
+
+    def _close(self, block: Block) -> None:
+        runtime = self.runtime
+        with self._lock, torch._C.DisableTorchFunction():
             try:
-                is_last, has_failed = len(runtime.blocks) == 1, runtime.exit.has_failed()
-                with torch._C.DisableTorchFunction():
-                    runtime.events.emit(Closing(is_last, has_failed))
-                    runtime.readings.settle()
-                    if block.whole_process:
-                        self._collectives.leave()
-                    runtime.events.emit(Closing(is_last, has_failed, is_settled=True))
+                is_last, has_failed = len(runtime.blocks) == 1, runtime.ending.has_failed()
+                runtime.emit(events.Closing(is_last, has_failed))
+                runtime.reads.flush()
+                if block.whole_process:
+                    self._collectives.leave()
+                runtime.emit(events.Closed(is_last, has_failed))
             finally:
                 runtime.blocks.remove(block)
                 if not runtime.blocks:
-                    self._forget()
-
-    def _forget(self) -> None:
-        self.runtime.unsettled.clear()
-        self.runtime.readings.clear()
-        self.runtime.closely.reset()
-        self.runtime.flow.clear()
-        self.runtime.events.clear()
+                    runtime.forget()

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import inspect
-import linecache
 import os
 import sys
 import sysconfig
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FrameType
@@ -15,19 +13,23 @@ from typing import Any, NamedTuple
 
 import torch
 
+from repros.watch import modules
+from repros.watch.weak import Ref
+
 _USER, _LIBRARY, _MACHINERY, _GENERATED, _COMPILER = range(5)
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _INDUCTOR = _TORCH + "_inductor" + os.sep
+_OURS = _PACKAGE + "watch" + os.sep, _PACKAGE + "explainer" + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _COMPILERS_OWN = ("torch._inductor", "torch._functorch._aot", "torch._functorch.aot_autograd")
+_COMPILING = ("torch._dynamo.convert_frame", "torch._dynamo.compiled_autograd", *_COMPILERS_OWN)
 _MODULE_SEARCH_DEPTH = 8  # frames above the user's line, for helpers that `forward` calls
 
-modules: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()  # seen built or called
-_called: dict[int, weakref.ref[torch.nn.Module]] = {}
-_additions: dict[int, dict[str, Site | None]] = {}  # by the module's id
+RELAY = sys.intern("<call>")  # the name of a frame of ours that has its caller's file and line
+
 _kinds: dict[str, int] = {}
-_MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
+_MODULE_CALL_CODE = inspect.unwrap(torch.nn.Module._call_impl).__code__
 
 
 class Site(NamedTuple):
@@ -35,7 +37,7 @@ class Site(NamedTuple):
 
     file: str
     line: int
-    module: weakref.ref[torch.nn.Module] | None = None
+    module: Ref[torch.nn.Module] | None = None
     inside: tuple[str, int] | None = None  # the line of an installed library that the user's line led to
 
 
@@ -71,11 +73,14 @@ def _kind(frame: FrameType) -> int:
 
 def is_machinery(frame: FrameType) -> bool:
     kind = _kinds.get(frame.f_code.co_filename)
-    return (_kind(frame) if kind is None else kind) not in (_USER, _LIBRARY)
+    return (_kind(frame) if kind is None else kind) not in (_USER, _LIBRARY) or frame.f_code.co_name is RELAY
 
 
 def locate(frame: FrameType | None, stop: CodeType | None = None, outer: Site | None = None) -> Site | None:
-    """The innermost line of the user's code from `frame` up to a frame that runs `stop`, or else `outer`'s line."""
+    """The innermost line of the user's code from `frame` up to a frame that runs `stop`, or else `outer`'s line.
+
+    With `outer`, it also stops at code that hands a backward to the engine, which is not to blame for what nodes do.
+    """
     module = inside = None
     generated = False
     while frame is not None and (code := frame.f_code) is not stop:
@@ -85,6 +90,10 @@ def locate(frame: FrameType | None, stop: CodeType | None = None, outer: Site | 
         if kind == _MACHINERY:
             if code is _MODULE_CALL_CODE and module is None:
                 module = _module_of(frame)
+        elif code.co_name is RELAY:
+            pass
+        elif outer is not None and kind <= _LIBRARY and "run_backward" in code.co_names:
+            break
         elif kind == _USER:
             return Site(code.co_filename, frame.f_lineno, module or _enclosing_module(frame), inside)
         elif kind == _LIBRARY:
@@ -99,38 +108,38 @@ def locate(frame: FrameType | None, stop: CodeType | None = None, outer: Site | 
     return Site(*inside, module) if inside else None
 
 
-def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+def callers(frame: FrameType | None) -> Iterator[FrameType]:
+    """`frame` and those above it, as they would be unwatched."""
     while frame is not None:
-        yield frame
+        if frame.f_code.co_name is not RELAY and not frame.f_code.co_filename.startswith(_OURS):
+            yield frame
         frame = frame.f_back
 
 
-def calling_the_engine(frame: FrameType) -> CodeType | None:
-    """Other code than torch's may hand a backward to the engine. Its line is not to blame for what the nodes do."""
-    callers = (each for each in _callers(frame) if "run_backward" in each.f_code.co_names and not is_machinery(each))
-    return next((each.f_code for each in callers), None)
+def is_in_the_compiler() -> bool:
+    return any(str(each.f_globals.get("__name__")).startswith(_COMPILING) for each in callers(sys._getframe()))
 
 
 def is_in_inductor() -> bool:
     """Its own modules call the code that it has generated, and whatever that calls."""
     if "torch._inductor.codecache" not in sys.modules:
         return False
-    return any(_INDUCTOR in each.f_code.co_filename for each in _callers(sys._getframe(1)))
+    return any(_INDUCTOR in each.f_code.co_filename for each in callers(sys._getframe()))
 
 
 def entry_into(model: torch.nn.Module) -> Site | None:
     """The line from which this thread went into `model`, by calling it, a part of it or one of its methods."""
-    parts = set(map(id, model.modules()))
+    parts = {id(each) for _, each in modules.tree(model)}
     classes = [each for each in type(model).__mro__ if each is not torch.nn.Module]
     methods = {getattr(value, "__code__", None) for each in classes for value in vars(each).values()}
     outermost: FrameType | None = sys._getframe(1)
-    for frame in _callers(outermost):
+    for frame in callers(outermost):
         if frame.f_code in methods or (frame.f_code is _MODULE_CALL_CODE and id(frame.f_locals["self"]) in parts):
             outermost = frame.f_back
     return locate(outermost)
 
 
-def whereabouts(thread: int | None) -> tuple[Site | None, bool]:
+def line_of_thread(thread: int | None) -> tuple[Site | None, bool]:
     """Another thread's line, and whether it is inside a call of torch.distributed."""
     frame = sys._current_frames().get(thread or 0)
     return locate(frame), is_in_distributed(frame)
@@ -138,34 +147,28 @@ def whereabouts(thread: int | None) -> tuple[Site | None, bool]:
 
 def is_in_distributed(frame: FrameType | None) -> bool:
     """Whether one of torch.distributed's own functions has made the innermost call."""
-    modules = (str(each.f_globals.get("__name__")) for each in _callers(frame))
-    innermost = next(
-        (name for name in modules if not name.startswith(("repros.watch.", "repros.explainer.", "torch._dynamo."))),
-        None,
-    )
-    return innermost == "torch.distributed.distributed_c10d"
+    innermost = next(callers(frame), None)
+    return innermost is not None and innermost.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
 
 
-def position(thread: int | None) -> object:
+def position_of_thread(thread: int | None) -> object:
     """It stays the same for as long as that thread is inside one call from Python."""
     frame = sys._current_frames().get(thread or 0)
     return frame and (id(frame), id(frame.f_code), frame.f_lasti)
 
 
-def _module_of(call: FrameType) -> weakref.ref[torch.nn.Module]:
+def _module_of(call: FrameType) -> Ref[torch.nn.Module]:
     # Only torch's frame is asked for its locals: asking the user's would keep their tensors alive.
-    module = call.f_locals["self"]
-    key = id(module)
-    if key not in _called:
-        forget = _called.pop  # a module may die after this file's globals have
-        _called[key] = weakref.ref(module, lambda _: forget(key, None))
-        for frame in _callers(call):  # they will give it its name
+    known = modules.remember(call.f_locals["self"])
+    if not known.was_called:
+        known.was_called = True
+        for frame in callers(call):  # they will give it its name
             if frame.f_code is _MODULE_CALL_CODE:
-                modules[id(frame.f_locals["self"])] = frame.f_locals["self"]
-    return _called[key]
+                modules.remember(frame.f_locals["self"])
+    return known.reference
 
 
-def _enclosing_module(start: FrameType) -> weakref.ref[torch.nn.Module] | None:
+def _enclosing_module(start: FrameType) -> Ref[torch.nn.Module] | None:
     frame = start.f_back
     for _ in range(_MODULE_SEARCH_DEPTH):
         if frame is None:
@@ -174,18 +177,6 @@ def _enclosing_module(start: FrameType) -> weakref.ref[torch.nn.Module] | None:
             return _module_of(frame)
         frame = frame.f_back
     return None
-
-
-def note_addition(module: torch.nn.Module, name: str, site: Site | None) -> None:
-    if id(module) not in _additions:
-        _additions[id(module)] = {}
-        weakref.finalize(module, _additions.pop, id(module)).atexit = False
-    _additions[id(module)][name] = site
-
-
-def addition(module: torch.nn.Module, name: str) -> Site | None:
-    """The line that gave `module` that child or parameter."""
-    return _additions.get(id(module), {}).get(name)
 
 
 def definition(function: Any, caller: Site | None) -> Site | None:
@@ -197,7 +188,3 @@ def definition(function: Any, caller: Site | None) -> Site | None:
     if code and caller and kind == _LIBRARY:
         return caller._replace(inside=(code.co_filename, code.co_firstlineno))
     return caller
-
-
-def quoted(file: str, line: int) -> dict[str, Any]:
-    return {"file": file, "line": line, "source": linecache.getline(file, line).strip()}

@@ -1,183 +1,213 @@
-"""Hooks and dispatch keys belong to one thread, and only that thread can take them off again."""
+"""Put each thread under the watch. Its hooks and dispatch keys are its own, and only it can take them off again."""
 
 from __future__ import annotations
 
 import contextlib
+import inspect
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 
-from repros import compat
-from repros.base.errors import NoAnswer
-from repros.watch import keys, patches
-from repros.watch.backwards import in_backward
+from repros.watch import compat, keys, patches
 from repros.watch.blocks import Block
-from repros.watch.core import Runtime
-from repros.watch.events import Write
-from repros.watch.hooks import Hooks, pop_hooks, push_hooks
-from repros.watch.patches import Patch
+from repros.watch.checkpoints import Checkpoints, Pairing
+from repros.watch.dispatch import Dispatch
+from repros.watch.events import Checkpoint
+from repros.watch.hooks import Hooks
+from repros.watch.observers import Call, Patcher, observed
+from repros.watch.running import in_backward
+from repros.watch.runtime import Runtime
 
 _autograd: Any = torch._C._autograd
+_push, _pop = _autograd._push_saved_tensors_default_hooks, _autograd._pop_saved_tensors_default_hooks
+_are_hooks_allowed = _autograd._saved_tensors_hooks_is_enabled
+_CHECKPOINT = inspect.unwrap(torch.utils.checkpoint.checkpoint).__code__
 _TRANSFORMED = "A torch.func transform ran. It refuses saved-tensor hooks, so what it saved was not watched."
+_EARLIER_HOOKS = (
+    "Saved-tensor hooks began before the watch, and this torch cannot show them, so what was saved was not watched. "
+    "Enter explain() first."
+)
+
+
+@dataclass
+class _Pushed:
+    """A pair of hooks that lies over ours."""
+
+    pair: tuple[Any, ...]
+    end_checkpoint: Callable[[], object] | None = None  # if they are a non-reentrant checkpoint's
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.pushed: list[_Pushed] = []
+        self.is_lifted = False  # our own hooks are off for now
+        self.end_watch: Callable[[], None] | None = None  # for a thread that may outlive every block
+        self.is_submitting = False
 
 
 class Threads:
-    def __init__(self, runtime: Runtime, hooks: Hooks) -> None:
-        self._runtime, self._thread, self._hooks = runtime, runtime.thread, hooks
+    def __init__(self, runtime: Runtime, dispatch: Dispatch, hooks: Hooks, checkpoints: Checkpoints) -> None:
+        self._runtime, self._dispatch, self._hooks, self._checkpoints = runtime, dispatch, hooks, checkpoints
+        self._thread = _PerThread()
         # Held by each thread that has our hooks, which may be after the last block has ended.
-        self.hook_patches = patches.Counted(
-            lambda stack: patches.apply(stack, [*self._user_hooks(), *keys.for_python_dispatch()])
-        )
+        self._hook_patches = patches.Counted(lambda stack: self._patch_hooks(Patcher(stack, runtime.upkeep)))
+        hooks.on_save_outside_blocks = self._end_if_outlived
 
-    def _begin(self, stack: contextlib.ExitStack) -> None:
-        thread = self._thread
-        try:
-            theirs = compat.innermost_hooks()
-        except LookupError:
-            raise NoAnswer(
-                "This torch cannot watch saved-tensor hooks that began earlier. Enter explain() first."
-            ) from None
-        self.hook_patches.hold()
-        stack.callback(self.hook_patches.release)
-        push_hooks(*(self._hooks.wrap(*theirs) if theirs else self._hooks.own))
-        thread.watched, thread.hooks, thread.pushed = True, [None] if theirs else [], []
-        stack.callback(self._end)
-
-    def _end(self) -> None:
-        thread = self._thread
-        if not thread.watched:  # the watch began on another thread, and is ending at the process's exit
-            return
-        if not thread.hooks_lifted:
-            for _ in range(len(thread.pushed) + 1):
-                pop_hooks()
-            for pair in thread.pushed:  # they outlast the watch, as a fixture's do
-                push_hooks(*pair)
-        thread.pushed = []
-        for leave in filter(None, reversed(thread.hooks)):  # in an old torch, a checkpoint that has raised stays open
-            leave()
-        self._hooks.wake()
-        keys.switch(keys.WRITES, False)
-        keys.switch(keys.OPERATIONS, bool(thread.watchers))
-        thread.watched, thread.hooks, thread.hooks_lifted, thread.shed = False, [], False, None
+    def install(self, patcher: Patcher) -> None:
+        patcher.stack.enter_context(self._hook_patches.held())
+        patcher.observe(threading.Thread, "start", self._starting)
+        patcher.observe(ThreadPoolExecutor, "submit", self._submitting)
 
     @contextlib.contextmanager
     def watched(self, blocks: Sequence[Block] = (), may_outlive: bool = False) -> Iterator[None]:
         """Watch this thread, on behalf of `blocks` too."""
-        thread = self._thread
+        state = self._runtime.thread
         with contextlib.ExitStack() as stack:
-            if self._runtime.blocks and not in_backward():  # a thread of the engine inherits its caller's watch
-                if not thread.watched:
-                    self._begin(stack)
-                    thread.shed = stack.close if may_outlive else None
-                keys.switch(keys.WRITES, bool(self._runtime.events.handlers(Write)))
-            thread.blocks = [*thread.blocks, *blocks]
+            if self._runtime.blocks and not state.is_watched and not in_backward():  # the engine's inherit the watch
+                self._begin(stack)
+                self._thread.end_watch = stack.close if may_outlive else None
+            state.blocks = [*state.blocks, *blocks]
             try:
                 yield
             finally:
-                thread.blocks = list((Counter(thread.blocks) - Counter(blocks)).elements())  # they may end in any order
+                state.blocks = list((Counter(state.blocks) - Counter(blocks)).elements())  # they may end in any order
+
+    def _begin(self, stack: contextlib.ExitStack) -> None:
+        thread, earlier = self._thread, list[tuple[Any, Any]]()
+        stack.enter_context(self._hook_patches.held())
+        try:
+            while pair := compat.innermost_hooks():
+                earlier.insert(0, pair)
+                _pop()
+        except LookupError:
+            self._runtime.note(_EARLIER_HOOKS)
+            return
+        self._runtime.thread.is_watched, thread.is_lifted, thread.pushed = True, True, []
+        stack.callback(self._end)
+        self._restore()
+        for pair in earlier:
+            _push(*self._hooks.wrap(*pair))
+            thread.pushed.append(_Pushed(pair))
+        self._dispatch.set_keys()
+
+    def _end(self) -> None:
+        thread, state = self._thread, self._runtime.thread
+        if not state.is_watched:  # the watch began on another thread, and is ending at the process's exit
+            return
+        pushed, thread.pushed = thread.pushed, []
+        if not thread.is_lifted:
+            for _ in range(len(pushed) + 1):
+                _pop()
+            for each in pushed:  # they outlast the watch, as a fixture's do
+                _push(*each.pair)
+        for each in reversed(pushed):  # in an old torch, a checkpoint that has raised stays open
+            if each.end_checkpoint:
+                each.end_checkpoint()
+        state.is_watched = thread.is_lifted = self._dispatch.thread.skips_writes = False
+        thread.end_watch = None
+        keys.switch_off()
+
+    def _end_if_outlived(self) -> None:
+        if not self._runtime.blocks and self._thread.end_watch and not self._thread.pushed and not in_backward():
+            self._thread.end_watch()
+
+    def has_user_hooks(self) -> bool:
+        return any(each.end_checkpoint is None for each in self._thread.pushed)
 
     def has_only_our_hooks(self) -> bool:
         """Autograd gives a device's thread the hooks of the backward's caller, for one node at a time."""
-        thread, caller = self._thread, self._runtime.served()
-        has_ours = thread.watched or (caller is not None and caller.has_only_our_hooks)
-        return has_ours and not thread.hooks and not thread.hooks_lifted
+        thread, caller = self._thread, self._runtime.backwards.served()
+        has_ours = self._runtime.thread.is_watched or (caller is not None and caller.has_only_our_hooks)
+        return has_ours and not thread.pushed and not thread.is_lifted
 
     def _lift(self) -> bool:
         """Take our own hooks off, unless the user's lie over them."""
-        if not self.has_only_our_hooks() or not _autograd._saved_tensors_hooks_is_enabled():
+        if not self.has_only_our_hooks() or not _are_hooks_allowed():
             return False
-        pop_hooks()
-        self._thread.hooks_lifted = True
+        _pop()
+        self._thread.is_lifted = True
         return True
 
     def _restore(self) -> None:
-        if self._thread.hooks_lifted:
-            self._thread.hooks_lifted = False
-            push_hooks(*self._hooks.own)
+        if self._thread.is_lifted and _are_hooks_allowed() and not self._runtime.thread.is_under_a_tracer:
+            _push(*self._hooks.own)
+            self._thread.is_lifted = False
 
-    def out_of_the_trace(self, aot_autograd: Any) -> Iterator[Patch]:
-        """An old torch leaves hooks on while it traces a backward, and ours would change what the graph saves."""
-        if hasattr(_autograd, "_saved_tensors_hooks_set_tracing"):
-            return
-        trace = aot_autograd.create_aot_dispatcher_function
+    def step_aside(self, undo: list[Callable[[], object]]) -> None:
+        """Leave this thread as it would be unwatched, for a tracer. The way back is added to `undo`."""
+        if self._lift():
+            undo.append(self._restore)
+        undo += [keys.switch_off(), partial(setattr, self._runtime.thread, "is_under_a_tracer", False)]
+        self._runtime.thread.is_under_a_tracer = True
 
-        def trace_unhooked(*args: Any, **kwargs: Any) -> Any:
-            has_lifted = self._lift()
-            try:
-                return trace(*args, **kwargs)
-            finally:
-                if has_lifted:
-                    self._restore()
+    def _patch_hooks(self, patcher: Patcher) -> None:
+        patcher.observe(_autograd, "_push_saved_tensors_default_hooks", self._pushing)
+        patcher.observe(_autograd, "_pop_saved_tensors_default_hooks", lambda call: call.on_return(self._popped))
+        patcher.observe(_autograd, "_saved_tensors_hooks_disable", self._disabling)
+        patcher.observe(_autograd, "_saved_tensors_hooks_enable", lambda call: call.on_return(self._restore))
+        patcher.observe(torch._ops, "key_extractor", _hide_our_keys)
 
-        yield aot_autograd, "create_aot_dispatcher_function", trace_unhooked
+    def _pushing(self, call: Call) -> None:
+        runtime = self._runtime
+        self._end_if_outlived()
+        if runtime.blocks or runtime.thread.is_watched:
+            call.on_return(partial(self._thread.pushed.append, pushed := _Pushed(call.args)))
+            if not runtime.thread.is_under_a_tracer:
+                runtime.guard(self._wrap)(call, pushed)
 
-    def _user_hooks(self) -> Iterator[Patch]:
-        runtime, thread, hooks = self._runtime, self._thread, self._hooks
-        disable, enable = _autograd._saved_tensors_hooks_disable, _autograd._saved_tensors_hooks_enable
+    def _wrap(self, call: Call, pushed: _Pushed) -> None:
+        """The user's hooks, or those by which a non-reentrant checkpoint's forward or recomputation begins."""
+        (pack, unpack), pairing, unpacker = call.args, None, None
+        if getattr(pack, "__module__", "") == "torch.utils.checkpoint":
+            if "_recomputation_hook" not in pack.__qualname__:
+                pairing = Pairing(Checkpoint(self._runtime.here(), reentrant=False))
+            elif (unpacking := self._hooks.thread.unpacking) and unpacking[-1][0]:
+                pairing, unpacker = unpacking[-1]
+        call.args = self._hooks.wrap(pack, unpack, pairing, pairing.saves() if pairing and unpacker else None)
+        if pairing:
+            enter = partial(self._checkpoints.enter, pairing.checkpoint, bool(unpacker), unpacker or _CHECKPOINT)
+            call.on_return(lambda: setattr(pushed, "end_checkpoint", enter()))
 
-        def shed_if_outlived() -> None:
-            if not runtime.blocks and thread.shed and not thread.hooks and not in_backward():
-                thread.shed()
+    def _popped(self) -> None:
+        if self._thread.pushed and (end_checkpoint := self._thread.pushed.pop().end_checkpoint):
+            end_checkpoint()
 
-        def push(pack: Any, unpack: Any) -> None:
-            shed_if_outlived()
-            if runtime.blocks or thread.watched:
-                hooks.push(pack, unpack)
-            else:
-                push_hooks(pack, unpack)
+    def _disabling(self, call: Call) -> None:
+        """torch.func refuses any hooks."""
+        self._end_if_outlived()
+        if self._lift() and "torch.func" in call.argument(0, "error_message"):
+            self._runtime.note(_TRANSFORMED)
 
-        def lift_and_disable(message: str, *args: Any, **kwargs: Any) -> None:  # torch.func refuses any hooks
-            shed_if_outlived()
-            if self._lift() and "torch.func" in message:
-                runtime.note(_TRANSFORMED)
-            disable(message, *args, **kwargs)
+    def _handed_over(self, work: Callable[..., Any]) -> Any:
+        runtime = self._runtime
+        blocks = runtime.own_blocks() if runtime.thread.blocks or in_backward() else []
+        return observed(work, lambda call: call.enter(self.watched(blocks, may_outlive=True)), runtime.guard)
 
-        def enable_and_restore() -> None:
-            enable()
-            self._restore()
+    def _starting(self, call: Call) -> None:
+        thread = call.args[0]
 
-        def pop() -> None:
-            hooks.pop()
+        def run_once(run: Callable[[], None]) -> None:
+            vars(thread).pop("run", None)
+            run()
 
-        yield _autograd, "_push_saved_tensors_default_hooks", compat.never_compile(push)
-        yield _autograd, "_pop_saved_tensors_default_hooks", compat.never_compile(pop)
-        yield _autograd, "_saved_tensors_hooks_disable", lift_and_disable
-        yield _autograd, "_saved_tensors_hooks_enable", enable_and_restore
+        if not self._thread.is_submitting:
+            vars(thread)["run"] = partial(run_once, self._handed_over(thread.run))
 
-    def new_threads(self) -> Iterator[Patch]:
+    def _submitting(self, call: Call) -> None:
         """A pool's threads are watched task by task, so they may be older than a block, and keep nothing of it."""
-        start, submit, submitting = threading.Thread.start, ThreadPoolExecutor.submit, set()
+        if len(call.args) > 1:
+            call.afterwards.append(partial(setattr, self._thread, "is_submitting", False))
+            self._thread.is_submitting = True
+            call.args = call.args[0], self._handed_over(call.args[1]), *call.args[2:]
 
-        def handed_over(work: Callable[..., Any]) -> Callable[..., Any]:
-            blocks = self._runtime.concerned() if self._thread.blocks or in_backward() else []
 
-            def work_watched(*args: Any, **kwargs: Any) -> Any:
-                with self.watched(blocks, may_outlive=True):
-                    return work(*args, **kwargs)
-
-            return work_watched
-
-        def start_watched(thread: threading.Thread) -> None:
-            if threading.get_ident() not in submitting:
-                run = handed_over(thread.run)
-
-                def run_once() -> None:
-                    vars(thread).pop("run", None)
-                    run()
-
-                vars(thread)["run"] = run_once
-            start(thread)
-
-        def submit_watched(pool: ThreadPoolExecutor, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            submitting.add(threading.get_ident())
-            try:
-                return submit(pool, handed_over(fn), *args, **kwargs)
-            finally:
-                submitting.discard(threading.get_ident())
-
-        yield threading.Thread, "start", start_watched
-        yield ThreadPoolExecutor, "submit", submit_watched
+def _hide_our_keys(call: Call) -> None:
+    """Higher-order operators, such as torch.cond, are dispatched in Python, by a table that has no fallthrough."""
+    call.on_return(lambda: setattr(call, "result", call.result - keys.BOTH))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,7 +32,7 @@ def prepare() -> tuple[Any, object]:
     return _C._get_operation_overload(NAME, "")[1], library
 
 
-def call(schema: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call(schema: Any, /, *args: Any, **kwargs: Any) -> Any:
     handle = _C._dispatch_find_schema_or_throw(schema.name, schema.overload_name)
     _thread.call = functools.partial(_C._dispatch_call_boxed, handle, *args, **kwargs)
     try:

@@ -6,6 +6,15 @@ import torch
 import repros
 
 
+@pytest.fixture(autouse=True)
+def errors_of_ours(monkeypatch):
+    """The guard hides these from the job, and must not hide them from a test. One that expects some clears the list."""
+    notes, broke = [], repros.Explanation.broke
+    monkeypatch.setattr(repros.Explanation, "broke", lambda self, text: (notes.append(text), broke(self, text)))
+    yield notes
+    assert notes == []
+
+
 @pytest.fixture
 def explained():
     """Runs a function under `explain`, and gives the findings and what it raised."""

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import repros
 from repros.explainer import Explanation, detectors
-from repros.watch import board
+from repros.watch import exchange
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload([__name__, "torch._dynamo", *map(detectors.module_of, detectors.KINDS)])
@@ -26,7 +26,7 @@ def _rank(program, args, rank, size, address, pipe, far, late, timeout, options)
     torch.set_num_threads(1)
     torch.manual_seed(rank)
     if far:
-        board._machine = lambda: f"machine-{rank}"
+        exchange._machine = lambda: f"machine-{rank}"
     with contextlib.suppress(RuntimeError), contextlib.ExitStack() as stack:
         explanation = None if late else stack.enter_context(repros.explain(quiet=True, **options))
         patience = datetime.timedelta(seconds=timeout)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import repros
-from repros.explainer import watching as watch
+from repros.watch import start
 from tests.explainer.marks import assert_marked, leaf, spoil
 
 PATIENCE = 120
@@ -100,6 +100,6 @@ def test_a_checkpoint_that_was_left_open_ends_with_its_block():
     with repros.explain(quiet=True):
         steps = torch.utils.checkpoint._checkpoint_without_reentrant_generator(torch.sin)
         next(steps)
-    assert watch._session.runtime.thread.checkpoints == []
+    assert start.session().runtime.checkpoints.all == []
     steps.close()
     assert is_unwatched()

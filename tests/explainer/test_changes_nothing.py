@@ -1,6 +1,5 @@
 """Under `explain`, sound programs give the same bits and no finding. This also pins the private API it uses."""
 
-import contextlib
 import gc
 import threading
 import weakref
@@ -12,8 +11,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import repros
-from repros.base.errors import NoAnswer
-from repros.explainer.detectors.overwritten.trail import Trail
+from repros.explainer.detectors.overwritten.history import WriteHistory
+from tests.explainer.marks import spoil
 
 FLAT, SEQUENCE, IMAGE, VOLUME = (4, 6), (4, 6, 6), (4, 6, 6, 6), (2, 6, 4, 4, 4)
 ACTIVATIONS = "ReLU ReLU6 LeakyReLU RReLU ELU CELU SELU SiLU Mish Hardtanh Hardswish Hardsigmoid Dropout"
@@ -204,14 +203,15 @@ def test_backward_gets_the_very_objects_that_it_would_get():
     assert [a is b for a, b in zip(seen, [x, None, weight, out], strict=True)] == [True, True, True, False]
 
 
-def test_hooks_that_began_earlier_still_apply_or_it_refuses():
+def test_hooks_that_began_earlier_still_apply_and_are_watched_or_get_a_note():
     packed = []
     with saved_tensors_hooks(lambda tensor: packed.append(1) or tensor.detach(), lambda saved: saved):
-        can_see_them = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
-        expectation = contextlib.nullcontext() if can_see_them else pytest.raises(NoAnswer, match="Enter explain")
-        with expectation, repros.explain(quiet=True):
-            torch.ones(1, requires_grad=True).exp()
-    assert packed == [1] * can_see_them
+        with repros.explain(quiet=True) as explanation:
+            spoil()
+        torch.ones(1, requires_grad=True).exp()
+    assert packed == [1, 1]
+    can_see_them = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
+    assert (bool(explanation.findings), "Enter explain" in str(explanation.notes)) == (can_see_them, not can_see_them)
 
 
 def test_nothing_is_left_behind():
@@ -270,8 +270,8 @@ def test_checkpointing_still_frees_its_activations(reentrant):
 
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_a_sound_loop_copies_nothing_and_keeps_nothing_alive(reentrant, monkeypatch):
-    marked = []
-    monkeypatch.setattr(Trail, "mark", lambda *args, **kwargs: marked.append(args))
+    copied = []
+    monkeypatch.setattr(WriteHistory, "take_snapshot", lambda *args, **kwargs: copied.append(args))
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.ReLU(inplace=True))
     optimizer = torch.optim.Adam(model.parameters())
     with repros.explain(quiet=True):
@@ -279,7 +279,7 @@ def test_a_sound_loop_copies_nothing_and_keeps_nothing_alive(reentrant, monkeypa
             loss = checkpoint(model, torch.randn(4, 3, requires_grad=True), use_reentrant=reentrant).sum()
             loss.backward()
             optimizer.step()
-        assert marked == []
+        assert copied == []
         reference = weakref.ref(model)
         del model, optimizer, loss
         assert reference() is None

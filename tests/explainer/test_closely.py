@@ -12,7 +12,7 @@ from repros import compat
 from repros.base.errors import WrongCall
 from repros.explainer import settings
 from repros.watch import closely, keys
-from repros.watch.flow import Made
+from repros.watch.flow import TensorRecord
 from tests.explainer.marks import assert_marked, fit, leaf, watch
 
 
@@ -82,7 +82,7 @@ def test_what_is_kept_of_a_step_does_not_pile_up(steps):
     def loss(step):
         if step in (40, 80):
             gc.collect()
-            counts[step] = sum(type(each) is Made for each in gc.get_objects())
+            counts[step] = sum(type(each) is TensorRecord for each in gc.get_objects())
         model.running = getattr(model, "running", 0) + model(torch.ones(2)).detach()
         return model(model.running).sum()
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import repros
-from repros.explainer.detectors.overwritten.trail import Mark
+from repros.explainer.detectors.overwritten.history import Snapshot
 from tests.explainer.marks import Descent, assert_marked, leaf, spoil
 
 pytestmark = pytest.mark.slow
@@ -150,7 +150,7 @@ def work_of(program, size):
             kept = program(size)
         finally:
             sys.settrace(before)
-        copies = sum(type(each) is Mark and each.copy is not None for each in gc.get_objects())
+        copies = sum(type(each) is Snapshot and each.copy is not None for each in gc.get_objects())
         del kept
     assert explanation.findings == []
     return count["line"], copies

@@ -11,7 +11,9 @@ import repros
 from repros.base.errors import WrongCall
 from repros.explainer import detectors
 from repros.explainer.findings import Finding
-from repros.watch import events, names
+from repros.explainer.places import place
+from repros.explainer.reporter import Reporter
+from repros.watch.api import events
 from tests.explainer.marks import Descent, leaf, spoil
 
 CHECKED = f"Checked: {', '.join(detectors.KINDS)}."
@@ -123,12 +125,13 @@ def test_a_finding_is_plain_data_with_its_places_in_order():
 
 def test_a_stored_finding_with_none_of_the_newer_fields_still_reads():
     (finding,) = watch(spoil).findings
-    stored = {name: value for name, value in finding.items() if name not in ("id", "headline", "step", "places")}
+    newer = "id", "headline", "step", "places", "labels", "may_hang", "passing"
+    stored = {name: value for name, value in finding.items() if name not in newer}
     explanation = repros.Explanation()
     for each in (stored, stored | {"rank": 1, "ranks": [1]}):
         explanation.add(each)
     assert [each["ranks"] for each in explanation.findings] == [[0, 1]]
-    assert "y.data.add_(1)" in str(explanation)
+    assert all(text in str(explanation) for text in ("written at", "y.data.add_(1)", "tensor      float32 [3]"))
 
 
 def test_a_forward_from_before_the_block_earns_no_all_clear():
@@ -176,19 +179,19 @@ class Kept(Finding):
 class Detector:
     """All that a new detector needs."""
 
-    def __init__(self, runtime):
+    def __init__(self, watch):
         def started(start):
             if start.keeps_graph:
-                at = [("backward", names.place(start.site))]
+                at = [("backward", place(start.site))]
                 finding = Kept(silent=True, cause=None, advice="Let it go.", at=at, is_warning=True)
-                runtime.audience().report(finding)
+                Reporter(watch).report(finding)
 
-        runtime.events.on(events.BackwardStart, started)
+        watch.on(events.BackwardStart, started)
 
 
 def test_a_new_detector_warns_without_a_finding(monkeypatch):
     monkeypatch.setitem(detectors.KINDS, "kept-graph", "")
-    monkeypatch.setattr(detectors, "load", lambda kind: Detector)
+    monkeypatch.setattr(detectors, "subscribe", lambda kind, watch: Detector(watch))
     explanation = watch(lambda: leaf(1).sum().backward(retain_graph=True), only=["kept-graph"])
     (warning,) = explanation.warnings
     assert "retain_graph=True" in warning["places"][0]["source"]

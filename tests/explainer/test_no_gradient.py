@@ -137,7 +137,7 @@ def made_to_require_grad(body, x):
 
 @pytest.mark.parametrize("cut", [made_a_leaf, made_a_parameter, made_to_require_grad])
 def test_a_job_that_trains_nothing_is_a_finding(cut):
-    for each in names.parameters().values():  # an earlier test's model that has gradients counts as one that trains
+    for each in names.named_parameters().values():  # an earlier test's model with gradients counts as one that trains
         each.parameter.grad = None
     assert assert_told(watch(train, cut, False), "no-gradient", "cut")["silent"]
 

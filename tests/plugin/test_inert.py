@@ -9,7 +9,7 @@ def test_it_imports_nothing_heavy_and_says_nothing(project, run):
 
         def test_it(pytestconfig):
             assert pytestconfig.pluginmanager.has_plugin("repros.pytest_plugin")
-            assert not {"torch", "numpy", "typer", "rich", "requests", "repros.explainer.watching"} & set(sys.modules)
+            assert not {"torch", "numpy", "typer", "rich", "requests", "repros.watch.session"} & set(sys.modules)
             assert not {"repros.harness", "repros.suite.results", "repros.suite.catalog"} & set(sys.modules)
             assert "REPROS_EXPLAIN" not in os.environ
             assert not hasattr(subprocess.Popen._execute_child, "__wrapped__")

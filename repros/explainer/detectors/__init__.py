@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 from repros.base.errors import WrongCall
 
-# Each module has a class `Detector`, which is given the runtime and subscribes to its events.
+# Each module has a class `Detector`, which is given a `Watch` and subscribes to its events.
 KINDS = {
     "overwritten": "overwritten",
     "hidden-checkpoint-input": "hidden_input",
@@ -29,9 +28,8 @@ def module_of(kind: str) -> str:
     return f"{__name__}.{KINDS[kind]}"
 
 
-def load(kind: str) -> Callable[[Any], object]:
-    detector: Callable[[Any], object] = importlib.import_module(module_of(kind)).Detector
-    return detector
+def subscribe(kind: str, watch: object) -> None:
+    importlib.import_module(module_of(kind)).Detector(watch)
 
 
 def _named(kinds: Iterable[str]) -> set[str]:

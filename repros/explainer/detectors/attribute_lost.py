@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from types import FrameType
 
 from torch import Tensor
 
 from repros.explainer.findings import Finding, Place
-from repros.watch import events, names
-from repros.watch.backwards import in_backward
-from repros.watch.blocks import Audience
-from repros.watch.core import Runtime
-from repros.watch.memory import Span, is_readable, unobserved
-from repros.watch.sites import Site, is_machinery
+from repros.explainer.places import place
+from repros.explainer.reporter import Reporter
+from repros.watch.api import Site, Span, Watch, events, in_backward, is_readable, unobserved
 
 _GUIDES = {
     "user": (
@@ -39,6 +34,7 @@ _GUIDES = {
 class AttributeLost(Finding):
     kind = "attribute-lost"
     headline = "backward looked for a Python attribute that had been dropped"
+    place_labels = (("saved", "saved at"), ("lookup", "looked up"))
 
     attribute: str
     saved: Place | None
@@ -51,41 +47,28 @@ class AttributeLost(Finding):
         return *super().identity(), self.attribute
 
 
-class _Tripwire:
-    """Sits on the Tensor class, so Python reaches it only when a tensor lacks the attribute itself."""
-
-    def __init__(self, name: str, owner: Detector) -> None:
-        self._name, self._owner = name, owner
-
-    def __get__(self, tensor: Tensor | None, kind: type) -> None:
-        if tensor is None:
-            raise AttributeError(f"type object {kind.__name__!r} has no attribute {self._name!r}")
-        self._owner.missed(tensor, self._name, sys._getframe(1))
-        raise AttributeError(f"{kind.__name__!r} object has no attribute {self._name!r}")
-
-
 class Detector:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
         self._lost: dict[tuple[object, ...], tuple[Span, Site | None, str]] = {}
-        self._wired: set[str] = set()
-        self._found: list[tuple[Audience, AttributeLost]] = []  # until backward's end shows whether it was silent
-        runtime.events.on(events.Packed, self._packed)
-        runtime.events.on(events.Handed, self._handed)
-        runtime.events.on(events.CheckpointStart, self._checkpoint_start)
-        runtime.events.on(events.BackwardEnd, self._backward_end)
-        runtime.events.on(events.Closing, self._closing)
+        self._missing = watch.missing_attributes(self._missed)
+        self._found: list[tuple[Reporter, AttributeLost]] = []  # until backward's end shows whether it was silent
+        watch.on(events.Packed, self._packed)
+        watch.on(events.Unpacked, self._unpacked)
+        watch.on(events.CheckpointStart, self._checkpoint_start)
+        watch.on(events.BackwardEnd, self._backward_end)
+        watch.on(events.Closing, lambda _: self._report())
 
     def _packed(self, packed: events.Packed) -> None:
         # The object too, for attributes that are set after the save.
         packed.saved.attached[self] = tuple(vars(packed.tensor)), weakref.ref(packed.tensor)
 
-    def _handed(self, handed: events.Handed) -> None:
-        saved = handed.saved
+    def _unpacked(self, unpacked: events.Unpacked) -> None:
+        saved = unpacked.saved
         if saved.hooks and self in saved.attached:
             had, source = saved.attached[self]
-            attributes = {*had, *getattr(source(), "__dict__", ()), *vars(handed.tensor)}
-            self._expect(handed.tensor, attributes, saved.site, saved.hooks)
+            attributes = {*had, *getattr(source(), "__dict__", ()), *vars(unpacked.tensor)}
+            self._expect(unpacked.tensor, attributes, saved.site, saved.hooks)
 
     def _checkpoint_start(self, start: events.CheckpointStart) -> None:
         checkpoint = start.checkpoint
@@ -105,47 +88,36 @@ class Detector:
         span = Span(tensor)
         for name in attributes:
             self._lost[(name, *span.place)] = span, site, how
-            if name not in self._wired and not hasattr(Tensor, name):
-                self._wired.add(name)
-                setattr(Tensor, name, _Tripwire(name, self))
+            self._missing.add(name)
 
-    def missed(self, tensor: Tensor, name: str, asker: FrameType) -> None:
+    def _missed(self, tensor: Tensor, name: str) -> None:
         with unobserved():
             lost = self._lost.get((name, *Span(tensor).place)) if is_readable(tensor) else None
-        if lost is None or is_machinery(asker):
+        if lost is None:
             return
-        (_, saved_at, how), asked_at, audience = lost, self._runtime.here(), self._runtime.audience()
-        if audience.is_new(AttributeLost, name, asked_at):
+        (_, saved_at, how), asked_at, reporter = lost, self._watch.here(), Reporter(self._watch)
+        if reporter.is_new(AttributeLost, name, asked_at):
             finding = AttributeLost(
                 silent=True,
                 attribute=name,
-                saved=names.place(saved_at),
-                lookup=names.place(asked_at),
+                saved=place(saved_at),
+                lookup=place(asked_at),
                 cause=f"The tensor had `.{name}`. {_GUIDES[how][0]}",
                 advice=_GUIDES[how][1],
                 case="hook-attributes",
             )
-            self._found.append((audience, finding))
+            self._found.append((reporter, finding))
 
     def _report(self, error: BaseException | None = None) -> None:
         found, self._found = self._found, []
-        for audience, finding in found:
+        for reporter, finding in found:
             # If the last lookup had no default, it was not silent after all.
             raised = isinstance(error, AttributeError) and f"has no attribute {finding.attribute!r}" in str(error)
-            audience.report(replace(finding, silent=False) if raised and finding is found[-1][1] else finding)
+            reporter.report(replace(finding, silent=False) if raised and finding is found[-1][1] else finding)
 
     def _backward_end(self, end: events.BackwardEnd) -> None:
         if not in_backward():
             self._report(end.error)
-            if not self._runtime.running:
-                self._unwire()
-
-    def _closing(self, closing: events.Closing) -> None:
-        self._report()
-        if closing.is_last:
-            self._unwire()
-
-    def _unwire(self) -> None:
-        self._lost.clear()
-        while self._wired:
-            delattr(Tensor, self._wired.pop())
+            if not self._watch.running_backwards:
+                self._lost.clear()
+                self._missing.clear()

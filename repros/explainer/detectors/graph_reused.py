@@ -11,11 +11,19 @@ from torch import Tensor
 
 from repros.base.messages import FREED
 from repros.explainer.findings import Finding
-from repros.watch import events, names
-from repros.watch.core import Runtime
-from repros.watch.flow import Made, ancestry
-from repros.watch.graph import MADE_IN_BACKWARD, is_freed, nodes_from, number_of
-from repros.watch.sites import Site
+from repros.explainer.places import place
+from repros.explainer.reporter import Reporter
+from repros.watch.api import (
+    MADE_IN_BACKWARD,
+    Site,
+    TensorRecord,
+    Watch,
+    ancestry,
+    events,
+    is_freed,
+    nodes_from,
+    number_of,
+)
 
 _REMEMBERED = 16  # backward passes
 
@@ -29,11 +37,11 @@ class GraphReused(Finding):
 class _Past(NamedTuple):
     site: Site | None
     next_node: int
-    freed: dict[int, Site | None]
-    roots: list[Made]
+    freed: dict[int, Site | None]  # by node, the line that saved
+    roots: list[TensorRecord]
 
 
-def _joint(roots: list[Made], shared: Container[int | None]) -> tuple[Made, Made | None] | None:
+def _joint(roots: list[TensorRecord], shared: Container[int | None]) -> tuple[TensorRecord, TensorRecord | None] | None:
     """The newest tensor of the shared part that `roots` were made from, and what was first made from it."""
     lineage = ancestry(roots, stop_at=lambda made: made.node in shared or not made.is_attached)
     if not (tops := [made for made in lineage if made.node in shared]):
@@ -48,12 +56,12 @@ def _joint(roots: list[Made], shared: Container[int | None]) -> tuple[Made, Made
 
 
 class Detector:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._flow = runtime, runtime.follow()
+    def __init__(self, watch: Watch) -> None:
+        self._watch, self._flow = watch, watch.follow()
         self._past: deque[_Past] = deque(maxlen=_REMEMBERED)
         self._has_inner = False
-        runtime.events.on(events.BackwardStart, self._backward_start)
-        runtime.events.on(events.BackwardEnd, self._backward_end)
+        watch.on(events.BackwardStart, self._backward_start)
+        watch.on(events.BackwardEnd, self._backward_end)
 
     def _backward_start(self, start: events.BackwardStart) -> None:
         self._has_inner = start.inside is not None
@@ -66,7 +74,7 @@ class Detector:
         if isinstance(end.error, RuntimeError) and FREED in str(end.error):
             self._explain(start, roots)
         elif not start.keeps_graph:
-            self._past.append(_Past(start.site, start.next_node, start.freed, roots))
+            self._past.append(_Past(start.site, start.next_node, start.read, roots))
 
     def _earlier(self, nodes: dict[int, Any]) -> tuple[_Past | None, int] | None:
         """The backward that freed a part of this graph, and that part's newest node."""
@@ -76,32 +84,32 @@ class Detector:
         if self._has_inner:  # it may have freed the graph itself: that is hidden-checkpoint-input
             return None
         # Hooks hear of no number that is saved, as by `x * 2`.
-        with self._runtime.substituting({}):
+        with self._watch.substituting({}):
             number = next((number for number in sorted(nodes) if is_freed(nodes[number])), -1)
         since = [past for past in self._past if past.next_node > number]
         is_forgotten = len(since) == _REMEMBERED
         return since[0] if since and not is_forgotten else None, number
 
-    def _explain(self, start: events.BackwardStart, roots: list[Made]) -> None:
+    def _explain(self, start: events.BackwardStart, roots: list[TensorRecord]) -> None:
         forward = (node for node in nodes_from(start.roots) if MADE_IN_BACKWARD not in node.metadata)
         nodes = {number_of(node): node for node in forward if node.next_functions}
         if (earlier := self._earlier(nodes)) is None:
             return
-        (past, number), audience = earlier, self._runtime.audience()
+        (past, number), reporter = earlier, Reporter(self._watch)
         first = _joint(past.roots, {*nodes}) if past else None
         again = _joint(roots, {first[0].node}) if first else None
         made = first[0].site if first else past and past.freed.get(number)
         if made is None and (maker := self._flow.maker_of(number)):
             made = maker.site
         uses = [("used", first and first[1]), ("used again", again and again[1])]
-        unseen = "" if made else f" {audience.closely}"
+        unseen = "" if made else f" {reporter.closely_advice}"
         finding = GraphReused(
             silent=False,
             at=[
-                ("made", names.place(made)),
-                *((role, names.place(use.site)) for role, use in uses if use),
-                ("freed", names.place(past.site) if past else None),
-                ("backward", names.place(start.site)),
+                ("made", place(made)),
+                *((role, place(use.site)) for role, use in uses if use),
+                ("freed", place(past.site) if past else None),
+                ("backward", place(start.site)),
             ],
             cause="Two backward passes share a part of one graph. The first freed what that part had saved.",
             advice="Detach the shared tensor for the pass that should not train what made it, make it anew for each "
@@ -110,4 +118,4 @@ class Detector:
             f"graph in memory.{unseen}",
             case="second-backward",
         )
-        audience.report(finding)
+        reporter.report(finding)

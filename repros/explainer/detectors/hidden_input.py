@@ -12,12 +12,9 @@ from torch import Tensor
 
 from repros.base.messages import FREED
 from repros.explainer.findings import Finding, Place
-from repros.watch import events, names
-from repros.watch.core import Runtime
-from repros.watch.graph import history_of, is_reentrant_checkpoint, nodes_from
-from repros.watch.memory import base_of
-from repros.watch.operators import tensors_in
-from repros.watch.sites import Site
+from repros.explainer.places import place
+from repros.explainer.reporter import Reporter
+from repros.watch.api import Site, Watch, base_of, events, history_of, is_reentrant_checkpoint, nodes_from, tensors_in
 
 _DEPTH = 4
 
@@ -26,6 +23,7 @@ _DEPTH = 4
 class HiddenInput(Finding):
     kind = "hidden-checkpoint-input"
     headline = "a tensor with history reached a reentrant checkpoint unseen, and its graph ran again"
+    place_labels = (("checkpoint", "checkpoint"),)
 
     checkpoint: Place | None
     through: str
@@ -67,20 +65,20 @@ def _note_history(hidden: dict[Any, str], operation: events.Operation) -> None:
 
 
 class Detector:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
         self._running: tuple[Site | None, str, str] | None = None  # set while a hidden input's graph runs
         self._unwatched: str | None = None  # a Function, other than torch's checkpoint, that ran an inner backward
-        runtime.events.on(events.CheckpointStart, self._checkpoint_start)
-        runtime.events.on(events.CheckpointEnd, self._checkpoint_end)
-        runtime.events.on(events.BackwardStart, self._backward_start)
-        runtime.events.on(events.BackwardEnd, self._backward_end)
+        watch.on(events.CheckpointStart, self._checkpoint_start)
+        watch.on(events.CheckpointEnd, self._checkpoint_end)
+        watch.on(events.BackwardStart, self._backward_start)
+        watch.on(events.BackwardEnd, self._backward_end)
 
     def _checkpoint_start(self, start: events.CheckpointStart) -> None:
         if start.checkpoint.reentrant and not start.recomputing:
             tucked = (pair for each in (start.function, *start.arguments) for pair in _tucked_away(each))
             hidden = start.checkpoint.attached[self] = {node: how for t, how in tucked if (node := history_of(t))}
-            start.watchers.append(functools.partial(_note_history, hidden))
+            self._watch.in_checkpoint(start, functools.partial(_note_history, hidden))
 
     def _checkpoint_end(self, end: events.CheckpointEnd) -> None:
         if end.recomputing and (hidden := end.checkpoint.attached.get(self)):
@@ -100,8 +98,7 @@ class Detector:
         for node in nodes_from([root], stop_at=lambda node: "repros" in node.metadata):
             if node.next_functions and "repros" not in node.metadata:
                 node.metadata["repros"] = True
-                node.register_prehook(begin)
-                node.register_hook(end)
+                self._watch.hook_node(node, begin, end)
 
     def _backward_start(self, start: events.BackwardStart) -> None:
         if start.inside is None:
@@ -116,15 +113,15 @@ class Detector:
         if FREED not in str(end.error):
             return
         if facts is None and self._unwatched:
-            self._runtime.note(
+            self._watch.note(
                 f"Cannot tell why a graph ran twice: {self._unwatched} runs a backward of its own, and only "
                 "torch.utils.checkpoint is watched. If it is a checkpoint, see `repros show flux2-checkpoint`."
             )
-        if facts is not None and (audience := self._runtime.audience()).is_new(HiddenInput, facts[0]):
+        if facts is not None and (reporter := Reporter(self._watch)).is_new(HiddenInput, facts[0]):
             site, how, made_by = facts
             finding = HiddenInput(
                 silent=False,
-                checkpoint=names.place(site),
+                checkpoint=place(site),
                 through=how,
                 cause=f"A tensor made by {made_by} came in through {how}. Only direct tensor arguments are "
                 "detached, so the checkpoint's inner backward ran that tensor's graph and freed it.",
@@ -132,4 +129,4 @@ class Detector:
                 "or use use_reentrant=False.",
                 case="flux2-checkpoint",
             )
-            audience.report(finding)
+            reporter.report(finding)

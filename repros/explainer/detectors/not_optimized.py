@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
-import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from repros.base.text import listed
 from repros.explainer.findings import Finding
-from repros.watch import events, names
-from repros.watch.core import Runtime
-from repros.watch.sites import Site
-from repros.watch.wrappers import parameters_of
+from repros.explainer.places import place
+from repros.explainer.reporter import Reporter
+from repros.watch.api import (
+    Ref,
+    Site,
+    Watch,
+    WeakMap,
+    events,
+    held_by,
+    module_mark,
+    named_parameters,
+    parameters_in,
+    parameters_of,
+    reference_to,
+)
+
+_MOST_FULL_SEARCHES = 64  # of every live model, for names. A job that keeps thousands must not take quadratic time
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +37,7 @@ class NotOptimized(Finding):
 
 
 class _Replacement(NamedTuple):
-    module: weakref.ref[nn.Module]
+    module: Ref[nn.Module]
     name: str
     site: Site | None
 
@@ -39,50 +52,73 @@ class _Known:
     left_with: dict[int, int] = field(default_factory=dict)  # the id of the gradient that each had then
     looks_left: int = 3  # steps that it may ask to have watched closely
     checked: object = None  # how things stood at the last check
+    owners: dict[int, Ref[nn.Module]] = field(default_factory=dict)  # the module that held each then
+
+    def still_holds(self, ids: set[int]) -> bool:
+        """Whether each of these that was in a module is still in it."""
+        modules = {self.owners[key] for key in ids if key in self.owners}
+        held = {id(each) for module in modules for each in _parameters_in(module())}
+        return all(key in held for key in ids if key in self.owners)
 
 
 def _parameters_in(value: object) -> list[Tensor]:
     if isinstance(value, nn.Module):
-        return list(value.parameters())
+        return [each for _, each in parameters_in(value)]
     return [value] if isinstance(value, nn.Parameter) else []
 
 
 class Detector:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._flow = runtime, runtime.follow()
-        self._optimizers: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
-        self._names: dict[int, str] = {}  # there may be an optimizer for each parameter
-        runtime.events.on(events.OptimizerBuilt, self._built)
-        runtime.events.on(events.Registration, self._registration)
-        runtime.events.on(events.OptimizerStepped, lambda event: self._check(event.optimizer))
-        runtime.events.on(events.Unscaling, lambda event: self._check(event.optimizer))
+    def __init__(self, watch: Watch) -> None:
+        self._watch, self._flow = watch, watch.follow()
+        self._optimizers: WeakMap[Any, _Known] = WeakMap()
+        self._names: dict[
+            int, tuple[str, Ref[nn.Module]]
+        ] = {}  # from the last search: there may be an optimizer for each parameter
+        self._searched, self._full_searches = -1, 0
+        watch.on(events.OptimizerBuilt, self._built)
+        watch.on(events.Registration, self._registration)
+        watch.on(events.OptimizerStepped, lambda event: self._check(event.optimizer))
+        watch.on(events.Unscaling, lambda event: self._check(event.optimizer))
+
+    def _search(self, since: int) -> None:
+        self._searched = module_mark()
+        self._names = {key: (each.name, reference_to(each.module)) for key, each in named_parameters(since).items()}
 
     def _built(self, event: events.OptimizerBuilt) -> None:
         ids = set(map(id, parameters_of(event.optimizer)))
         if not ids <= self._names.keys():
-            self._names = {key: each.name for key, each in names.parameters().items()}
-        own = {key: self._names[key] for key in ids & self._names.keys()}
-        self._optimizers[event.optimizer] = _Known(event.site, own)
+            self._search(self._searched)
+        if not ids <= self._names.keys() and self._full_searches < _MOST_FULL_SEARCHES:
+            self._full_searches += 1
+            self._search(-1)
+        known = self._optimizers.put(event.optimizer, _Known(event.site))
+        for key in ids & self._names.keys():
+            known.names[key], known.owners[key] = self._names[key]
 
     def _registration(self, event: events.Registration) -> None:
         self._names = {}
-        if not self._optimizers or not (old := _parameters_in(names.held_by(event.module, event.name))):
+        if not self._optimizers or not (old := _parameters_in(held_by(event.module, event.name))):
             return
         gone = set(map(id, old)) - set(map(id, _parameters_in(event.value)))
-        replacement = _Replacement(weakref.ref(event.module), event.name, self._runtime.here())
+        replacement = _Replacement(reference_to(event.module), event.name, self._watch.here())
         for optimizer, known in self._optimizers.items():
             for each in parameters_of(optimizer):
                 if id(each) in gone:
                     known.replaced[id(each)], known.left_with[id(each)] = replacement, id(each.grad)
 
     def _check(self, optimizer: Any) -> None:
-        known, parameters = self._optimizers.setdefault(optimizer, _Known()), parameters_of(optimizer)
+        known = self._optimizers.get(optimizer) or self._optimizers.put(optimizer, _Known())
+        parameters = parameters_of(optimizer)
         idle = {id(each) for each in parameters if each.grad is None and each.requires_grad}
-        state = len(idle), len(known.replaced)
-        if state == known.checked or not (idle or known.replaced):
+        if (len(idle), len(known.replaced)) == known.checked or not (idle or known.replaced):
             return
-        known.checked = state
-        now = names.parameters()
+        known.checked, is_unused = (len(idle), len(known.replaced)), all(each.grad is None for each in parameters)
+        if not (known.replaced or is_unused) and known.still_holds(idle):
+            return  # an unused head, say. This spares a search of every model
+        self._judge(known, parameters, idle, is_unused)
+
+    def _judge(self, known: _Known, parameters: list[Tensor], idle: set[int], is_unused: bool) -> None:
+        now = named_parameters()
         stepped = {id(each) for other in self._optimizers for each in parameters_of(other)}
         left_out = {key: each for key, each in now.items() if key not in stepped and each.parameter.grad is not None}
         # One that has been given a gradient since it was replaced is still being trained, by hand.
@@ -93,15 +129,14 @@ class Detector:
         new: dict[int, Site | None] = {}  # with the line that put it in an old one's place
         for replacement in {known.replaced[key] for key in stale if key in known.replaced}:
             if (module := replacement.module()) is not None:
-                successors = map(id, _parameters_in(names.held_by(module, replacement.name)))
+                successors = map(id, _parameters_in(held_by(module, replacement.name)))
                 new |= {key: replacement.site for key in successors if key in left_out}
-        is_unused = all(each.grad is None for each in parameters)
         if not new and left_out and (is_unused or any(key not in now for key in stale if key in known.names)):
             # Go by the names. Another model of this class may have gradients left over, so see which has run.
-            if not self._runtime.is_close():
+            if not self._watch.is_close():
                 if known.looks_left:
                     known.checked, known.looks_left = None, known.looks_left - 1
-                    self._runtime.closely.again()
+                    self._watch.watch_closely()
                 return
             used = {made.parameter for made in self._flow.since()}
             left_out = {key: each for key, each in left_out.items() if key in used}
@@ -121,15 +156,15 @@ class Detector:
             silent=True,
             is_warning=not is_sure,
             at=[
-                *(("replaced", names.place(site)) for site in list(replaced.values())[:3]),
-                ("step", names.place(self._runtime.here())),
-                ("built", names.place(known.built)),
+                *(("replaced", place(site)) for site in list(replaced.values())[:3]),
+                ("step", place(self._watch.here())),
+                ("built", place(known.built)),
             ],
             parameters=parameters,
-            cause=f"The gradients go to {names.listed(parameters)}, which no optimizer holds. This one still holds "
+            cause=f"The gradients go to {listed(parameters)}, which no optimizer holds. This one still holds "
             "the parameters that it was built with, and those are no longer used.",
             advice="Build the optimizer once the model has its final parameters, or give it the new ones with "
             "add_param_group.",
             case="stale-optimizer",
         )
-        self._runtime.audience().report(finding)
+        Reporter(self._watch).report(finding)

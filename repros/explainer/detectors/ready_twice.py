@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import re
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
 from repros.base.messages import READY_TWICE
 from repros.explainer.findings import Finding
-from repros.watch import events, flow, names
-from repros.watch.core import Runtime
-from repros.watch.graph import leaf_of, nodes_from
-from repros.watch.sites import Site
-from repros.watch.wrappers import reduced_by
+from repros.explainer.places import place
+from repros.explainer.reporter import Reporter
+from repros.watch.api import (
+    Site,
+    Watch,
+    WeakSet,
+    events,
+    flow_mark,
+    leaf_of,
+    names_of,
+    nodes_from,
+    parameters_in,
+    reduced_by,
+)
 
 _INDEX = re.compile(r"Parameter at index (\d+)")
 _UNSEEN = "DDP looks for unused parameters in the graph of its forward's output, and marks those ready at once."
@@ -50,21 +58,21 @@ class ReadyTwice(Finding):
 
 
 class Detector:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._flow = runtime, runtime.follow()
-        # Since the last backward ahead of a forward: the models that ran, and the passes that have ended.
-        self._models: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._passes: list[Site | None] = []
-        self._since = self._last_backward = flow.mark()
+    def __init__(self, watch: Watch) -> None:
+        self._watch, self._flow = watch, watch.follow()
+        # The models of the latest forward, and the line of the last backward since, if there has been one.
+        self._models: WeakSet[Any] = WeakSet()
+        self._earlier: Site | None = None
+        self._since = self._last_backward = flow_mark()
         self._recomputed: Site | None = None
         self._failed_in: Site | None = None
-        runtime.events.on(events.DdpForward, self._ddp_forward)
-        runtime.events.on(events.CheckpointEnd, self._checkpoint_end)
-        runtime.events.on(events.BackwardEnd, self._backward_end)
+        watch.on(events.DdpForward, self._ddp_forward)
+        watch.on(events.CheckpointEnd, self._checkpoint_end)
+        watch.on(events.BackwardEnd, self._backward_end)
 
     def _ddp_forward(self, event: events.DdpForward) -> None:
-        if self._passes:
-            self._models, self._passes, self._since = weakref.WeakSet(), [], self._last_backward
+        if self._earlier:
+            self._models, self._earlier, self._since = WeakSet(), None, self._last_backward
         self._models.add(event.ddp)
 
     def _checkpoint_end(self, end: events.CheckpointEnd) -> None:
@@ -79,7 +87,7 @@ class Detector:
             else:
                 self._explain(start, str(end.error))
         if start.inside is None:
-            self._passes, self._last_backward = [start.site], flow.mark()
+            self._earlier, self._last_backward = start.site or Site("", 0), flow_mark()
             self._recomputed = self._failed_in = None
 
     def _culprit(self, start: events.BackwardStart, message: str) -> tuple[Any, int | None]:
@@ -88,14 +96,14 @@ class Detector:
         models = list(self._models)
         if len(models) > 1:
             leaves = {id(leaf_of(node)) for node in nodes_from(start.roots)}
-            models = [each for each in models if leaves.intersection(map(id, each.parameters()))]
+            models = [each for each in models if any(id(own) in leaves for _, own in parameters_in(each))]
         if len(models) != 1:
             return None, None
         reduced = reduced_by(models[0])
         return models[0], id(reduced[int(index[1])]) if index and int(index[1]) < len(reduced) else None
 
     def _explain(self, start: events.BackwardStart, message: str) -> None:
-        audience, (ddp, parameter) = self._runtime.audience(), self._culprit(start, message)
+        reporter, (ddp, parameter) = Reporter(self._watch), self._culprit(start, message)
         uses = self._flow.uses({parameter}, self._since) if parameter else []
         checkpoints: list[Site | None] = [self._failed_in] if self._failed_in else []
         inside: list[Site | None] = []
@@ -109,19 +117,19 @@ class Detector:
         if checkpoints:
             why = "hidden" if searches and not inside else "twice"
             at = [*(("checkpoint", each) for each in checkpoints), *(("used", each) for each in inside + outside)]
-        elif self._passes:
-            why, at = "passes", [("earlier", self._passes[0])]
+        elif self._earlier:
+            why, at = "passes", [("earlier", self._earlier)]
         else:
             why, at = "outside" if outside and searches else "unknown", [("used", each) for each in outside]
-        by_line = {(role, site[:2]): (role, names.place(site)) for role, site in at if site}
-        named = names.of_parameters({parameter})
+        by_line = {(role, site[:2]): (role, place(site)) for role, site in at if site}
+        named = names_of({parameter})
         cause, advice = _WORDS[why]
         finding = ReadyTwice(
             silent=False,
-            at=[*by_line.values(), ("backward", names.place(start.site))],
+            at=[*by_line.values(), ("backward", place(start.site))],
             parameters=named,
             cause=f"The parameter is {named[0]}. {cause}" if named else cause,
-            advice=advice if advice and uses else f"{advice} {audience.closely}".strip(),
+            advice=advice if advice and uses else f"{advice} {reporter.closely_advice}".strip(),
             case=_CASES.get(why),
         )
-        audience.report(finding)
+        reporter.report(finding)

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass
 from functools import partial
-from types import FrameType
 from typing import NamedTuple
 
 from torch import Tensor
 
 from repros.explainer.findings import Finding
-from repros.watch import events, flow, names, sites
-from repros.watch.backwards import in_backward
-from repros.watch.blocks import Audience
-from repros.watch.core import Runtime
-from repros.watch.memory import key_of, parts_in, unobserved
-from repros.watch.sites import Site
-from repros.watch.values import has_numbers
-from repros.watch.wrappers import parameters_of
+from repros.explainer.places import place
+from repros.explainer.reporter import Reporter
+from repros.watch.api import (
+    Site,
+    Watch,
+    clipping_limit,
+    events,
+    flow_mark,
+    in_backward,
+    key_of,
+    parameters_of,
+    parts_in,
+    unobserved,
+    values,
+)
 
 _MULTIPLIES = ("aten.mul_.", "aten._foreach_mul_.")
 _CLAMPS = ("aten.clamp_", "aten._foreach_clamp_")
@@ -44,25 +49,17 @@ class _Clip(NamedTuple):
     factors: list[Tensor]  # by how much it shrank them
 
 
-def _max_norm(frame: FrameType | None) -> float | None:
-    while frame is not None and sites.is_machinery(frame):
-        if frame.f_globals.get("__name__") == "torch.nn.utils.clip_grad" and "max_norm" in frame.f_locals:
-            return float(frame.f_locals["max_norm"])
-        frame = frame.f_back
-    return None
-
-
 class Detector:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._flow = runtime, runtime.follow()
+    def __init__(self, watch: Watch) -> None:
+        self._watch, self._flow = watch, watch.follow()
         self._will_be_scaled = self._is_scaled = False
-        self._since = flow.mark()
+        self._since = flow_mark()
         self._clips: dict[object, _Clip] = {}  # by line, since the last backward
         self._unscaled: set[int] = set()
-        runtime.events.on(events.Scaled, self._scaled)
-        runtime.events.on(events.BackwardEnd, self._backward_end)
-        runtime.events.on(events.Write, self._write)
-        runtime.events.on(events.Unscaling, self._unscaling)
+        watch.on(events.Scaled, self._scaled)
+        watch.on(events.BackwardEnd, self._backward_end)
+        watch.on(events.Write, self._write)
+        watch.on(events.Unscaling, self._unscaling)
 
     def _scaled(self, _: events.Scaled) -> None:
         self._will_be_scaled = True
@@ -70,19 +67,24 @@ class Detector:
     def _backward_end(self, end: events.BackwardEnd) -> None:
         if end.start.inside is None:
             self._is_scaled, self._will_be_scaled = self._will_be_scaled, False
-            self._clips, self._unscaled, self._since = {}, set(), flow.mark()
+            self._clips, self._unscaled, self._since = {}, set(), flow_mark()
 
     def _write(self, write: events.Write) -> None:
         if not self._is_scaled or not write.call or not write.operator.name.startswith(_MULTIPLIES + _CLAMPS):
             return
         targets = [each for each in parts_in(write.targets) if key_of(each) not in self._unscaled]
-        if not targets or any(each.requires_grad for each in targets) or in_backward() or self._runtime.is_capturing():
+        if (
+            not targets
+            or any(each.requires_grad for each in targets)
+            or in_backward()
+            or not self._watch.can_use_tensors()
+        ):
             return
         operands = [*write.call[0][1:], *write.call[1].values()]
         with unobserved():
             measured = (self._clamp if write.operator.name.startswith(_CLAMPS) else self._multiply)(targets, operands)
         if measured:
-            site = self._runtime.here()
+            site = self._watch.here()
             clip = self._clips.setdefault(site and site[:2], _Clip(site, set(), measured[0], []))
             clip.keys.update(map(key_of, targets))
             clip.factors.extend(measured[1])
@@ -91,10 +93,10 @@ class Detector:
         limits = [abs(each) for each in bounds if isinstance(each, int | float) and each]
         if not limits:
             return None
-        return limits[0], [limits[0] / each.abs().amax().float() for each in targets if has_numbers(each)]
+        return limits[0], [limits[0] / each.abs().amax().float() for each in targets if values.has_numbers(each)]
 
     def _multiply(self, targets: list[Tensor], operands: list[object]) -> tuple[float | None, list[Tensor]] | None:
-        factor, limit = operands[0], _max_norm(sys._getframe())
+        factor, limit = operands[0], clipping_limit()
         if limit is None and not self._has_taken_a_norm():
             return None
         if isinstance(factor, Tensor):
@@ -102,7 +104,7 @@ class Detector:
         return (limit, [targets[0].new_full((), factor)]) if isinstance(factor, float) else None
 
     def _has_taken_a_norm(self) -> bool:
-        newer = self._flow.since(self._since) if self._runtime.closely.is_on else []
+        newer = self._flow.since(self._since) if self._watch.is_close() else []
         return any(made.op and made.op.startswith(_NORMS) for made in newer)
 
     def _unscaling(self, event: events.Unscaling) -> None:
@@ -114,11 +116,11 @@ class Detector:
             if clip.keys & keys:
                 with unobserved():
                     scale = event.scale.clone()
-                judge = partial(_judge, self._runtime.audience(), clip, self._runtime.here(), event.is_scale_known)
-                self._runtime.readings.ask([scale, *clip.factors], judge)
+                judge = partial(_judge, Reporter(self._watch), clip, self._watch.here(), event.is_scale_known)
+                self._watch.read_later([scale, *clip.factors], judge)
 
 
-def _judge(audience: Audience, clip: _Clip, unscaled: Site | None, is_scale_known: bool, numbers: list[float]) -> None:
+def _judge(reporter: Reporter, clip: _Clip, unscaled: Site | None, is_scale_known: bool, numbers: list[float]) -> None:
     scale, *factors = numbers
     if scale <= 1 or not any(0 < each < 1 for each in factors):
         return
@@ -126,15 +128,15 @@ def _judge(audience: Audience, clip: _Clip, unscaled: Site | None, is_scale_know
         return
     if clip.limit is not None and clip.limit >= scale * (_SCALED_IF_KNOWN if is_scale_known else _SCALED):
         return
-    if audience.is_new(ScaledGradients, clip.site):
+    if reporter.is_new(ScaledGradients, clip.site):
         limit = "its limit" if clip.limit is None else f"a limit of {clip.limit:g}"
         finding = ScaledGradients(
             silent=True,
             is_warning=clip.limit is None,
-            at=[("clipped", names.place(clip.site)), ("unscaled", names.place(unscaled))],
+            at=[("clipped", place(clip.site)), ("unscaled", place(unscaled))],
             cause=f"They were {scale:g} times their true size when they were cut down to {limit}. They were then "
             f"divided by the scale, so the limit in effect is {scale:g} times too small.",
             advice="Call scaler.unscale_(optimizer) before clipping.",
             case="clip-before-unscale",
         )
-        audience.report(finding)
+        reporter.report(finding)

@@ -7,13 +7,13 @@ import sys
 from repros.explainer import require_torch
 from repros.explainer.explanation import Announcer, Explanation
 from repros.explainer.settings import Settings
+from repros.explainer.watching import ExplainedBlock
+from repros.watch import start
 from repros.watch.job.process import Process
 
 
 def watch(process: Process) -> None:
     require_torch(sys.modules["torch"].__version__)
-    from repros.explainer import watching  # which needs that torch
-
     settings, announce = Settings.parse(process.argument), Announcer()
 
     def send(explanation: Explanation) -> None:
@@ -24,7 +24,6 @@ def watch(process: Process) -> None:
         process.link.send({"steps": explanation.steps}, wait=False)
 
     explanation = Explanation(send)
-    explanation.checked = list(settings.kinds)
-    process.patches.enter_context(watching.in_place())
-    process.watching.enter_context(watching.watching(explanation, settings, process.is_whole, send_steps))
-    process.on_fork_exit, process.has_pending_checks = watching.exiting, watching.has_doubts
+    start.keep_patches(process.patches)
+    if process.watching.enter_context(ExplainedBlock(explanation, settings, process.is_whole, send_steps).watched()):
+        process.on_fork_exit, process.has_pending_checks = start.exiting, start.has_pending_checks

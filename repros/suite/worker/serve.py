@@ -34,7 +34,7 @@ from repros.suite.results import Result
 from repros.suite.worker.trial import run_trial
 
 _PROBE_SECONDS = 300
-_EXPLAINER = ["repros.explainer.watching", *map(detectors.module_of, detectors.KINDS)]
+_EXPLAINER = ["repros.watch.session", *map(detectors.module_of, detectors.KINDS)]
 # torch imports this on the first optimizer, checkpoint or DDP call.
 _LAZY = ["torch._dynamo"] if torch_since("2.1") else []
 # Most of a first compilation's time goes to importing these. In older releases that starts a pool of processes.

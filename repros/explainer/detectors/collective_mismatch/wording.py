@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from repros.base.text import listed
 from repros.explainer.detectors.collective_mismatch import pages
 from repros.explainer.detectors.collective_mismatch.pages import Call, Clash, Page
 from repros.explainer.findings import Finding, Place
-from repros.watch import names
-from repros.watch.sites import Site
+from repros.explainer.places import place
+from repros.watch.api import Site
 
 _SAME_WAY = (
     "Every rank must issue the same collectives in the same order, and DDP's forward and backward issue their own. "
@@ -25,6 +26,7 @@ _Doing = tuple[pages.Line | None, str | None, str]  # a rank's line, its collect
 class CollectiveMismatch(Finding):
     kind = "collective-mismatch"
     headline = "the ranks do not meet in a collective"
+    may_hang = True
 
     ranks: list[int]
     meeting: str  # which collective it was to be
@@ -50,8 +52,8 @@ def _told(doings: Mapping[int, _Doing]) -> tuple[list[tuple[str, Place | None]],
         together[line and Site(line[0], line[1], None, tuple(line[2:]) or None), name, words].append(rank)
     at, accounts = [], []
     for (site, name, words), ranks in together.items():
-        who = f"rank{'s' if len(ranks) > 1 else ''} {names.listed(list(map(str, ranks)))}"
-        at.append((who, names.place(site or None, name)))
+        who = f"rank{'s' if len(ranks) > 1 else ''} {listed(ranks)}"
+        at.append((who, place(site or None, name)))
         accounts.append(f"{who} {words}")
     return at, "; ".join(accounts)
 

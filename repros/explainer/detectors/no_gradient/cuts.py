@@ -6,13 +6,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from repros import compat
-from repros.watch.flow import Made, ancestry
-from repros.watch.sites import Site
+from repros.watch.api import Site, TensorRecord, ancestry, torch_since
 
 # The surest first.
 HOWS = "checkpoint", "autocast", "no_grad", "detach", "rewrapped", "grad", "left", "integer", "operator"
-_NEVER_MEANT = "checkpoint", "autocast"  # unless a cut that is meant follows, as after a teacher
+# Nobody makes these on purpose, so they are reported at once, unless a deliberate cut follows, as for a teacher.
+_NEVER_MEANT = "checkpoint", "autocast"
 _BY_OP = {
     "detach": "detach",
     "data": "detach",
@@ -27,12 +26,12 @@ _BY_OP = {
 class Cut(NamedTuple):
     how: str
     site: Site | None
-    made: Made  # the first tensor without history
+    made: TensorRecord  # the first tensor without history
     parameters: frozenset[int]
     is_never_meant: bool
 
 
-def _how(made: Made) -> tuple[str, Site | None] | None:
+def _how(made: TensorRecord) -> tuple[str, Site | None] | None:
     context = made.context
     if made.op in _BY_OP:
         return _BY_OP[made.op], made.site
@@ -51,27 +50,27 @@ def _how(made: Made) -> tuple[str, Site | None] | None:
     return ("operator", made.site) if any(each.is_attached for each in made.parents) else None
 
 
-def _cached_casts(lineage: Sequence[Made]) -> set[Made]:
+def _cached_casts(lineage: Sequence[TensorRecord]) -> set[TensorRecord]:
     """Copies of weights that autocast made under no_grad, and handed out again with gradients on."""
-    if compat.torch_since("2.11"):
+    if torch_since("2.11"):
         return set()
     readers = [each for each in lineage if each.context and each.context.has_grad and each.context.in_autocast]
     casts = [each for reader in readers for each in reader.parents if each.op == "aten._to_copy.default"]
     return {each for each in casts if each.context and each.context.in_autocast and each.context.grad_off}
 
 
-def behind(roots: Sequence[Made]) -> tuple[list[Cut], set[int]]:
+def behind(roots: Sequence[TensorRecord]) -> tuple[list[Cut], set[int]]:
     """Each cut with the leaves that it is the nearest to, and the leaves that `roots` reach with no cut."""
     lineage = ancestry(roots, stop_at=lambda made: made.is_update)
     cached = _cached_casts(lineage)
-    cut_at: dict[tuple[str, object], list[tuple[Made, Site | None]]] = defaultdict(list)
+    cut_at: dict[tuple[str, object], list[tuple[TensorRecord, Site | None]]] = defaultdict(list)
     for made in lineage:
         if found := _how(made):
             how, site = found
             cut_at["autocast" if made in cached else how, site and site[:2]].append((made, site))
     all_cut = {made for group in cut_at.values() for made, _ in group}
 
-    def leaves(starts: Sequence[Made]) -> set[int]:
+    def leaves(starts: Sequence[TensorRecord]) -> set[int]:
         reached = ancestry(starts, stop_at=lambda made: made.is_update or made in all_cut)
         return {each.parameter for each in reached if each.parameter is not None}
 
@@ -85,12 +84,12 @@ def behind(roots: Sequence[Made]) -> tuple[list[Cut], set[int]]:
     return sorted(cuts, key=lambda cut: (HOWS.index(cut.how), -cut.made.order)), leaves(roots)
 
 
-def of_exits(exits: Sequence[Made]) -> list[Cut]:
+def of_exits(exits: Sequence[TensorRecord]) -> list[Cut]:
     """For a loss with no way back at all. A flag or a count that left torch cannot have become it."""
     return behind([each for each in exits if each.parents[0].is_float])[0]
 
 
-def of_round_trips(exits: Sequence[Made], roots: Sequence[Made]) -> list[Cut]:
+def of_round_trips(exits: Sequence[TensorRecord], roots: Sequence[TensorRecord]) -> list[Cut]:
     """Arrays that left torch, if the loss was then made from a tensor that came from outside."""
     arrays = [each for each in exits if each.op != "item" and each.parents[0].size > 1]
     if not arrays:

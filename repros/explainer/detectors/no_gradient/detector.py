@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,13 +12,21 @@ from torch import Tensor
 from repros.base.messages import NO_HISTORY, UNREDUCED
 from repros.explainer.detectors.no_gradient import cuts, wording
 from repros.explainer.detectors.no_gradient.cuts import Cut
-from repros.explainer.detectors.no_gradient.history import Doubt, History
-from repros.watch import events, flow, names
-from repros.watch.blocks import Audience
-from repros.watch.core import Runtime
-from repros.watch.memory import is_readable
-from repros.watch.sites import Site
-from repros.watch.wrappers import parameters_of, reduced_by
+from repros.explainer.detectors.no_gradient.history import History, PendingCheck
+from repros.explainer.reporter import Reporter
+from repros.watch.api import (
+    Site,
+    TensorRecord,
+    Watch,
+    WeakMap,
+    events,
+    flow_mark,
+    is_readable,
+    named_parameters,
+    names_of,
+    parameters_of,
+    reduced_by,
+)
 
 _LONGEST_TURN = 16  # steps from one of an optimizer's to its next, as with a critic that takes several
 _INDICES = re.compile(r"did not receive grad for rank \d+:([ \d]+)")
@@ -29,7 +36,7 @@ _INDICES = re.compile(r"did not receive grad for rank \d+:([ \d]+)")
 class _Step:
     """What its backward passes showed."""
 
-    audience: Audience
+    reporter: Reporter
     backward: Site | None
     is_close: bool
     cuts: list[Cut] = field(default_factory=list)
@@ -37,37 +44,37 @@ class _Step:
 
 
 class Detector:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._flow = runtime, runtime.follow()
+    def __init__(self, watch: Watch) -> None:
+        self._watch, self._flow = watch, watch.follow()
         self._step: _Step | None = None
-        self._is_over, self._since = True, flow.mark()
-        self._histories: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary()
-        self._reduced: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
-        self._doubting: set[History] = set()  # these outlive their optimizers
+        self._is_over, self._since = True, flow_mark()
+        self._histories: WeakMap[Any, History] = WeakMap()
+        self._reduced: WeakMap[Any, list[int]] = WeakMap()
+        self._with_checks: set[History] = set()  # these outlive their optimizers
         self._steps = 0
-        on = runtime.events.on
+        on = watch.on
         on(events.BackwardStart, self._backward_start)
         on(events.BackwardEnd, self._backward_end)
         on(events.Unscaling, self._unscaling)
         on(events.OptimizerStep, self._stepping)
         on(events.OptimizerStepped, self._stepped)
         on(events.StepEnd, self._step_end)
-        on(events.Wrapped, self._wrapped)
+        on(events.DdpBuilt, self._ddp_built)
         on(events.DdpForward, self._ddp_forward)
         on(events.Closing, self._closing)
 
     def _backward_start(self, start: events.BackwardStart) -> None:
         if start.inside is not None:
             return
-        is_close = self._runtime.is_close()
+        is_close = self._watch.is_close()
         if self._step is None or self._is_over:
-            self._step, self._is_over = _Step(self._runtime.audience(), start.site, is_close), False
+            self._step, self._is_over = _Step(Reporter(self._watch), start.site, is_close), False
         found: list[Cut] = []
         if is_close:
             roots = [self._flow.read(each, start.site) for each in start.roots if isinstance(each, Tensor)]
             found, reached = cuts.behind(roots)
             exits = [each for each in self._flow.exits if each.parents[0].order > self._since]
-            if exits and not names.of_parameters(reached):
+            if exits and not names_of(reached):
                 found = found or cuts.of_exits(exits)
             elif exits:
                 found += cuts.of_round_trips(exits, roots)
@@ -80,19 +87,19 @@ class Detector:
         if self not in end.start.attached or self._step is None:
             return
         found, is_close = end.start.attached.pop(self)
-        audience = self._runtime.audience()
+        reporter = Reporter(self._watch)
         if end.start.accumulates:
-            self._since = flow.mark()
+            self._since = flow_mark()
         if is_close and end.gradients:
             self._follow_gradients(end)
         if isinstance(end.error, RuntimeError) and NO_HISTORY in str(end.error):
             if found:
-                starved = names.of_parameters(found[0].parameters)
-                audience.report(wording.of_cuts(found, starved, end.start.site, raised="autograd"))
+                starved = names_of(found[0].parameters)
+                reporter.report(wording.of_cuts(found, starved, end.start.site, raised="autograd"))
             else:
-                audience.report(wording.of_bare_loss(end.start.site, None if is_close else audience.closely))
-        elif end.error is None and not audience.has_optimizer and any(each.is_never_meant for each in found):
-            idle = {key for key, each in names.parameters().items() if each.parameter.grad is None}
+                reporter.report(wording.of_bare_loss(end.start.site, None if is_close else reporter.closely_advice))
+        elif end.error is None and not reporter.has_optimizer and any(each.is_never_meant for each in found):
+            idle = {key for key, each in named_parameters().items() if each.parameter.grad is None}
             self._tell([each for each in self._starving(idle) if each.is_never_meant])
 
     def _follow_gradients(self, end: events.BackwardEnd) -> None:
@@ -101,7 +108,7 @@ class Detector:
         roots = [self._flow.read(each, site) for each in end.start.roots if isinstance(each, Tensor)]
         for gradient in end.gradients:
             if isinstance(gradient, Tensor) and not gradient.requires_grad and is_readable(gradient):
-                self._flow.wrote(flow.Made("autograd.grad", site, roots, gradient.numel()), gradient)
+                self._flow.wrote(TensorRecord("autograd.grad", site, roots, gradient.numel()), gradient)
 
     def _starving(self, idle: set[int]) -> list[Cut]:
         """This step's cuts, each with the idle parameters that no surer one accounts for."""
@@ -118,14 +125,12 @@ class Detector:
     def _tell(self, found: Sequence[Cut]) -> None:
         assert self._step is not None
         for cut in found:
-            if self._step.audience.is_new(wording.NoGradient, cut.site):
-                self._step.audience.report(
-                    wording.of_cuts([cut], names.of_parameters(cut.parameters), self._step.backward)
-                )
+            if self._step.reporter.is_new(wording.NoGradient, cut.site):
+                self._step.reporter.report(wording.of_cuts([cut], names_of(cut.parameters), self._step.backward))
 
     def _has_nothing_trained(self, parameters: list[Tensor]) -> bool:
         assert self._step is not None
-        everything = [*parameters, *(each.parameter for each in names.parameters().values())]
+        everything = [*parameters, *(each.parameter for each in named_parameters().values())]
         return not any(id(each) in self._step.reached or each.grad is not None for each in everything)
 
     def _unscaling(self, event: events.Unscaling) -> None:
@@ -135,12 +140,10 @@ class Detector:
             self._tell(self._starving(set(map(id, parameters))))
 
     def _history(self, optimizer: Any) -> History:
-        if optimizer not in self._histories:
-            self._histories[optimizer] = History(self._runtime.readings)
-        history = self._histories[optimizer]
+        history = self._histories.get(optimizer) or self._histories.put(optimizer, History(self._watch))
         if not history.had_gradients and any(each.grad is not None for each in parameters_of(optimizer)):
             history.had_gradients = True
-            history.doubts.pop(None, None)
+            history.checks.pop(None, None)
         return history
 
     def _stepping(self, event: events.OptimizerStep) -> None:
@@ -157,34 +160,34 @@ class Detector:
         if step.is_close:
             history.looked_into |= history.overdue
         elif history.overdue - history.looked_into:
-            self._runtime.closely.again(min(turn + 1, _LONGEST_TURN))
+            self._watch.watch_closely(min(turn + 1, _LONGEST_TURN))
         for cut in self._starving(idle):
-            history.doubts.pop(None, None)
+            history.checks.pop(None, None)
             line = cut.site[:2] if cut.site else ()
             if cut.is_never_meant:
                 self._tell([cut])
-            elif line not in history.doubts and (starved := names.of_parameters(cut.parameters)):
+            elif line not in history.checks and (starved := names_of(cut.parameters)):
                 is_warning = not self._has_nothing_trained(parameters)
                 finding = wording.of_cuts([cut], starved, step.backward, is_warning=is_warning)
-                history.add(line, Doubt(cut.parameters, step.audience, finding))
-        if not history.had_gradients and step.is_close and not history.doubts:
-            self._doubt_the_step(history, parameters, step)
-        if history.doubts:
-            self._doubting.add(history)
+                history.add(line, PendingCheck(cut.parameters, step.reporter, finding))
+        if not history.had_gradients and step.is_close and not history.checks:
+            self._check_the_step(history, parameters, step)
+        if history.checks:
+            self._with_checks.add(history)
             history.review(parameters)
 
-    def _doubt_the_step(self, history: History, parameters: list[Tensor], step: _Step) -> None:
+    def _check_the_step(self, history: History, parameters: list[Tensor], step: _Step) -> None:
         """It has no gradient at all, and no cut says why."""
-        site, ids = self._runtime.here(), frozenset(id(each) for each in parameters if each.requires_grad)
-        warning = wording.of_idle_optimizer(site, names.of_parameters(set(map(id, parameters))), ids, step.reached)
-        history.add(None, Doubt(ids, step.audience, warning, unless_blamed=[site, step.backward]))
+        site, ids = self._watch.here(), frozenset(id(each) for each in parameters if each.requires_grad)
+        warning = wording.of_idle_optimizer(site, names_of(set(map(id, parameters))), ids, step.reached)
+        history.add(None, PendingCheck(ids, step.reporter, warning, unless_blamed=[site, step.backward]))
 
     def _step_end(self, _: events.StepEnd) -> None:
         self._is_over = True
         self._steps += 1
 
-    def _wrapped(self, event: events.Wrapped) -> None:
-        self._reduced[event.ddp] = list(map(id, reduced_by(event.ddp)))
+    def _ddp_built(self, event: events.DdpBuilt) -> None:
+        self._reduced.put(event.ddp, list(map(id, reduced_by(event.ddp))))
 
     def _ddp_forward(self, event: events.DdpForward) -> None:
         if event.error is None or UNREDUCED not in (message := str(event.error)):
@@ -192,17 +195,15 @@ class Detector:
         reduced = self._reduced.get(event.ddp) or list(map(id, reduced_by(event.ddp)))
         indices = _INDICES.search(message)
         idle = {reduced[at] for at in map(int, indices[1].split()) if at < len(reduced)} if indices else set()
-        audience = self._step.audience if self._step else self._runtime.audience()
+        reporter = self._step.reporter if self._step else Reporter(self._watch)
         if self._step and (found := self._starving(idle)):
             for cut in found:
-                audience.report(
-                    wording.of_cuts([cut], names.of_parameters(cut.parameters), self._step.backward, raised="DDP")
-                )
+                reporter.report(wording.of_cuts([cut], names_of(cut.parameters), self._step.backward, raised="DDP"))
             return
-        unused = [each for key, each in names.parameters().items() if key in idle]
+        unused = [each for key, each in named_parameters().items() if key in idle]
         uses = [each for each in self._flow.uses(idle) if each.context and each.context.in_ddp]
-        audience.report(wording.of_unused(unused, uses[-1] if uses else None, self._runtime.here()))
+        reporter.report(wording.of_unused(unused, uses[-1] if uses else None, self._watch.here()))
 
     def _closing(self, _: events.Closing) -> None:
-        for history in self._doubting:
+        for history in self._with_checks:
             history.conclude()

@@ -8,19 +8,16 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from repros.explainer.detectors.no_gradient.wording import NoGradient
-from repros.watch.blocks import Audience
-from repros.watch.memory import parts_of, unobserved
-from repros.watch.readings import Readings
-from repros.watch.sites import Site
-from repros.watch.values import fingerprint
+from repros.explainer.reporter import Reporter
+from repros.watch.api import Site, Watch, parts_of, unobserved, values
 
 _PATIENCE = 10  # of its steps
 
 
 @dataclass
-class Doubt:
+class PendingCheck:
     parameters: frozenset[int]
-    audience: Audience
+    reporter: Reporter
     finding: NoGradient
     unless_blamed: Sequence[Site | None] = ()
     checksums: list[Tensor] = field(default_factory=list)  # of one parameter: the first, and the latest
@@ -29,11 +26,11 @@ class Doubt:
 
 
 class History:
-    def __init__(self, readings: Readings) -> None:
-        self._readings = readings
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
         self.steps, self.last_at = 0, 0  # its own count, and the job's at the latest
         self.had_gradients = False
-        self.doubts: dict[object, Doubt] = {}  # by line
+        self.checks: dict[object, PendingCheck] = {}  # by line
         self.overdue: set[int] = set()
         self.looked_into: set[int] = set()
         self._idle_since: dict[int, int] = {}
@@ -43,33 +40,36 @@ class History:
         self.steps += 1
         self.overdue = {key for key, since in self._idle_since.items() if self.steps - since >= _PATIENCE}
 
-    def add(self, line: object, doubt: Doubt) -> None:
-        doubt.is_from_the_start = not any(self._idle_since.get(each) for each in doubt.parameters)
-        self.doubts[line] = doubt
+    def add(self, line: object, check: PendingCheck) -> None:
+        check.is_from_the_start = not any(self._idle_since.get(each) for each in check.parameters)
+        self.checks[line] = check
 
     def review(self, parameters: list[Tensor]) -> None:
-        for line, doubt in list(self.doubts.items()):
-            own = [each for each in parameters if id(each) in doubt.parameters]
+        for line, check in list(self.checks.items()):
+            own = [each for each in parameters if id(each) in check.parameters]
             if own and all(each.grad is not None for each in own):
-                del self.doubts[line]
-            elif not doubt.is_settled:
+                del self.checks[line]
+            elif not check.is_settled:
                 with unobserved():
-                    doubt.checksums = [*doubt.checksums[:1], *map(fingerprint, parts_of(own[0])[:1] if own else [])]
-                if doubt.parameters & self.overdue or (not own and self.steps >= _PATIENCE):
-                    self._settle(doubt)
+                    check.checksums = [
+                        *check.checksums[:1],
+                        *map(values.fingerprint, parts_of(own[0])[:1] if own else []),
+                    ]
+                if check.parameters & self.overdue or (not own and self.steps >= _PATIENCE):
+                    self._settle(check)
 
     def conclude(self) -> None:
-        for doubt in self.doubts.values():
-            if doubt.is_from_the_start and not doubt.is_settled:
-                self._settle(doubt)
+        for check in self.checks.values():
+            if check.is_from_the_start and not check.is_settled:
+                self._settle(check)
 
-    def _settle(self, doubt: Doubt) -> None:
+    def _settle(self, check: PendingCheck) -> None:
         """Parameters that move with no gradient are updated some other way, as an EMA teacher's are."""
 
         def judge(has_moved: list[float]) -> None:
-            if not any(has_moved) and not doubt.audience.has_blamed(*doubt.unless_blamed, warnings=True):
-                doubt.audience.report(doubt.finding)
+            if not any(has_moved) and not check.reporter.has_blamed(*check.unless_blamed, warnings=True):
+                check.reporter.report(check.finding)
 
-        doubt.is_settled = True
+        check.is_settled = True
         with unobserved():
-            self._readings.ask([doubt.checksums[0] != each for each in doubt.checksums[1:]], judge)
+            self._watch.read_later([check.checksums[0] != each for each in check.checksums[1:]], judge)

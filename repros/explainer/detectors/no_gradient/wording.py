@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from repros.base.text import listed
 from repros.explainer.detectors.no_gradient.cuts import Cut
 from repros.explainer.findings import Finding, Place
-from repros.watch import names
-from repros.watch.flow import Made
-from repros.watch.sites import Site
+from repros.explainer.places import place
+from repros.watch.api import NamedParameter, Site, TensorRecord
 
 _FREEZE = "If they are meant to stay as they are, call requires_grad_(False) on them."
 _NOT_THE_FLAG = "find_unused_parameters=True would only silence DDP, and leave them untrained."
@@ -65,16 +65,16 @@ class NoGradient(Finding):
 
     def identity(self) -> tuple[object, ...]:
         """It may show first in silence, and then in DDP's error."""
-        first = next((place for _, place in self.at if place), {})
+        first = next((each for _, each in self.at if each), {})
         return self.kind, first.get("file"), first.get("line")
 
 
 def _starved(parameters: Sequence[str]) -> str:
-    return f"No gradient reaches {names.listed(parameters)}." if parameters else ""
+    return f"No gradient reaches {listed(parameters)}." if parameters else ""
 
 
 def _place(cut: Cut) -> Place | None:
-    return names.place(cut.site, cut.made.op if cut.how in ("integer", "operator") else None)
+    return place(cut.site, cut.made.op if cut.how in ("integer", "operator") else None)
 
 
 def of_cuts(
@@ -87,7 +87,7 @@ def of_cuts(
     return NoGradient(
         silent=not raised,
         is_warning=is_warning,
-        at=[*(("cut", _place(cut)) for cut in cuts[:4]), ("backward", names.place(backward))],
+        at=[*(("cut", _place(cut)) for cut in cuts[:4]), ("backward", place(backward))],
         parameters=parameters,
         cause=" ".join(filter(None, [cause, others, _starved(parameters)])),
         advice=f"{fix} {caution}",
@@ -100,7 +100,7 @@ def of_bare_loss(backward: Site | None, unseen: str | None) -> NoGradient:
     seen = "Nothing that it was seen to be made from requires a gradient."
     return NoGradient(
         silent=False,
-        at=[("backward", names.place(backward))],
+        at=[("backward", place(backward))],
         parameters=[],
         cause=f"The loss has no history. {'Where it was cut was not seen.' if unseen else seen}",
         advice=f"{unseen or 'Check that the parameters to train have requires_grad set.'} {_NOT_THE_LOSS}",
@@ -119,22 +119,22 @@ def of_idle_optimizer(
     return NoGradient(
         silent=True,
         is_warning=True,
-        at=[("step", names.place(step))],
+        at=[("step", place(step))],
         parameters=parameters,
         cause=" ".join(filter(None, ["This optimizer has never had a gradient.", _starved(parameters), cause])),
         advice=advice,
     )
 
 
-def of_unused(unused: Sequence[names.Named], use: Made | None, forward: Site | None) -> NoGradient:
+def of_unused(unused: Sequence[NamedParameter], use: TensorRecord | None, forward: Site | None) -> NoGradient:
     parameters = [each.name for each in unused]
     why = "What was made from them did not reach the loss." if use else "No use of them that reaches the loss was seen."
     if unused and not any(each.parameter.requires_grad for each in unused):
         why = "They were frozen after DDP was built."
-    at = [("used", names.place(use.site) if use else None), ("made", names.place(unused[0].added) if unused else None)]
+    at = [("used", place(use.site) if use else None), ("made", place(unused[0].added) if unused else None)]
     return NoGradient(
         silent=False,
-        at=[*at, ("forward", names.place(forward))],
+        at=[*at, ("forward", place(forward))],
         parameters=parameters,
         cause=f"DDP waits for a gradient of every parameter. {_starved(parameters)} {why}",
         advice="Remove or freeze them before DDP is built, or add their output to the loss. "

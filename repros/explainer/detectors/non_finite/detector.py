@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,15 +13,24 @@ import torch
 from torch import Tensor
 
 from repros.base import messages
+from repros.base.text import listed
 from repros.explainer.detectors.non_finite import wording
 from repros.explainer.detectors.non_finite.origins import Origin, Origins
-from repros.watch import events, flow, names, values
-from repros.watch.blocks import Audience
-from repros.watch.core import Runtime
-from repros.watch.flow import Made
-from repros.watch.memory import parts_in, parts_of, unobserved
-from repros.watch.sites import Site
-from repros.watch.wrappers import parameters_of
+from repros.explainer.reporter import Reporter
+from repros.watch.api import (
+    Site,
+    TensorRecord,
+    Watch,
+    WeakMap,
+    events,
+    flow_mark,
+    names_of,
+    parameters_of,
+    parts_in,
+    parts_of,
+    unobserved,
+    values,
+)
 
 _LONG, _SHORT = 8, 3  # bad steps in a row that make a finding: while the job runs, and if it ends on them
 _LAST_RESULTS = 6
@@ -31,14 +39,14 @@ _HOPELESS_SCALE = 2.0**-8
 
 @dataclass
 class _Step:
-    audience: Audience
+    reporter: Reporter
     backward: Site | None
     has_bad_loss: bool = False
     has_bad_gradient: bool = False
     has_update: bool = False
     has_raised: bool = False  # anomaly mode did
     skipped_at: float | None = None  # GradScaler's scale
-    sources: list[Made] = field(default_factory=list)  # of what is bad, if it was watched closely
+    sources: list[TensorRecord] = field(default_factory=list)  # of what is bad, if it was watched closely
 
 
 @dataclass
@@ -55,16 +63,16 @@ class _Run:
 
 
 class Detector:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._flow, self._ask = runtime, runtime.follow(), runtime.readings.ask
-        self._origins = Origins(runtime)
+    def __init__(self, watch: Watch) -> None:
+        self._watch, self._flow, self._ask = watch, watch.follow(), watch.read_later
+        self._origins = Origins(watch)
         self._step: _Step | None = None
         self._run: _Run | None = None
-        self._last_backward = flow.mark()
+        self._last_backward = flow_mark()
         self._is_open = self._is_scaled = self._has_trained = False
         # By optimizer, the ids of weights whose total may be inf: masks, and those whose elements are only large.
-        self._excused: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
-        on = runtime.events.on
+        self._excused: WeakMap[Any, set[int]] = WeakMap()
+        on = watch.on
         on(events.Scaled, self._scaled)
         on(events.BackwardStart, self._backward_start)
         on(events.BackwardEnd, self._backward_end)
@@ -73,19 +81,20 @@ class Detector:
         on(events.ScalerStepped, self._scaler_stepped)
         on(events.StepEnd, self._step_end)
         on(events.Closing, self._closing)
+        on(events.Closed, self._closed)
 
     def _scaled(self, _: events.Scaled) -> None:
         self._is_scaled = True
 
     def _backward_start(self, start: events.BackwardStart) -> None:
-        if start.inside is not None or not start.accumulates or self._runtime.is_capturing():
+        if start.inside is not None or not start.accumulates or not self._watch.can_use_tensors():
             return
-        self._last_backward = flow.mark()
+        self._last_backward = flow_mark()
         if self._step is None or not self._is_open:
-            self._step, self._is_open = _Step(self._runtime.audience(), start.site), True
+            self._step, self._is_open = _Step(Reporter(self._watch), start.site), True
         for root in start.roots:
             if isinstance(root, Tensor) and root.numel() == 1:
-                made = self._flow.of(root) if self._runtime.closely.is_on else None
+                made = self._flow.of(root) if self._watch.is_close() else None
                 with unobserved():  # the loss may yet be changed in place
                     zeros = [part * 0 for part in parts_of(root) if values.has_numbers(part)]
                 self._ask(zeros, partial(self._loss_read, self._step, made))
@@ -94,7 +103,7 @@ class Detector:
         if self._step is not None and isinstance(end.error, RuntimeError) and messages.ANOMALY in str(end.error):
             self._step.has_raised = True
 
-    def _loss_read(self, step: _Step, made: Made | None, zeros: list[float]) -> None:
+    def _loss_read(self, step: _Step, made: TensorRecord | None, zeros: list[float]) -> None:
         if any(map(math.isnan, zeros)):
             step.has_bad_loss = True
             step.sources += [made] if made else []
@@ -106,19 +115,20 @@ class Detector:
             return parts, values.totals(parts)
 
     def _stepping(self, event: events.OptimizerStep) -> None:
-        if event.optimizer not in self._excused and not self._runtime.is_capturing():
-            excused = self._excused[event.optimizer] = set()
+        if self._excused.get(event.optimizer) is None and self._watch.can_use_tensors():
+            excused = self._excused.put(event.optimizer, set())
             parts, totals = self._weigh(parameters_of(event.optimizer))
             ids = list(map(id, parts))
             self._ask(totals, lambda sums: excused.update(k for k, n in zip(ids, sums, strict=True) if math.isinf(n)))
 
     def _stepped(self, event: events.OptimizerStepped) -> None:
-        if self._step is None or self._runtime.is_capturing():
+        if self._step is None or not self._watch.can_use_tensors():
             return
         self._step.has_update = True
         parts, totals = self._weigh([each for each in parameters_of(event.optimizer) if each.requires_grad])
-        excused = self._excused.setdefault(event.optimizer, set())
-        self._ask(totals, partial(self._weights_read, self._step, parts, excused, self._runtime.closely.is_on))
+        if (excused := self._excused.get(event.optimizer)) is None:
+            excused = self._excused.put(event.optimizer, set())
+        self._ask(totals, partial(self._weights_read, self._step, parts, excused, self._watch.is_close()))
 
     def _weights_read(
         self, step: _Step, parts: list[Tensor], excused: set[int], is_close: bool, totals: list[float]
@@ -135,17 +145,17 @@ class Detector:
             step.has_bad_gradient = True
             if is_close and not step.sources:
                 step.sources = [made for each in bad if (made := self._flow.of(each))]
-            named = names.of_parameters(set(map(id, bad)))
+            named = names_of(set(map(id, bad)))
             run = self._run = _Run(step, self._origins.trace(step.sources), in_weights=True)
-            self._tell(run, f"It reached the weights{': ' + names.listed(named) if named else ''}.")
+            self._tell(run, f"It reached the weights{': ' + listed(named) if named else ''}.")
 
     def _scaler_stepped(self, event: events.ScalerStepped) -> None:
-        if self._step is not None and not self._runtime.is_capturing():
+        if self._step is not None and self._watch.can_use_tensors():
             with unobserved():
                 scale = event.scale.clone()
             self._ask([scale, *event.overflows], partial(self._scaler_read, self._step, self._origins.gradients))
 
-    def _scaler_read(self, step: _Step, gradients: list[Made], numbers: list[float]) -> None:
+    def _scaler_read(self, step: _Step, gradients: list[TensorRecord], numbers: list[float]) -> None:
         scale, *overflows = numbers
         if any(overflows):
             step.skipped_at, step.sources = scale, step.sources or gradients
@@ -160,7 +170,7 @@ class Detector:
         gradients = [] if step.has_update or self._is_scaled else self._origins.gradients
         self._ask(self._origins.extremes(gradients), partial(self._judge, step, gradients))
 
-    def _judge(self, step: _Step, gradients: list[Made], extremes: list[float]) -> None:
+    def _judge(self, step: _Step, gradients: list[TensorRecord], extremes: list[float]) -> None:
         if not all(map(math.isfinite, extremes)):
             step.has_bad_gradient, step.sources = True, step.sources or gradients
         if not (step.has_bad_loss or step.has_bad_gradient or step.skipped_at is not None):
@@ -171,13 +181,13 @@ class Detector:
         if run.is_told:
             return
         if step.has_bad_loss:
-            self._runtime.unsettled.add(self)
+            self._watch.set_pending(self, True)
         run.length, run.bad_losses, run.scale = run.length + 1, run.bad_losses + step.has_bad_loss, step.skipped_at
         # What overflows at a high scale says little, so the latest is kept.
         if step.sources and (step.has_bad_loss or not run.bad_losses) and not (run.origin and run.bad_losses > 1):
             run.origin = self._origins.trace(step.sources) or run.origin
         if (step.has_bad_loss and not run.origin) or (run.length > 1 and not run.bad_losses):
-            self._runtime.closely.again()
+            self._watch.watch_closely()
         if run.bad_losses >= _LONG or (run.length >= _LONG and run.scale is not None and run.scale < _HOPELESS_SCALE):
             self._tell(run, _harm(run))
 
@@ -187,10 +197,11 @@ class Detector:
             self._tell(run, _harm(run), is_warning=True)
 
     def _closing(self, event: events.Closing) -> None:
-        if not event.is_settled:
-            self._step_end(event)
-            self._look_at_what_never_reached_backward(event.has_failed)
-        elif (run := self._run) and not run.is_told:
+        self._step_end(event)
+        self._look_at_what_never_reached_backward(event.has_failed)
+
+    def _closed(self, event: events.Closed) -> None:
+        if (run := self._run) and not run.is_told:
             if self._has_ended_badly(run) or (event.has_failed and run.scale is None):
                 self._tell(run, _harm(run))
             self._end_run()
@@ -200,33 +211,33 @@ class Detector:
         recent = [each for each in self._flow.since(self._last_backward) if each.is_attached and not each.is_update]
         suspects = recent[-_LAST_RESULTS:] if has_failed else [each for each in recent if each.size == 1]
         if suspects:
-            judge = partial(self._judge_forward, self._runtime.audience(), suspects, has_failed)
+            judge = partial(self._judge_forward, Reporter(self._watch), suspects, has_failed)
             self._ask([], judge)
 
-    def _judge_forward(self, audience: Audience, suspects: list[Made], has_failed: bool, _: object) -> None:
+    def _judge_forward(self, reporter: Reporter, suspects: list[TensorRecord], has_failed: bool, _: object) -> None:
         bad = self._origins.holding_nan(suspects)
         lines = Counter(each.site[:2] for each in bad if each.site)
         if self._run or not bad or not (has_failed or max(lines.values(), default=0) >= _SHORT):
             return
-        run = _Run(_Step(audience, None), self._origins.trace(bad[:1]))
+        run = _Run(_Step(reporter, None), self._origins.trace(bad[:1]))
         ending = "The job failed with it in the forward's last results." if has_failed else "No backward came after it."
         self._tell(run, ending, is_warning=not has_failed)
 
     def _has_ended_badly(self, run: _Run) -> bool:
         if run.bad_losses:  # an optimizer that has stepped before may have been about to leave this batch out
-            return run.bad_losses >= _SHORT or not self._has_trained or not run.first.audience.has_optimizer
+            return run.bad_losses >= _SHORT or not self._has_trained or not run.first.reporter.has_optimizer
         if run.scale is None:
             return False
         return (run.length >= _LONG and run.scale <= 1) or (run.length >= _SHORT and _is_beyond_scaling(run.origin))
 
     def _tell(self, run: _Run, harm: str, is_warning: bool = False) -> None:
         run.is_told, step = True, run.first
-        self._runtime.unsettled.discard(self)
+        self._watch.set_pending(self, False)
         site = run.origin.made.site if run.origin else None
-        if step.audience.is_new(wording.NonFinite, site or step.backward, is_warning):
+        if step.reporter.is_new(wording.NonFinite, site or step.backward, is_warning):
             lasts = run.in_weights or (run.scale is not None and run.length >= _SHORT)
             manner = {"is_warning": is_warning, "silent": not step.has_raised, "passing": not lasts}
-            step.audience.report(wording.finding(step.audience, harm, run.origin, step.backward, **manner))
+            step.reporter.report(wording.finding(step.reporter, harm, run.origin, step.backward, **manner))
 
 
 def _is_beyond_scaling(origin: Origin | None) -> bool:

@@ -11,12 +11,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from repros.watch import events, values
-from repros.watch.core import Runtime
-from repros.watch.flow import Made, ancestry
-from repros.watch.graph import MADE_IN_BACKWARD, leaf_of, nodes_from, number_of
-from repros.watch.memory import unobserved
-from repros.watch.sites import Site
+from repros.watch.api import (
+    MADE_IN_BACKWARD,
+    Site,
+    TensorRecord,
+    Watch,
+    ancestry,
+    events,
+    leaf_of,
+    nodes_from,
+    number_of,
+    unobserved,
+    values,
+)
 
 _FINITE, _INF, _NAN = range(3)
 # An inf that one of these makes is a constant, as in a mask.
@@ -30,12 +37,12 @@ class _Probe(NamedTuple):
 
 
 class Origin(NamedTuple):
-    made: Made
+    made: TensorRecord
     is_nan: bool
     is_gradient: bool
     dtype: torch.dtype
-    turned: Made | None = None  # what made a NaN of this inf
-    mask: Made | None = None  # the constant inf that this made a NaN of
+    turned: TensorRecord | None = None  # what made a NaN of this inf
+    mask: TensorRecord | None = None  # the constant inf that this made a NaN of
 
     @property
     def is_constant(self) -> bool:
@@ -44,22 +51,22 @@ class Origin(NamedTuple):
 
 
 class _Pass(NamedTuple):
-    incoming: defaultdict[Any, list[Made]]  # each node's gradients
+    incoming: defaultdict[Any, list[TensorRecord]]  # each node's gradients
     leaves: list[Any]
     handles: list[Any]
 
 
 class Origins:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._flow = runtime, runtime.follow()
-        self.gradients: list[Made] = []  # of the leaves of the last backward
+    def __init__(self, watch: Watch) -> None:
+        self._watch, self._flow = watch, watch.follow()
+        self.gradients: list[TensorRecord] = []  # of the leaves of the last backward
         self._passes: list[_Pass] = []
-        self._inner: dict[Any, list[Made]] = {}  # by node: the gradients that its own backward gave
-        self._flow.on_made.append(self._probe)
-        runtime.events.on(events.BackwardStart, self._backward_start)
-        runtime.events.on(events.BackwardEnd, self._backward_end)
+        self._inner: dict[Any, list[TensorRecord]] = {}  # by node: the gradients that its own backward gave
+        watch.on(events.TensorMade, lambda event: self._probe(event.record, event.tensor))
+        watch.on(events.BackwardStart, self._backward_start)
+        watch.on(events.BackwardEnd, self._backward_end)
 
-    def _probe(self, made: Made, tensor: Tensor, is_gradient: bool = False) -> None:
+    def _probe(self, made: TensorRecord, tensor: Tensor, is_gradient: bool = False) -> None:
         if values.has_numbers(tensor):
             with unobserved():
                 made.attached[self] = _Probe(*values.extremes(tensor), is_gradient)
@@ -68,7 +75,7 @@ class Origins:
         """Built-in nodes run no operator that we see, so each gets a hook."""
         if start.inside is None:
             self.gradients = []
-        if not self._runtime.is_close():
+        if not self._watch.is_close():
             return
         own = start.attached[self] = _Pass(defaultdict(list), [], [])
         if start.inside is not None and self._passes:
@@ -81,14 +88,14 @@ class Origins:
             elif node.next_functions:
                 maker = self._flow.maker_of(number_of(node), start.inside is not None)
                 site = node.metadata.get(MADE_IN_BACKWARD, maker and maker.site)
-                own.handles.append(node.register_hook(partial(self._node_ran, own, node, site)))
+                own.handles.extend(self._watch.hook_node(node, after=partial(self._node_ran, own, node, site)))
 
     def _node_ran(self, own: _Pass, node: Any, site: Site | None, gradients: Sequence[Any], _: object) -> None:
         parents = own.incoming.pop(node, []) + self._inner.pop(node, [])
         with unobserved():
             for gradient, (receiver, _) in zip(gradients, node.next_functions, strict=False):
                 if gradient is not None and receiver is not None:
-                    made = self._flow.add(Made(node.name(), site, parents))
+                    made = self._flow.add(TensorRecord(node.name(), site, parents))
                     self._probe(made, gradient, is_gradient=True)
                     own.incoming[receiver].append(made)
 
@@ -103,7 +110,7 @@ class Origins:
             leaf, parents = leaf_of(node), own.incoming[node]
             if leaf is not None and parents and end.start.accumulates and leaf.grad is not None:
                 before = self._flow.of(leaf.grad)
-                made = Made(None, None, [*parents, before] if before else parents, leaf.grad.numel())
+                made = TensorRecord(None, None, [*parents, before] if before else parents, leaf.grad.numel())
                 self._probe(made, leaf.grad, is_gradient=True)
                 self._flow.place(self._flow.add(made), leaf.grad)
                 arrived.append(made)
@@ -113,22 +120,22 @@ class Origins:
         else:
             self._inner.clear()
 
-    def extremes(self, made: Sequence[Made]) -> list[Tensor]:
+    def extremes(self, made: Sequence[TensorRecord]) -> list[Tensor]:
         return [extreme for each in made if self in each.attached for extreme in each.attached[self][:2]]
 
-    def holding_nan(self, made: Sequence[Made]) -> list[Made]:
+    def holding_nan(self, made: Sequence[TensorRecord]) -> list[TensorRecord]:
         """This reads the device."""
         probed = [each for each in made if self in each.attached]
         with unobserved():
             lows = values.read([each.attached[self].low for each in probed])
         return [each for each, (low,) in zip(probed, lows, strict=True) if math.isnan(low)]
 
-    def trace(self, roots: Sequence[Made]) -> Origin | None:
+    def trace(self, roots: Sequence[TensorRecord]) -> Origin | None:
         """This reads the device, so it is for after a symptom."""
         lineage = ancestry(roots)
         with unobserved():
             numbers = iter(values.read(self.extremes(lineage)))
-        bad: dict[Made, tuple[int, Origin]] = {}
+        bad: dict[TensorRecord, tuple[int, Origin]] = {}
         for made in lineage:
             sources = [bad[each] for each in made.parents if each in bad]
             worst = min(sources, key=_blame) if sources else None
@@ -153,7 +160,7 @@ def _blame(source: tuple[int, Origin]) -> tuple[bool, bool, int]:
     return state != _NAN, origin.is_constant, origin.made.order
 
 
-def _origin(made: Made, state: int, probe: _Probe, worst: tuple[int, Origin] | None) -> Origin:
+def _origin(made: TensorRecord, state: int, probe: _Probe, worst: tuple[int, Origin] | None) -> Origin:
     own = Origin(made, state == _NAN, probe.is_gradient, probe.low.dtype)
     if worst is None:
         return own

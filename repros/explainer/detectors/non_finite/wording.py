@@ -8,9 +8,9 @@ import torch
 
 from repros.explainer.detectors.non_finite.origins import Origin
 from repros.explainer.findings import Finding
-from repros.watch import names
-from repros.watch.blocks import Audience
-from repros.watch.sites import Site
+from repros.explainer.places import place
+from repros.explainer.reporter import Reporter
+from repros.watch.api import Site, names_of
 
 _NOT_HIDDEN = "nan_to_num, or skipping such steps, would only hide it."
 
@@ -21,7 +21,6 @@ class NonFinite(Finding):
     headline = "a NaN or inf got into training"
 
     step: int
-    passing: bool  # it left the weights whole, and GradScaler skipped no run of steps
 
     def identity(self) -> tuple[object, ...]:
         """It reaches every rank in one step, though only one may see where it came from."""
@@ -31,7 +30,7 @@ class NonFinite(Finding):
 def _account(origin: Origin) -> tuple[str, str]:
     made, what = origin.made, "a NaN" if origin.is_nan else "an inf"
     if made.op is None and made.parameter is not None:
-        name = next(iter(names.of_parameters({made.parameter})), "A leaf")
+        name = next(iter(names_of({made.parameter})), "A leaf")
         return f"{name} already held {what} when this line read it.", "Check how it is initialised or loaded."
     if made.op is None:
         cause = f"This line read a tensor that already held {what}: data, or memory that no operator was seen to fill."
@@ -65,7 +64,7 @@ def is_known(origin: Origin | None) -> bool:
 
 
 def finding(
-    audience: Audience,
+    reporter: Reporter,
     harm: str,
     origin: Origin | None,
     backward: Site | None,
@@ -78,18 +77,18 @@ def finding(
     if origin and is_known(origin):
         cause, advice = _account(origin)
         others = {"made": origin.made, "became NaN": origin.turned, "mask": origin.mask}
-        at = [(role, names.place(made.site, made.op)) for role, made in others.items() if made]
+        at = [(role, place(made.site, made.op)) for role, made in others.items() if made]
     elif origin:
         cause = "It came with a gradient, from no line that can be named: from another rank, a hook or compiled code."
         advice = "Look at the other ranks, or run it without torch.compile."
     else:
-        cause, advice = "The operator that made it was not seen.", audience.closely
+        cause, advice = "The operator that made it was not seen.", reporter.closely_advice
     return NonFinite(
         silent=silent,
         passing=passing,
         is_warning=is_warning,
-        step=audience.step,
-        at=[*at, ("backward", names.place(backward))],
+        step=reporter.step,
+        at=[*at, ("backward", place(backward))],
         cause=f"{cause} {harm}",
         advice=f"{advice} {_NOT_HIDDEN}" if at else advice,
         case=_case(origin) if origin and at else None,

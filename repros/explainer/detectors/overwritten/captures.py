@@ -8,11 +8,21 @@ from torch import Tensor
 
 from repros.explainer.detectors.overwritten.entry import Entry
 from repros.explainer.detectors.overwritten.ledger import Ledger
-from repros.watch.core import Runtime
-from repros.watch.events import Operation, Save, Saved
-from repros.watch.graph import history_of, was_made_since
-from repros.watch.memory import Span, WeakStorages, address_of, base_of, is_readable, key_of, parts_in, version_of
-from repros.watch.sites import Site
+from repros.watch.api import (
+    Site,
+    Span,
+    Watch,
+    WeakStorages,
+    address_of,
+    base_of,
+    events,
+    history_of,
+    is_readable,
+    key_of,
+    parts_in,
+    version_of,
+    was_made_since,
+)
 
 
 def _lies_in(entry: Entry, keys: set[int]) -> bool:
@@ -21,13 +31,13 @@ def _lies_in(entry: Entry, keys: set[int]) -> bool:
 
 
 class Captures:
-    def __init__(self, runtime: Runtime, ledger: Ledger, site: Site | None, inputs: Sequence[object]) -> None:
+    def __init__(self, watch: Watch, ledger: Ledger, site: Site | None, inputs: Sequence[object]) -> None:
         """`inputs` are a reentrant checkpoint's, which autograd saves once the forward is over."""
-        self._runtime, self._ledger, self._site = runtime, ledger, site
+        self._watch, self._ledger, self._site = watch, ledger, site
         self._inputs = set(map(key_of, parts_in([each for each in inputs if isinstance(each, Tensor)])))
-        self._own: dict[int, list[Saved]] = {}  # the storages that the forward has made, each with its saves
+        self._own: dict[int, list[events.Saved]] = {}  # the storages that the forward has made, each with its saves
         self._used = WeakStorages()  # those of them that it went on to read or save
-        self._outputs_saved: list[Saved] = []  # by the operator that is running
+        self._outputs_saved: list[events.Saved] = []  # by the operator that is running
         self._written: set[int] = set()
         self._entries: dict[object, Entry] = {}  # a parameter by its object, and any other tensor by its place
         self._by_source: dict[int, Entry] = {}  # assigning to `.data` moves a tensor from its place
@@ -35,11 +45,11 @@ class Captures:
         self._survivors: list[Entry] = []
         self._wholes: list[Entry] = []  # the ledger adds those that move from beneath a view
 
-    def in_forward(self, operation: Operation) -> None:
+    def in_forward(self, operation: events.Operation) -> None:
         own, site = self._own, None
         for tensor in parts_in(operation.read):
             if (key := key_of(tensor)) not in own:
-                site = site or self._runtime.here()
+                site = site or self._watch.here()
                 self._capture(tensor, site)
             else:
                 self._used.add(key, tensor)
@@ -56,8 +66,8 @@ class Captures:
                 own[key] = self._outputs_saved
         self._outputs_saved = []
 
-    def _watch(self, tensor: Tensor, site: Site | None) -> list[Entry]:
-        self._ledger.add(saved := Saved(site, -1, "checkpoint"), tensor)
+    def _entries_for(self, tensor: Tensor, site: Site | None) -> list[Entry]:
+        self._ledger.add(saved := events.Saved(site, -1, "checkpoint"), tensor)
         entries = self._ledger.entries(saved)
         for entry in entries:
             entry.wholes = self._wholes
@@ -73,11 +83,11 @@ class Captures:
                 self._capture(source.variable, site)
             if node is None and base.numel() == tensor.numel():  # a transposed weight, say
                 tensor = base
-        for entry in self._watch(tensor, site):
+        for entry in self._entries_for(tensor, site):
             first = self._entries.setdefault(entry.span.place if entry.span else entry.source, entry)
             self._by_source.setdefault(entry.source, first)
 
-    def will_make_anew(self, save: Save) -> bool:
+    def will_make_anew(self, save: events.Save) -> bool:
         """Then this save of the forward needs no entry: backward reads the recomputation's."""
         tensor, saved = save.tensor, save.saved
         if type(tensor) is not Tensor:
@@ -95,7 +105,7 @@ class Captures:
     def forward_ended(self) -> None:
         # What lives on may be a cache or a lazy parameter, which the recomputation finds ready.
         for survivor in self._used.still_alive():
-            self._survivors += self._watch(survivor, self._site)
+            self._survivors += self._entries_for(survivor, self._site)
         # An input that the forward left alone is watched as a saved tensor from here on.
         if saved := self._inputs - self._written:
             self._entries = {name: each for name, each in self._entries.items() if not _lies_in(each, saved)}

@@ -1,4 +1,4 @@
-"""Connect the runtime's events to the ledger, and judge each read."""
+"""Connect the watch's events to the ledger, and judge each read."""
 
 from __future__ import annotations
 
@@ -7,23 +7,33 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from repros.base.messages import IN_PLACE
 from repros.explainer.detectors.overwritten import wording
 from repros.explainer.detectors.overwritten.captures import Captures
-from repros.explainer.detectors.overwritten.doubts import Doubts
 from repros.explainer.detectors.overwritten.entry import Entry, Suspicion, Taint
 from repros.explainer.detectors.overwritten.ledger import Ledger
+from repros.explainer.detectors.overwritten.pending import PendingChecks
 from repros.explainer.detectors.overwritten.recomputation import Recomputation
 from repros.explainer.detectors.overwritten.replay import Replay
 from repros.explainer.detectors.overwritten.storage import Storage
-from repros.watch import events
-from repros.watch.backwards import in_backward
-from repros.watch.core import Runtime
-from repros.watch.graph import current_node_name, nodes_from, number_of, was_made_since
-from repros.watch.memory import Span, key_of, parts_of, unobserved
-from repros.watch.values import Flag, differs
+from repros.explainer.reporter import Reporter
+from repros.watch.api import (
+    Flag,
+    Span,
+    Watch,
+    current_node_name,
+    events,
+    in_backward,
+    is_custom_function,
+    key_of,
+    nodes_from,
+    number_of,
+    parts_of,
+    unobserved,
+    values,
+    was_made_since,
+)
 
 
 class _PerThread(threading.local):
@@ -37,28 +47,28 @@ def _same_place(one: Entry, other: Entry) -> bool:
 
 def _is_written_again(entry: Entry, taint: Taint) -> bool:
     """The recomputation saved a tensor from outside and then wrote to it. That write is judged, and only once."""
-    is_written = entry.trail is not None and any(mark.write for mark in entry.trail.marks)
+    is_written = entry.history is not None and any(snapshot.write for snapshot in entry.history.snapshots)
     return is_written and entry.span is not None and entry.span.key in [each.span.key for each in taint.origins]
 
 
 class Detector:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._thread = runtime, _PerThread()
-        self._ledger, self._doubts = Ledger(runtime), Doubts(runtime)
+    def __init__(self, watch: Watch) -> None:
+        self._watch, self._thread = watch, _PerThread()
+        self._ledger, self._checks = Ledger(watch), PendingChecks(watch)
         self._stale_reads = 0
-        on = runtime.events.on
+        on = watch.on
         on(events.Save, self._save)
         on(events.Write, self._ledger.writing)
-        on(events.Exposure, self._ledger.exposed)
-        on(events.Release, self._ledger.released)
-        on(events.Gather, self._ledger.gathered)
+        on(events.AddressTaken, self._ledger.exposed)
+        on(events.StorageShrunk, self._ledger.released)
+        on(events.Gathered, self._ledger.gathered)
         on(events.Read, self._read)
         on(events.CheckpointStart, self._checkpoint_start)
         on(events.CheckpointEnd, self._checkpoint_end)
         on(events.BackwardStart, self._backward_start)
         on(events.BackwardEnd, self._backward_end)
         on(events.StepEnd, self._step_end)
-        on(events.Closing, lambda _: self._doubts.ask())
+        on(events.Closing, lambda _: self._checks.ask())
 
     def _save(self, save: events.Save) -> None:
         saved = save.saved
@@ -91,7 +101,10 @@ class Detector:
                         self._ledger.before(write, target, part)
 
     def _read(self, read: events.Read) -> None:
-        entries = self._ledger.entries(read.saved)
+        saved = read.saved
+        if not (read.stale or self._ledger in saved.attached or saved.recomputed or self._thread.replay):
+            return  # as for nearly all: nothing has been written to its storage
+        entries = self._ledger.entries(saved)
         if read.stale:
             self._report_stale(read, entries)
             return
@@ -111,10 +124,10 @@ class Detector:
 
     def _judge(self, read: events.Read, entry: Entry, at: int, replay: Replay | None) -> None:
         is_suspect = self._ledger.is_suspect(entry)
-        if not (is_suspect or entry.taint) or not in_backward() or self._runtime.is_capturing():
+        if not (is_suspect or entry.taint) or not in_backward() or not self._watch.can_use_tensors():
             return
         if entry.taint and not _is_written_again(entry, entry.taint):
-            self._doubts.add(entry.taint, "read again by the recomputation")
+            self._checks.add(entry.taint, "read again by the recomputation")
         parts = parts_of(read.tensor)
         if not is_suspect or at >= len(parts) or entry.span is None:
             return
@@ -124,45 +137,45 @@ class Detector:
             if now is None or suspicion is None:
                 return
             # A hook that copied has the old values, and is safe.
-            gets_these = None if Span(parts[at]).place == Span(now).place else ~differs(now, parts[at])
-        hear = partial(self._doubt, read.saved.site, current_node_name(), gets_these)
-        if replay and entry.trail and entry.trail.before is not None and not suspicion.shard and len(parts) == 1:
-            replay.doubts.append((read.saved, entry.trail, suspicion, hear))
+            gets_these = None if Span(parts[at]).place == Span(now).place else ~values.differs(now, parts[at])
+        hear = partial(self._add_check, read.saved.site, current_node_name(), gets_these)
+        if replay and entry.history and entry.history.before is not None and not suspicion.shard and len(parts) == 1:
+            replay.checks.append((read.saved, entry.history, suspicion, hear))
         else:
             hear(suspicion)
 
-    def _doubt(self, site: Any, reader: str | None, gets_these: Flag | None, suspicion: Suspicion) -> None:
+    def _add_check(self, site: Any, reader: str | None, gets_these: Flag | None, suspicion: Suspicion) -> None:
         is_wrong = suspicion.is_wrong if gets_these is None else gets_these
-        self._doubts.add(Taint((suspicion._replace(site=site),), is_wrong), reader)
+        self._checks.add(Taint((suspicion._replace(site=site),), is_wrong), reader)
 
     def _report_stale(self, read: events.Read, entries: list[Entry]) -> None:
         self._stale_reads += 1
-        blamed = (each.storage.bumps.blame(each) if isinstance(each.storage, Storage) else None for each in entries)
+        blamed = (each.storage.versions.blame(each) if isinstance(each.storage, Storage) else None for each in entries)
         write, reader = next(filter(None, blamed), None), current_node_name()
         span = entries[0].where() if entries else None
-        wording.report(self._runtime.audience(), read.saved.site, span, write, reader, silent=False)
+        wording.report(Reporter(self._watch), read.saved.site, span, write, reader, silent=False)
         # Mending only that write would leave an earlier, silent one.
         for entry, part in zip(entries, parts_of(read.tensor), strict=False):
-            marks = entry.trail.marks if entry.trail else []
-            if write and marks and marks[0].order < write.order and not self._runtime.is_capturing():
+            snapshots = entry.history.snapshots if entry.history else []
+            if write and snapshots and snapshots[0].order < write.order and self._watch.can_use_tensors():
                 with unobserved():
                     suspicion = self._ledger.suspicion(entry, part)
                 if suspicion:
-                    self._doubts.add(Taint((suspicion,), suspicion.is_wrong), reader, besides=write)
+                    self._checks.add(Taint((suspicion,), suspicion.is_wrong), reader, besides=write)
 
     def _checkpoint_start(self, start: events.CheckpointStart) -> None:
         attached = start.checkpoint.attached
         if not start.recomputing:
-            captures = Captures(self._runtime, self._ledger, start.checkpoint.site, start.arguments)
-            attached[self] = Recomputation(self._runtime, self._ledger, captures)
-            start.watchers.append(captures.in_forward)
+            captures = Captures(self._watch, self._ledger, start.checkpoint.site, start.arguments)
+            attached[self] = Recomputation(self._watch, self._ledger, captures)
+            self._watch.in_checkpoint(start, captures.in_forward)
         elif self in attached and attached[self].begin():
-            start.watchers.append(attached[self].in_recomputation)
+            self._watch.in_checkpoint(start, attached[self].in_recomputation)
 
     def _checkpoint_end(self, end: events.CheckpointEnd) -> None:
         if recomputation := end.checkpoint.attached.get(self):
             if end.recomputing:
-                backward = self._runtime.backward
+                backward = self._watch.backward
                 recomputation.end(keeps_graph=backward is None or backward.keeps_graph)
             else:
                 recomputation.captures.forward_ended()
@@ -173,16 +186,15 @@ class Detector:
         roots = start.roots if numbers else []  # most steps copy nothing, and need no walk
         for node in nodes_from(roots):
             # A Python backward may have side effects, so it is never run again.
-            if not isinstance(node, BackwardCFunction) and number_of(node) in numbers:
-                handles += [node.register_prehook(partial(self._node_start, node)), node.register_hook(self._node_end)]
+            if not is_custom_function(node) and number_of(node) in numbers:
+                handles += self._watch.hook_node(node, partial(self._node_start, node), self._node_end)
         start.attached[self] = handles, self._stale_reads
 
     def _node_start(self, node: Any, _: object) -> None:
-        self._thread.replay, self._runtime.thread.hears_every_read = Replay(self._runtime, node), True
+        self._thread.replay = Replay(self._watch, node)
 
     def _node_end(self, _: object, incoming: tuple[Tensor | None, ...]) -> None:
         replay, self._thread.replay = self._thread.replay, None
-        self._runtime.thread.hears_every_read = False
         if replay is not None:
             replay.settle(incoming)
 
@@ -192,14 +204,14 @@ class Detector:
             handle.remove()
         if in_backward():
             return
-        self._thread.replay, self._runtime.thread.hears_every_read = None, False
+        self._thread.replay = None
         if isinstance(end.error, RuntimeError) and IN_PLACE in str(end.error) and stale_reads == self._stale_reads:
-            wording.report_unwatched(self._runtime.audience())
-        if self._doubts.are_pressing or end.error is not None:
-            self._doubts.ask()
-            self._runtime.readings.settle()
+            wording.report_unwatched(Reporter(self._watch))
+        if self._checks.are_pressing or end.error is not None:
+            self._checks.ask()
+            self._watch.read_now()
 
     def _step_end(self, _: events.StepEnd) -> None:
-        self._doubts.ask()
-        if not self._runtime.is_capturing():
+        self._checks.ask()
+        if self._watch.can_use_tensors():
             self._ledger.age()

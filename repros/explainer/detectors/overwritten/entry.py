@@ -7,11 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import Parameter
 
-from repros.explainer.detectors.overwritten.trail import Trail, Written
-from repros.watch.events import Saved
-from repros.watch.memory import Span, is_readable, version_of, without_history
-from repros.watch.sites import Site
-from repros.watch.values import Flag
+from repros.explainer.detectors.overwritten.history import WriteHistory, WriteRecord
+from repros.watch.api import Flag, Site, Span, events, is_readable, version_of, without_history
 
 
 class Suspicion(NamedTuple):
@@ -19,7 +16,7 @@ class Suspicion(NamedTuple):
 
     site: Site | None  # the line that saved it
     span: Span
-    changes: list[tuple[Written | None, Flag]]  # each write, with whether things are wrong after it
+    changes: list[tuple[WriteRecord | None, Flag]]  # each write, with whether things are wrong after it
     shard: Span | None = None  # what was written, if `span` was gathered from that
 
     @property
@@ -40,8 +37,8 @@ class Entry:
     span: Span | None = None  # known from the start only where there is no tensor to ask later
     alias: Tensor | None = None  # one to ask, under hooks, where holding it costs no memory
     storage: object = None  # keeps the storage's record alive
-    trail: Trail | None = None
-    bumped_by: Written | None = None
+    history: WriteHistory | None = None
+    bumped_by: WriteRecord | None = None
     unread = False  # backward ignores its values
     released = False  # its memory was freed, to be filled again
     shard: Entry | None = None  # what FSDP2 gathered it from
@@ -49,7 +46,7 @@ class Entry:
     wholes: list[Entry] | None = None  # of a checkpoint that read it, perhaps as a view of a tensor that then moves
     moves = 0
 
-    def __init__(self, saved: Saved, source: int, order: int) -> None:
+    def __init__(self, saved: events.Saved, source: int, order: int) -> None:
         """`source` is the address of the tensor object, which assigning to `.data` takes to other memory."""
         self.kept, self.version, self.site, self.node_number = saved.kept, saved.version, saved.site, saved.node_number
         self.source, self.order = source, order

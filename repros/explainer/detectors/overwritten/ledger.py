@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import itertools
-import sys
 import weakref
 from functools import partial
 
 from torch import Tensor
 
-from repros import compat
-from repros.explainer.detectors.overwritten.agents import agent_of
 from repros.explainer.detectors.overwritten.entry import Entry, Suspicion
+from repros.explainer.detectors.overwritten.history import MOST_SNAPSHOTS, WriteHistory, WriteRecord
 from repros.explainer.detectors.overwritten.storage import Storage
-from repros.explainer.detectors.overwritten.trail import MOST_MARKS, Trail, Written
-from repros.watch.core import Runtime
-from repros.watch.events import Exposure, Gather, Release, Saved, Write
-from repros.watch.memory import (
+from repros.watch.api import (
     PLAIN,
+    Operator,
     Span,
+    Watch,
+    WeakSet,
     address_of,
+    borrows_memory,
+    events,
     is_readable,
     is_traced,
     is_wrapper,
@@ -28,8 +28,8 @@ from repros.watch.memory import (
     unobserved,
     version_of,
     without_history,
+    writer,
 )
-from repros.watch.operators import Operator
 
 _SWEEP_EVERY = 4096
 _OPAQUE = "A {} was saved, and explain cannot find the tensors inside it. Only its version is checked."
@@ -41,19 +41,19 @@ _REFILLED = (
 
 
 class Ledger:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
         self._order = itertools.count()
-        self._fresh: dict[int, list[weakref.ref[Saved | Entry]]] = {}  # by storage: saved since its last write
+        self._fresh: dict[int, list[weakref.ref[events.Saved | Entry]]] = {}  # by storage: saved since its last write
         self._written: dict[int, weakref.ref[Storage]] = {}
         self._exposed: dict[int, Span] = {}
         self._gathered: dict[int, tuple[Span, Span, int]] = {}  # the whole, its shard, and when it last was
-        self._copied: list[weakref.WeakSet[Trail]] = [weakref.WeakSet(), weakref.WeakSet()]  # last step, and this
-        self.to_be_copied: weakref.WeakSet[Saved] = weakref.WeakSet()  # when a recomputation repeats a write
+        self._copied: list[WeakSet[WriteHistory]] = [WeakSet(), WeakSet()]  # last step, and this
+        self.to_be_copied: WeakSet[events.Saved] = WeakSet()  # when a recomputation repeats a write
         self._bumping: set[tuple[object, str]] = set()  # lines, with their operators, known to move the counter
         self._until_sweep = _SWEEP_EVERY
 
-    def add(self, saved: Saved, tensor: Tensor, may_hold: bool = False) -> None:
+    def add(self, saved: events.Saved, tensor: Tensor, may_hold: bool = False) -> None:
         if saved.kept is not None and type(tensor) in PLAIN:
             self._enter(saved, tensor)  # most are never written to, and never need an entry
             return
@@ -69,32 +69,32 @@ class Ledger:
             entries.append(entry)
             self._enter(entry, part)
         if not entries and not is_traced(tensor):
-            self._runtime.note(_OPAQUE.format(type(tensor).__name__))
+            self._watch.note(_OPAQUE.format(type(tensor).__name__))
 
-    def entries(self, saved: Saved) -> list[Entry]:
+    def entries(self, saved: events.Saved) -> list[Entry]:
         if self not in saved.attached and saved.kept is not None:
             saved.attached[self] = [Entry(saved, address_of(saved.kept), next(self._order))]
         entries: list[Entry] = saved.attached.get(self, [])
         return entries
 
-    def _entry(self, record: Saved | Entry) -> Entry:
-        return self.entries(record)[0] if isinstance(record, Saved) else record
+    def _entry(self, record: events.Saved | Entry) -> Entry:
+        return self.entries(record)[0] if isinstance(record, events.Saved) else record
 
-    def _enter(self, record: Saved | Entry, tensor: Tensor) -> None:
+    def _enter(self, record: events.Saved | Entry, tensor: Tensor) -> None:
         try:
             storage = tensor.untyped_storage()
         except RuntimeError:
             key, is_borrowed = address_of(tensor), False
         else:
-            key, is_borrowed = address_of(storage), compat.borrows_memory(storage)
+            key, is_borrowed = address_of(storage), borrows_memory(storage)
         self._fresh.setdefault(key, []).append(weakref.ref(record))
         if key in self._gathered:
             entry = self._entry(record)
-            entry.shard = shard = Entry(Saved(entry.site, -1, None), 0, entry.order)
+            entry.shard = shard = Entry(events.Saved(entry.site, -1, None), 0, entry.order)
             shard.span = self._gathered[key][1]
             self._fresh.setdefault(shard.span.key, []).append(weakref.ref(shard))
         elif is_borrowed or key in self._exposed:
-            self.exposed(Exposure(tensor))
+            self.exposed(events.AddressTaken(tensor))
         self._until_sweep -= 1
         if self._until_sweep < 0:
             self._sweep()
@@ -123,7 +123,7 @@ class Ledger:
                 storage.adopt(entry)
         return storage
 
-    def writing(self, write: Write) -> None:
+    def writing(self, write: events.Write) -> None:
         for target in write.targets:
             if type(target) in PLAIN or not is_wrapper(target):
                 key = key_of(target)
@@ -133,39 +133,45 @@ class Ledger:
                 for part in parts_of(target):
                     self.before(write, target, part)
 
-    def before(self, write: Write, target: Tensor, part: Tensor) -> None:
+    def before(self, write: events.Write, target: Tensor, part: Tensor) -> None:
         """Prepare for a write to `part`, which is `target` or lies inside it."""
         key, operator = key_of(part), write.operator
         if (storage := self._storage(key)) is None:
             return
-        agent = "batch norm" if operator.is_batch_norm else agent_of(sys._getframe(1))
+        agent = "batch norm" if operator.is_batch_norm else writer()
         if agent == "fsdp" and key in self._gathered:
             return
         span = Span(part) if is_readable(part) else None
-        written = Written(next(self._order), self._runtime.here(), operator.name, span, agent, operator.is_opaque)
-        can_mark = span is not None and not self._runtime.is_capturing()
+        written = WriteRecord(next(self._order), self._watch.here(), operator.name, span, agent, operator.is_opaque)
+        can_copy = span is not None and self._watch.can_use_tensors()
         with unobserved():
-            if operator.rebinds and span and can_mark:
+            if operator.rebinds and span and can_copy:
                 self._add_wholes(storage, part, span)
                 moving = storage.give_up(address_of(part))
-                self._mark_moving(moving, written)
-                write.afterwards.append(partial(self._moved, moving, part))
-            elif can_mark:
+                self._snapshot_moving(moving, written)
+                self._watch.after_write(write, partial(self._moved, moving, part))
+            elif can_copy:
                 storage.last_by_line[written.line] = written
                 bumped = target if (written.line, written.op) in self._bumping and not target.is_inference() else None
-                self._copied[1].update(storage.mark(written, written.order, bumped))
+                self._copied[1].update(storage.take_snapshot(written, written.order, bumped))
         version = None if target.is_inference() or not storage.has_kept else version_of(target)
-        marked = can_mark and not operator.rebinds
-        write.afterwards.append(partial(self._after, storage, written, operator, target, version, marked))
+        copied = can_copy and not operator.rebinds
+        self._watch.after_write(write, partial(self._after, storage, written, operator, target, version, copied))
 
     def _after(
-        self, storage: Storage, written: Written, operator: Operator, target: Tensor, version: int | None, marked: bool
+        self,
+        storage: Storage,
+        written: WriteRecord,
+        operator: Operator,
+        target: Tensor,
+        version: int | None,
+        copied: bool,
     ) -> None:
         # A collective's data may be yet to arrive, and what changes then is still its doing.
         is_over = not operator.is_collective
         if version is not None and (version_of(target) != version or not is_over):
-            storage.bumps.add(written, without_history(target), is_over)
-        if marked and written.span:
+            storage.versions.add(written, without_history(target), is_over)
+        if copied and written.span:
             with unobserved():
                 storage.after_write(written.order, written.span.key in self._exposed and is_over)
 
@@ -174,24 +180,24 @@ class Ledger:
         views = [each for each in storage.entries() if each.source != address_of(tensor)]
         for view in {id(each.wholes): each for each in views if each.span and each.span.may_overlap(span)}.values():
             if view.wholes is not None:
-                whole = Entry(Saved(view.site, -1, "checkpoint"), address_of(tensor), view.order)
+                whole = Entry(events.Saved(view.site, -1, "checkpoint"), address_of(tensor), view.order)
                 whole.span = span
                 view.wholes.append(whole)
                 storage.adopt(whole)
 
-    def _mark_moving(self, entries: list[Entry], written: Written) -> None:
-        """They part from the saves that stay behind, so they get trails of their own."""
-        own: dict[Trail, Trail] = {}
+    def _snapshot_moving(self, entries: list[Entry], written: WriteRecord) -> None:
+        """They part from the saves that stay behind, so they get histories of their own."""
+        own: dict[WriteHistory, WriteHistory] = {}
         for entry in entries:
-            if (shared := entry.trail) is not None:
+            if (shared := entry.history) is not None:
                 if shared not in own:
-                    trail = own[shared] = Trail(shared.span, {})
-                    trail.marks = list(shared.marks)
-                    if trail.is_due(written):
-                        trail.mark(written, written.order, copy=True)
-                    self._copied[1].add(trail)
-                entry.trail = own[shared]
-                entry.trail.saves.add(entry)
+                    history = own[shared] = WriteHistory(shared.span, {})
+                    history.snapshots = list(shared.snapshots)
+                    if history.is_due(written):
+                        history.take_snapshot(written, written.order, copy=True)
+                    self._copied[1].add(history)
+                entry.history = own[shared]
+                entry.history.saves.add(entry)
                 shared.saves.discard(entry)
 
     def _moved(self, entries: list[Entry], tensor: Tensor) -> None:
@@ -200,73 +206,75 @@ class Ledger:
         span = Span(tensor)
         for entry in entries:
             entry.span, entry.moves = span, entry.moves + 1
-            if entry.trail is not None:
-                entry.trail.span = span
-            # A graph that is kept for good is not carried along for good.
-            if entry.moves < MOST_MARKS:
+            if entry.history is not None:
+                entry.history.span = span
+            # Stop tracking it after this many, or a graph that is never freed would cost time in every step.
+            if entry.moves < MOST_SNAPSHOTS:
                 self._fresh.setdefault(span.key, []).append(weakref.ref(entry))
 
-    def exposed(self, exposure: Exposure) -> None:
+    def exposed(self, exposure: events.AddressTaken) -> None:
         for part in parts_of(exposure.tensor):
             span = Span(part)
             self._exposed[span.key] = span
             self._until_sweep -= 1
             storage = self._storage(span.key)
-            if storage and span.key not in self._gathered and not self._runtime.is_capturing():
+            if storage and span.key not in self._gathered and self._watch.can_use_tensors():
                 with unobserved():
-                    storage.mark(None, order := next(self._order))
+                    storage.take_snapshot(None, order := next(self._order))
                     storage.after_write(order, is_exposed=True)
         if self._until_sweep < 0:
             self._sweep()
 
-    def released(self, release: Release) -> None:
+    def released(self, release: events.StorageShrunk) -> None:
         if storage := self._storage(release.key):
             storage.release()
 
-    def gathered(self, gather: Gather) -> None:
+    def gathered(self, gather: events.Gathered) -> None:
         wholes, shards = parts_of(gather.whole), parts_of(gather.shard)
         if len(wholes) == len(shards) == 1:
             whole = Span(wholes[0])
             self._gathered[whole.key] = whole, Span(shards[0]), next(self._order)
 
     def age(self) -> None:
-        """A copy lasts for its step and the next. A graph that is kept for good then costs only a checksum."""
+        """A copy lasts for its step and the next. A graph that is never freed then costs only a checksum."""
         old, recent = map(list, self._copied)
-        self._copied = [self._copied[1], weakref.WeakSet()]
-        for trail in recent:
+        self._copied = [self._copied[1], WeakSet()]
+        for history in recent:
             # Autograd's own check will fail for every save, so their values no longer matter.
-            if trail.marks and trail.saves and all(save.is_stale for save in trail.saves):
-                if len(trail.marks) == 1 and (write := trail.marks[0].write):
+            if history.snapshots and history.saves and all(save.is_stale for save in history.saves):
+                if len(history.snapshots) == 1 and (write := history.snapshots[0].write):
                     self._bumping.add((write.line, write.op))
-                trail.give_up()
-        for trail in old:
+                history.give_up()
+        for history in old:
             with unobserved():
-                trail.drop_copies()
+                history.drop_copies()
 
     def nodes_with_copies(self) -> set[int]:
-        trails = [trail for trails in self._copied for trail in trails if trail.before is not None]
-        copied = {save.node_number for trail in trails for save in trail.saves}
+        histories = [history for histories in self._copied for history in histories if history.before is not None]
+        copied = {save.node_number for history in histories for save in history.saves}
         return copied | {saved.node_number for saved in self.to_be_copied}
 
     def is_suspect(self, entry: Entry) -> bool:
         """This is known without looking at any value."""
         if entry.released and entry.shard is None and not entry.unread:
-            self._runtime.note(_REFILLED)
+            self._watch.note(_REFILLED)
         elif entry.storage and entry.kept is None and entry.span is None:
-            self._runtime.note(_UNREADABLE)
-        return bool(entry.trail and entry.trail.marks) or self._shard_trail(entry) is not None
+            self._watch.note(_UNREADABLE)
+        return bool(entry.history and entry.history.snapshots) or self._shard_history(entry) is not None
 
-    def _shard_trail(self, entry: Entry) -> Trail | None:
+    def _shard_history(self, entry: Entry) -> WriteHistory | None:
         """A write to the shard reaches backward only if the whole has been gathered again since."""
-        trail = entry.shard.trail if entry.shard else None
-        gathered = self._gathered.get(entry.span.key) if trail and entry.where() and entry.span else None
-        return trail if trail and gathered and trail.marks and trail.marks[0].order < gathered[2] else None
+        history = entry.shard.history if entry.shard else None
+        gathered = self._gathered.get(entry.span.key) if history and entry.where() and entry.span else None
+        return (
+            history if history and gathered and history.snapshots and history.snapshots[0].order < gathered[2] else None
+        )
 
     def suspicion(self, entry: Entry, now: Tensor) -> Suspicion | None:
         """Of a suspect entry whose values are `now`."""
         assert entry.span is not None
-        if (trail := self._shard_trail(entry)) and (shard := trail.span.tensor()) is not None:
-            return Suspicion(entry.site, entry.span, trail.changes(shard), trail.span)
-        if entry.trail and entry.trail.marks:
-            return Suspicion(entry.site, entry.span, entry.trail.changes(now))
+        if (history := self._shard_history(entry)) and (shard := history.span.tensor()) is not None:
+            return Suspicion(entry.site, entry.span, history.changes(shard), history.span)
+        if entry.history and entry.history.snapshots:
+            return Suspicion(entry.site, entry.span, entry.history.changes(now))
         return None

@@ -3,33 +3,32 @@
 from __future__ import annotations
 
 import itertools
-import weakref
 from bisect import bisect_left, insort
 
-from repros.explainer.detectors.overwritten.trail import Trail
-from repros.watch.memory import Span
+from repros.explainer.detectors.overwritten.history import WriteHistory
+from repros.watch.api import Span, WeakValues
 
 _MOST_PERIODS = 4
 _Ends = list[tuple[int, int, int]]  # one end of an interval, its other end, and its number
 
 
 class Overlaps:
-    """Trails of one storage, weakly held, sorted by both ends of their bounds.
+    """Histories of one storage, weakly held, sorted by both ends of their bounds.
 
     Strided spans, such as a cache's prefixes in all its heads, are told apart by their bounds within a period.
     """
 
     def __init__(self) -> None:
-        self._trails: weakref.WeakValueDictionary[int, Trail] = weakref.WeakValueDictionary()
+        self._histories: WeakValues[int, WriteHistory] = WeakValues()
         self._sorted: dict[int | None, tuple[_Ends, _Ends]] = {}
         self._numbers = itertools.count()
         self._usual_period: int | None = None
 
-    def add(self, trail: Trail) -> None:
+    def add(self, history: WriteHistory) -> None:
         number = next(self._numbers)
-        self._trails[number], self._usual_period = trail, trail.span.period
+        self._histories[number], self._usual_period = history, history.span.period
         for period, (by_start, by_stop) in self._sorted.items():
-            start, stop = trail.span.bounds(period)
+            start, stop = history.span.bounds(period)
             insort(by_start, (start, stop, number))
             insort(by_stop, (stop, start, number))
 
@@ -40,15 +39,15 @@ class Overlaps:
         if period not in self._sorted:
             if len(self._sorted) == _MOST_PERIODS:
                 self._sorted.clear()
-            by_start = sorted((*trail.span.bounds(period), number) for number, trail in self._trails.items())
+            by_start = sorted((*history.span.bounds(period), number) for number, history in self._histories.items())
             self._sorted[period] = by_start, sorted((stop, start, number) for start, stop, number in by_start)
         return self._sorted[period]
 
-    def take(self, span: Span | None) -> list[Trail]:
+    def take(self, span: Span | None) -> list[WriteHistory]:
         """Remove and return those that `span` may overlap. None is all of the storage."""
-        if span is None or not self._trails:
-            taken = list(self._trails.values())
-            self._trails.clear()
+        if span is None or not self._histories:
+            taken = [history for _, history in self._histories.items()]
+            self._histories.clear()
             self._sorted.clear()
             return taken
         period = span.period or self._usual_period
@@ -58,10 +57,11 @@ class Overlaps:
         near = by_start[:begun] if begun <= len(by_stop) - over else [(a, b, n) for b, a, n in by_stop[over:]]
         taken = []
         for first, last, number in near:
-            trail = self._trails.get(number)
-            if trail is None or (first < stop and start < last and trail.span.may_overlap(span)):
+            history = self._histories.get(number)
+            if history is None or (first < stop and start < last and history.span.may_overlap(span)):
                 del by_start[bisect_left(by_start, (first, last, number))]
                 del by_stop[bisect_left(by_stop, (last, first, number))]
-                if trail is not None:
-                    taken.append(self._trails.pop(number))
+                if history is not None:
+                    taken.append(history)
+                    self._histories.pop(number)
         return taken

@@ -13,8 +13,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from repros.watch.core import Runtime
-from repros.watch.values import Flag, always
+from repros.watch.api import Flag, Watch, values
 
 _TIMES_THE_NOISE = 4
 _ROUNDING = 64  # times the dtype's epsilon
@@ -50,16 +49,18 @@ def _total(tensor: Tensor, where: Tensor | None = None) -> Tensor:
 def change_of(pairs: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
     """The largest share, up to 1, by which any old tensor, the first of its pair, has changed."""
     shares = [
-        (_total(_gaps(old, new)) / _total(_sizes(old))).nan_to_num(0) if old.shape == new.shape else always(old.device)
+        (_total(_gaps(old, new)) / _total(_sizes(old))).nan_to_num(0)
+        if old.shape == new.shape
+        else values.always(old.device)
         for old, new in pairs
     ]
     return torch.stack([each.to(shares[0].device, torch.float64) for each in shares]).amax().clamp(max=1)
 
 
-def is_proved(runtime: Runtime, result: Tensor, right: Tensor, control: Tensor, change: Tensor) -> Flag:
+def is_proved(watch: Watch, result: Tensor, right: Tensor, control: Tensor, change: Tensor) -> Flag:
     """`result` is from the new values, and `right` and `control` are both from the old."""
     if not result.shape == right.shape == control.shape:
-        return always(result.device)
+        return values.always(result.device)
     epsilon = torch.finfo(right.dtype).eps if right.is_floating_point() or right.is_complex() else 0
     change = change.to(right.device)
     rounding = (change * _SHARE_OF_THE_CHANGE).clamp(max=_ROUNDING * epsilon)
@@ -68,5 +69,5 @@ def is_proved(runtime: Runtime, result: Tensor, right: Tensor, control: Tensor, 
     size = _total(sizes, sizes <= _MASKED * _total(sizes + gaps, changed) / changed.sum())
     proved = _total(gaps, changed) > _TIMES_THE_NOISE * noise + rounding * size
     is_drowned = ~proved & (change > 0) & (noise > math.sqrt(epsilon) * _total(sizes))
-    runtime.readings.ask([is_drowned], lambda flags: runtime.note(_UNREPEATABLE) if any(flags) else None)
+    watch.read_later([is_drowned], lambda flags: watch.note(_UNREPEATABLE) if any(flags) else None)
     return proved

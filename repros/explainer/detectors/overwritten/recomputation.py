@@ -15,10 +15,7 @@ from repros.explainer.detectors.overwritten.captures import Captures
 from repros.explainer.detectors.overwritten.entry import Entry, Suspicion, Taint
 from repros.explainer.detectors.overwritten.ledger import Ledger
 from repros.explainer.detectors.overwritten.proof import change_of, is_proved
-from repros.watch.core import Runtime
-from repros.watch.events import Operation
-from repros.watch.memory import Span, is_readable, key_of, parts_in, parts_of, unobserved
-from repros.watch.values import Flag, any_of, differs
+from repros.watch.api import Flag, Span, Watch, events, is_readable, key_of, parts_in, parts_of, unobserved, values
 
 
 class _Spoiled(NamedTuple):
@@ -35,7 +32,7 @@ class _Deferred(NamedTuple):
     outputs: list[Span]
 
 
-def _rerun(operation: Operation, swaps: dict[int, Tensor]) -> list[Tensor]:
+def _rerun(operation: events.Operation, swaps: dict[int, Tensor]) -> list[Tensor]:
     """Its outputs with some arguments swapped, or none if it cannot be run again."""
     if not operation.operator.is_pure or not all(map(is_readable, operation.read)):
         return []
@@ -46,8 +43,8 @@ def _rerun(operation: Operation, swaps: dict[int, Tensor]) -> list[Tensor]:
 
 
 class Recomputation:
-    def __init__(self, runtime: Runtime, ledger: Ledger, captures: Captures) -> None:
-        self._runtime, self._ledger, self.captures = runtime, ledger, captures
+    def __init__(self, watch: Watch, ledger: Ledger, captures: Captures) -> None:
+        self._watch, self._ledger, self.captures = watch, ledger, captures
         self._spoiled: dict[int, _Spoiled] = {}
         self._saving: list[tuple[int, Entry]] = []  # by the operator that is running, each with its key
         self._deferred: list[_Deferred] = []
@@ -55,7 +52,7 @@ class Recomputation:
 
     def begin(self) -> bool:
         """Whether this recomputation has to be followed, operator by operator."""
-        self.is_followed = self.captures.may_differ() and not self._runtime.is_capturing()
+        self.is_followed = self.captures.may_differ() and self._watch.can_use_tensors()
         return self.is_followed
 
     def end(self, keeps_graph: bool) -> None:
@@ -71,7 +68,7 @@ class Recomputation:
             if entry.span is None or not self._ledger.is_suspect(entry) or (now := entry.span.tensor()) is None:
                 continue
             if suspicion := self._ledger.suspicion(entry, now):
-                right = entry.trail.before if entry.trail and not suspicion.shard else None
+                right = entry.history.before if entry.history and not suspicion.shard else None
                 return _Spoiled(entry.span, Taint((suspicion,), suspicion.is_wrong), right)
         return None
 
@@ -84,9 +81,9 @@ class Recomputation:
             if Span(right).place[1:] != span.place[1:] or here.place[4:] != span.place[4:]:
                 return taint, None
             right = right.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        return (taint, None) if right is None else (_narrowed(taint, differs(tensor, right)), right)
+        return (taint, None) if right is None else (_narrowed(taint, values.differs(tensor, right)), right)
 
-    def _defer(self, operation: Operation) -> None:
+    def _defer(self, operation: events.Operation) -> None:
         read = [(Span(each), self.captures.holding(each)) for each in parts_in(operation.read) if is_readable(each)]
         self._deferred.append(
             _Deferred(read, [Span(each) for each in parts_in(operation.outputs) if is_readable(each)])
@@ -101,21 +98,21 @@ class Recomputation:
                 self._spoiled |= {span.key: _Spoiled(span, taint, None) for span in outputs}
 
     def saved(self, entry: Entry, tensor: Tensor) -> None:
-        if self._runtime.is_capturing():
+        if not self._watch.can_use_tensors():
             return
         with unobserved():
             self._catch_up()
             parts = parts_of(tensor)
             entry.taint = entry.taint or _joined([known[0] for part in parts if (known := self._taint(part))])
-        if parts and self._runtime.is_in_operation():
+        if parts and self._watch.is_in_operation():
             self._saving.append((key_of(parts[0]), entry))
 
-    def in_recomputation(self, operation: Operation) -> None:
+    def in_recomputation(self, operation: events.Operation) -> None:
         saving, self._saving = self._saving, []
         if operation.operator.only_allocates:
             return
         with unobserved():
-            if self._runtime.is_capturing():
+            if not self._watch.can_use_tensors():
                 self._defer(operation)
                 return
             self._catch_up()
@@ -129,7 +126,7 @@ class Recomputation:
                     entry.taint = taint if known is None else None if known.is_scratch else known.taint
             self._forget_the_freed()
 
-    def _spread(self, operation: Operation) -> Taint | None:
+    def _spread(self, operation: events.Operation) -> Taint | None:
         """From its inputs to its outputs. Returns whether any output is wrong."""
         operator = operation.operator
         outputs = [each for each in parts_in(operation.outputs) if is_readable(each)]
@@ -154,7 +151,7 @@ class Recomputation:
             if id(output) in scratch:
                 self._spoiled[key_of(output)] = _Spoiled(Span(output), taint, right, is_scratch=True)
             else:
-                exacts.append(_narrowed(taint, is_proved(self._runtime, output, right, control, change)))
+                exacts.append(_narrowed(taint, is_proved(self._watch, output, right, control, change)))
                 self._spoiled[key_of(output)] = _Spoiled(Span(output), exacts[-1], right)
         return _joined(exacts)
 
@@ -173,4 +170,4 @@ def _joined(taints: Sequence[Taint]) -> Taint | None:
         return None
     # One suspicion for each captured tensor, however many ways it came by.
     origins: dict[int, Suspicion] = {id(each.span): each for taint in taints for each in taint.origins}
-    return Taint(tuple(origins.values()), any_of([taint.is_wrong for taint in taints]))
+    return Taint(tuple(origins.values()), values.any_of([taint.is_wrong for taint in taints]))

@@ -11,12 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from repros.explainer.detectors.overwritten.entry import Suspicion
+from repros.explainer.detectors.overwritten.history import WriteHistory
 from repros.explainer.detectors.overwritten.proof import change_of, is_proved
-from repros.explainer.detectors.overwritten.trail import Trail
-from repros.watch.core import Runtime
-from repros.watch.events import Saved
-from repros.watch.memory import is_readable, is_wrapper, parts_of, unobserved
-from repros.watch.values import Flag, always, any_of
+from repros.watch.api import Flag, Watch, events, is_readable, is_wrapper, parts_of, unobserved, values
 
 
 def _bare(tensor: Tensor) -> Tensor:
@@ -30,37 +27,41 @@ def _bare(tensor: Tensor) -> Tensor:
 class Replay:
     """One run of one node: what it unpacked, and which of that is suspect."""
 
-    def __init__(self, runtime: Runtime, node: Any) -> None:
-        self._runtime, self._node = runtime, node
-        self.unpacked: dict[Saved, Tensor] = {}
-        self.doubts: list[tuple[Saved, Trail, Suspicion, Callable[[Suspicion], None]]] = []  # with who hears of it
+    def __init__(self, watch: Watch, node: Any) -> None:
+        self._watch, self._node = watch, node
+        self.unpacked: dict[events.Saved, Tensor] = {}
+        self.checks: list[
+            tuple[events.Saved, WriteHistory, Suspicion, Callable[[Suspicion], None]]
+        ] = []  # with who hears of it
 
-    def _gradients(self, incoming: Sequence[Tensor | None], saved: Saved, values: Tensor) -> list[Tensor]:
+    def _gradients(self, incoming: Sequence[Tensor | None], saved: events.Saved, held: Tensor) -> list[Tensor]:
         bare = {each: _bare(tensor) for each, tensor in self.unpacked.items()}
         # Always a copy, so that the layout, and with it the rounding, is the same in every run.
-        with self._runtime.substituting({**bare, saved: values.to(bare[saved], copy=True)}):
+        with self._watch.substituting({**bare, saved: held.to(bare[saved], copy=True)}):
             outputs = self._node(*(each if each is None else _bare(each) for each in incoming))
         return [each for each in (outputs if isinstance(outputs, tuple) else [outputs]) if each is not None]
 
-    def _matters(self, incoming: Sequence[Tensor | None], saved: Saved, before: Tensor, after: Tensor) -> Flag:
+    def _matters(self, incoming: Sequence[Tensor | None], saved: events.Saved, before: Tensor, after: Tensor) -> Flag:
         try:
             runs = list(zip(*(self._gradients(incoming, saved, each) for each in (after, before, before)), strict=True))
         except (RuntimeError, ValueError, IndexError):  # the old values no longer fit, or a wrapper has several parts
-            return always(before.device)
+            return values.always(before.device)
         change = change_of([(before, after)])
         flags = [
-            is_proved(self._runtime, wrong, right, control, change) if is_readable(wrong) else always(before.device)
+            is_proved(self._watch, wrong, right, control, change)
+            if is_readable(wrong)
+            else values.always(before.device)
             for wrong, right, control in runs
         ]
-        return any_of(flags).to(before.device) if flags else ~always(before.device)
+        return values.any_of(flags).to(before.device) if flags else ~values.always(before.device)
 
     def settle(self, incoming: Sequence[Tensor | None]) -> None:
         """Narrow each suspicion to the writes after which the gradient differs."""
-        for saved, trail, suspicion, hear in self.doubts:
+        for saved, history, suspicion, hear in self.checks:
             with unobserved():
-                before, changes = trail.before, []
-                history = trail.history(parts_of(self.unpacked[saved])[0])
-                for (write, changed), (_, after) in zip(suspicion.changes, history, strict=False):
+                before, changes = history.before, []
+                steps = history.steps(parts_of(self.unpacked[saved])[0])
+                for (write, changed), (_, after) in zip(suspicion.changes, steps, strict=False):
                     if before is not None and after.copy is not None:
                         changed = changed & self._matters(incoming, saved, before, after.copy)
                     changes.append((write, changed))

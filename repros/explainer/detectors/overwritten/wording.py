@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from repros.explainer.detectors.overwritten.trail import Written
+from repros.explainer.detectors.overwritten.history import WriteRecord
 from repros.explainer.findings import Finding, Place
-from repros.watch import names
-from repros.watch.blocks import Audience
-from repros.watch.memory import Span
-from repros.watch.sites import Site
+from repros.explainer.places import place
+from repros.explainer.reporter import Reporter
+from repros.watch.api import Site, Span, owner_of
 
 # The cause, the fix and the nearest case, by who wrote or else by what was written.
 _GUIDES = {
@@ -58,13 +57,14 @@ _GUIDES = {
 class Overwritten(Finding):
     kind = "overwritten"
     headline = "backward read a saved tensor that had been written to"
+    place_labels = (("saved", "saved at"), ("write", "written at"))
+    detail_labels = (("tensor", "tensor"), ("alias", "aliasing"))
 
     saved: Place | None
     write: Place | None
     name: str | None = None
     tensor: str | None = None
     alias: str | None = None
-    ever_silent: bool = False  # the same two lines may raise in one backward, and pass in silence in another
 
     def places(self) -> list[tuple[str, Place | None]]:
         return [("write", self.write), ("saved", self.saved)]
@@ -86,7 +86,7 @@ def _aliasing(saved: Span, written: Span) -> str | None:
     )
 
 
-def _guide(write: Written | None, owner: tuple[str, str] | None, alias: str | None) -> tuple[str | None, str, str]:
+def _guide(write: WriteRecord | None, owner: tuple[str, str] | None, alias: str | None) -> tuple[str | None, str, str]:
     if write is None or write.site is None or not write.site.file:
         return _GUIDES["unseen"]
     if write.is_opaque:
@@ -95,21 +95,21 @@ def _guide(write: Written | None, owner: tuple[str, str] | None, alias: str | No
 
 
 def report(
-    audience: Audience,
+    reporter: Reporter,
     site: Site | None,
     span: Span | None,
-    write: Written | None,
+    write: WriteRecord | None,
     reader: str | None,
     silent: bool,
     shard: Span | None = None,
 ) -> None:
     """`reader` is the backward node that needed the tensor at `span`, which may have been gathered from `shard`."""
-    if not audience.is_new(Overwritten, site, write and write.site, silent):
+    if not reporter.is_new(Overwritten, site, write and write.site, silent):
         return
-    owner = next(filter(None, (names.owner(each) for each in (shard, span) if each)), None)
+    owner = next(filter(None, (owner_of(each) for each in (shard, span) if each)), None)
     alias = _aliasing(span, write.span) if span and write and write.span and span.key == write.span.key else None
     cause, advice, case = _guide(write, owner, alias)
-    saved = names.place(site, reader)
+    saved = place(site, reader)
     if shard:
         cause = f"{cause or ''} FSDP gathered the changed shards again for backward.".strip()
     if saved is None:
@@ -119,7 +119,7 @@ def report(
         silent=silent,
         ever_silent=silent,
         saved=saved,
-        write=names.place(write.site, write.op) if write else None,
+        write=place(write.site, write.op) if write else None,
         name=owner[1] if owner else None,
         tensor=f"{' '.join(owner)}, saved as {shape}" if owner else shape,
         alias=alias,
@@ -127,13 +127,13 @@ def report(
         advice=advice,
         case=case,
     )
-    audience.report(finding)
+    reporter.report(finding)
 
 
-def report_unwatched(audience: Audience) -> None:
+def report_unwatched(reporter: Reporter) -> None:
     """Autograd's own check failed, on a tensor that our hooks never saw."""
     cause = "Cannot tell: the tensor was saved out of view, before explain began or on an older thread."
     advice = "Put the forward inside `with repros.explain():` too, or run the script with `repros explain`."
-    audience.report(
+    reporter.report(
         Overwritten(silent=False, saved=None, write=None, cause=cause, advice=advice, case="inplace-activation")
     )

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from repros.watch import values
-from repros.watch.memory import unobserved
+from repros.watch.api import unobserved, values
 
 _TOLERANCE = 2e-6  # of the sample's size: ranks on different hardware round differently
 

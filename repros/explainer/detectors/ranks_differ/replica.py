@@ -9,10 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from repros.explainer.detectors.ranks_differ import checksums
-from repros.watch import values
-from repros.watch.blocks import Audience
-from repros.watch.sites import Site
-from repros.watch.wrappers import reduced_by
+from repros.explainer.reporter import Reporter
+from repros.watch.api import Site, reduced_by, values
 
 _FIRST, _LAST, _EVERY = 4, 4, 64  # which steps are kept. Ranks that share no collective drift apart in time
 
@@ -23,7 +21,7 @@ class Step:
 
     tag: str
     number: int
-    audience: Audience
+    reporter: Reporter
     backward: Site | None
     parameters: list[int]
     sums: dict[str, str] = field(default_factory=dict)  # "before" and "after" it, as JSON
@@ -50,9 +48,9 @@ class Replica:
         ddp = self.ddp()
         return [] if ddp is None else [each for each in reduced_by(ddp) if values.has_numbers(each)]
 
-    def begin(self, issued: int, audience: Audience, backward: Site | None, parameters: list[Tensor]) -> Step:
+    def begin(self, issued: int, reporter: Reporter, backward: Site | None, parameters: list[Tensor]) -> Step:
         self._since, self._issued = self._since + 1 if issued == self._issued else 0, issued
-        self.current = Step(f"{issued}.{self._since}", self._count, audience, backward, list(map(id, parameters)))
+        self.current = Step(f"{issued}.{self._since}", self._count, reporter, backward, list(map(id, parameters)))
         self._count += 1
         self.steps = [each for each in self.steps if self._is_kept(each.number)] + [self.current]
         return self.current

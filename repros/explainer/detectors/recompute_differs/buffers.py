@@ -11,14 +11,11 @@ from torch import nn
 
 from repros.explainer.detectors.recompute_differs import wording
 from repros.explainer.detectors.recompute_differs.transcript import Samples, apart, samples_of
-from repros.watch import events, names
-from repros.watch.blocks import Audience
-from repros.watch.core import Runtime
-from repros.watch.memory import key_of
-from repros.watch.sites import Site
+from repros.explainer.reporter import Reporter
+from repros.watch.api import Ref, Site, Watch, buffers_by_key, events, held_by, key_of, path_of, reference_to
 
 _TOLERANCE = 1e-5
-Buffer = tuple[nn.Module, str]
+Buffer = tuple[Ref[nn.Module], str]
 
 
 @dataclass
@@ -27,9 +24,12 @@ class _Run:
     changes: dict[Buffer, list[Samples]] = field(default_factory=dict)  # in the forward: before, and after
 
 
+def _held(buffer: Buffer) -> Any:
+    return None if (module := buffer[0]()) is None else held_by(module, buffer[1])
+
+
 def _now(buffer: Buffer) -> Samples:
-    tensor = names.held_by(*buffer)
-    return [] if tensor is None else samples_of([tensor])
+    return [] if (tensor := _held(buffer)) is None else samples_of([tensor])
 
 
 def _is_allowed_for(module: Any, name: str) -> bool:
@@ -48,11 +48,11 @@ def _is_round(number: float, digits: int) -> bool:
 
 
 class Buffers:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._thread = runtime, runtime.thread
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
         self._by_key: dict[int, Buffer] | None = None  # for this step
         self._again: dict[Buffer, tuple[list[Samples], Site | None, Site | None]] = {}
-        on = runtime.events.on
+        on = watch.on
         on(events.CheckpointStart, self._checkpoint_start)
         on(events.CheckpointEnd, self._checkpoint_end)
         on(events.Write, self._write)
@@ -62,7 +62,7 @@ class Buffers:
     def _checkpoint_start(self, start: events.CheckpointStart) -> None:
         if run := start.checkpoint.attached.get(self):
             run.is_recomputing = True
-        elif not start.recomputing and self._runtime.is_close():
+        elif not start.recomputing and self._watch.is_close():
             start.checkpoint.attached[self] = _Run()
 
     def _checkpoint_end(self, end: events.CheckpointEnd) -> None:
@@ -71,29 +71,29 @@ class Buffers:
                 samples.append(_now(buffer))
 
     def _write(self, write: events.Write) -> None:
-        if self._thread.checkpoints and self in self._thread.checkpoints[-1].attached:
+        if self._watch.checkpoints and self in self._watch.checkpoints[-1].attached:
             if self._by_key is None:
-                self._by_key = names.buffers()
+                self._by_key = buffers_by_key()
             for target in write.targets:
                 buffer = self._by_key.get(key_of(target))
-                if buffer and (held := names.held_by(*buffer)) is not None and key_of(held) == key_of(target):
+                if buffer and (held := _held(buffer)) is not None and key_of(held) == key_of(target):
                     self._changing(buffer)
 
     def _registration(self, event: events.Registration) -> None:
         is_tensor = not isinstance(event.value, nn.Module | nn.Parameter)
-        if is_tensor and self._thread.checkpoints and self in self._thread.checkpoints[-1].attached:
-            self._changing((event.module, event.name))
+        if is_tensor and self._watch.checkpoints and self in self._watch.checkpoints[-1].attached:
+            self._changing((reference_to(event.module), event.name))
 
     def _changing(self, buffer: Buffer) -> None:
-        checkpoint = self._thread.checkpoints[-1]
+        checkpoint = self._watch.checkpoints[-1]
         run = checkpoint.attached[self]
-        if _is_allowed_for(*buffer) or self._runtime.is_capturing():
+        if _is_allowed_for(buffer[0](), buffer[1]) or not self._watch.can_use_tensors():
             return
         if not run.is_recomputing:
             if buffer not in run.changes:
                 run.changes[buffer] = [_now(buffer)]
         elif len(run.changes.get(buffer, ())) == 2 and buffer not in self._again:
-            self._again[buffer] = [*run.changes[buffer], _now(buffer)], self._runtime.here(), checkpoint.site
+            self._again[buffer] = [*run.changes[buffer], _now(buffer)], self._watch.here(), checkpoint.site
 
     def _backward_end(self, end: events.BackwardEnd) -> None:
         """Only now, because the job may put the values back after the recomputation."""
@@ -102,10 +102,15 @@ class Buffers:
         again, self._again, self._by_key = self._again, {}, None
         for buffer, ((before, after, before_again), site, checkpoint) in again.items():
             flags = apart(before, after, _TOLERANCE) + apart(before_again, _now(buffer), _TOLERANCE)
-            self._runtime.readings.ask(flags, partial(_judge, self._runtime.audience(), buffer, site, checkpoint))
+            self._watch.read_later(flags, partial(_judge, Reporter(self._watch), buffer, site, checkpoint))
 
 
-def _judge(audience: Audience, buffer: Buffer, site: Site | None, checkpoint: Site | None, flags: list[float]) -> None:
+def _judge(reporter: Reporter, buffer: Buffer, site: Site | None, checkpoint: Site | None, flags: list[float]) -> None:
     is_twice = len(flags) == 2 and all(flags)
-    if is_twice and audience.is_new(Buffers, checkpoint) and not audience.has_blamed(site):
-        audience.report(wording.of_buffer(f"{names.path_of(buffer[0])}.{buffer[1]}", site, checkpoint))
+    if (
+        is_twice
+        and (module := buffer[0]()) is not None
+        and reporter.is_new(Buffers, checkpoint)
+        and not reporter.has_blamed(site)
+    ):
+        reporter.report(wording.of_buffer(f"{path_of(module)}.{buffer[1]}", site, checkpoint))

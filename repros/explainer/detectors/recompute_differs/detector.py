@@ -9,13 +9,8 @@ from repros.base.messages import RECOMPUTED_OTHERS
 from repros.explainer.detectors.recompute_differs import wording
 from repros.explainer.detectors.recompute_differs.buffers import Buffers
 from repros.explainer.detectors.recompute_differs.transcript import Transcript, apart, first_difference
-from repros.watch import events
-from repros.watch.blocks import Audience
-from repros.watch.core import Runtime
-from repros.watch.operators import tensors_in
-from repros.watch.readings import Then
-from repros.watch.sites import Site
-from repros.watch.values import Flag
+from repros.explainer.reporter import Reporter
+from repros.watch.api import Flag, OnRead, Site, Watch, events, tensors_in
 
 
 @dataclass
@@ -26,27 +21,27 @@ class _Runs:
 
 
 class Detector:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        runtime.follow()
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        watch.follow()
         self._last: tuple[Site | None, _Runs | None, bool] | None = None  # recomputation, and whether it raised
-        self._pending: list[tuple[list[Flag], Then]] = []
-        Buffers(runtime)
-        runtime.events.on(events.CheckpointStart, self._checkpoint_start)
-        runtime.events.on(events.Save, self._save)
-        runtime.events.on(events.CheckpointEnd, self._checkpoint_end)
-        runtime.events.on(events.BackwardEnd, self._backward_end)
+        self._pending: list[tuple[list[Flag], OnRead]] = []
+        Buffers(watch)
+        watch.on(events.CheckpointStart, self._checkpoint_start)
+        watch.on(events.Save, self._save)
+        watch.on(events.CheckpointEnd, self._checkpoint_end)
+        watch.on(events.BackwardEnd, self._backward_end)
 
     def _checkpoint_start(self, start: events.CheckpointStart) -> None:
-        runtime, attached = self._runtime, start.checkpoint.attached
+        watch, attached = self._watch, start.checkpoint.attached
         if not start.recomputing:
             # The user's hooks may store the inputs with less precision, on purpose.
-            if runtime.is_close() and None not in runtime.thread.hooks:
-                runs = attached[self] = _Runs(Transcript(runtime, start.arguments))
-                start.watchers.append(runs.forward.add)
+            if watch.is_close() and not watch.has_user_hooks():
+                runs = attached[self] = _Runs(Transcript(watch, start.arguments))
+                self._watch.in_checkpoint(start, runs.forward.add)
         elif self in attached and attached[self].is_whole:
-            again = attached[self].again = Transcript(runtime, start.arguments)
-            start.watchers.append(again.add)
+            again = attached[self].again = Transcript(watch, start.arguments)
+            self._watch.in_checkpoint(start, again.add)
         else:  # a backward inside the function recomputes a part of it
             attached.pop(self, None)
 
@@ -73,14 +68,14 @@ class Detector:
         flags = [flag for ours, theirs in pairs for flag in apart(ours, theirs, forward.tolerance)]
         # A reentrant checkpoint trains what its recomputation reads, even if the outputs happen to agree.
         trains_others = checkpoint.reentrant and forward.trained - again.trained and again.trained - forward.trained
-        judge = partial(_judge, self._runtime.audience(), checkpoint.site, forward, again, bool(trains_others))
+        judge = partial(_judge, Reporter(self._watch), checkpoint.site, forward, again, bool(trains_others))
         self._pending.append((flags, judge))
 
     def _ask(self) -> None:
         """Not before the backward's end, since a write that `overwritten` names then is the better account."""
         pending, self._pending = self._pending, []
         for flags, judge in pending:
-            self._runtime.readings.ask(flags, judge)
+            self._watch.read_later(flags, judge)
 
     def _backward_end(self, end: events.BackwardEnd) -> None:
         if end.start.inside is not None:
@@ -89,20 +84,20 @@ class Detector:
         last, self._last = self._last, None
         if last is None or not isinstance(end.error, Exception):
             return
-        (site, runs, has_raised), audience = last, self._runtime.audience()
+        (site, runs, has_raised), reporter = last, Reporter(self._watch)
         is_refused = bool(RECOMPUTED_OTHERS.search(str(end.error)))
-        if not (is_refused or has_raised) or (not is_refused and audience.has_blamed(site)):
+        if not (is_refused or has_raised) or (not is_refused and reporter.has_blamed(site)):
             return
         if runs and runs.again and (difference := first_difference(runs.forward, runs.again)):
-            audience.report(wording.of_difference(difference, site, raised=True))
+            reporter.report(wording.of_difference(difference, site, raised=True))
         elif is_refused:
-            audience.report(wording.of_error(site, None if runs else audience.closely))
+            reporter.report(wording.of_error(site, None if runs else reporter.closely_advice))
 
 
 def _judge(
-    audience: Audience, site: Site | None, forward: Transcript, again: Transcript, is_sure: bool, flags: list[float]
+    reporter: Reporter, site: Site | None, forward: Transcript, again: Transcript, is_sure: bool, flags: list[float]
 ) -> None:
-    if (is_sure or any(flags)) and not audience.has_blamed(site):
+    if (is_sure or any(flags)) and not reporter.has_blamed(site):
         difference = first_difference(forward, again)
-        if difference and not audience.has_blamed(difference.site, difference.shows_at):
-            audience.report(wording.of_difference(difference, site, raised=False))
+        if difference and not reporter.has_blamed(difference.site, difference.shows_at):
+            reporter.report(wording.of_difference(difference, site, raised=False))

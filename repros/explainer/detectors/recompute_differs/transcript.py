@@ -9,12 +9,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from repros.watch import names, values
-from repros.watch.core import Runtime
-from repros.watch.events import Operation
-from repros.watch.memory import is_traced, key_of, parts_in, unobserved, whole_of
-from repros.watch.operators import tensors_in
-from repros.watch.sites import Site
+from repros.base.text import listed
+from repros.watch.api import (
+    Site,
+    Watch,
+    events,
+    is_traced,
+    key_of,
+    named_parameters,
+    parts_in,
+    tensors_in,
+    unobserved,
+    values,
+    whole_of,
+)
 
 Samples = list[Tensor]
 _CAST = "aten._to_copy.default"  # autocast's cache spares a run some of them
@@ -57,14 +65,14 @@ def _options(call: tuple[Sequence[Any], dict[str, Any]]) -> list[object]:
     return [each for each in (*call[0], *call[1].values()) if isinstance(each, bool | int | float | str | torch.dtype)]
 
 
-def _overwritten(operation: Operation) -> list[Tensor]:
+def _overwritten(operation: events.Operation) -> list[Tensor]:
     """What it wrote without reading it."""
     return operation.operator.unread(*operation.call) if operation.targets else []
 
 
 class Transcript:
-    def __init__(self, runtime: Runtime, inputs: Sequence[object]) -> None:
-        self._runtime = runtime
+    def __init__(self, watch: Watch, inputs: Sequence[object]) -> None:
+        self._watch, self._flow = watch, watch.follow()
         self.lines: list[Line] = []
         self.results: list[Samples] = []  # what backward will use: each save, or a reentrant checkpoint's outputs
         self.trained: set[int] = set()
@@ -77,11 +85,11 @@ class Transcript:
 
     def add_result(self, tensor: Tensor | None, may_be_scratch: bool = True) -> None:
         """None keeps the place of one that is not to be compared."""
-        samples = [] if tensor is None or self._runtime.is_capturing() else samples_of([tensor])
+        samples = [] if tensor is None or not self._watch.can_use_tensors() else samples_of([tensor])
         self.results.append(samples)
         if tensor is not None and may_be_scratch and not tensor.requires_grad:
             self._doubtful += [(key_of(part), samples) for part in parts_in([tensor])]
-        if self._runtime.is_in_operation():
+        if self._watch.is_in_operation():
             self._saves.append(samples)
         else:
             self._drop_scratch(())
@@ -93,33 +101,33 @@ class Transcript:
                 samples.clear()
         self._doubtful.clear()
 
-    def _follow_scratch(self, operation: Operation) -> None:
+    def _follow_scratch(self, operation: events.Operation) -> None:
         filled = [each for each in _overwritten(operation) if each.numel() == whole_of(each).numel()]
         self._scratch -= set(map(key_of, parts_in([*filled, *operation.outputs[len(operation.targets) :]])))
         self._scratch.update(map(key_of, parts_in(operation.scratch(operation.outputs))))
         is_built_in = operation.operator.name.startswith("aten.")  # which reads all that it is given
         self._drop_scratch(set(map(key_of, parts_in(operation.read))) if is_built_in else ())
 
-    def _has_values(self, operation: Operation, result: Tensor) -> bool:
+    def _has_values(self, operation: events.Operation, result: Tensor) -> bool:
         return key_of(result) not in self._scratch or bool(_overwritten(operation))
 
-    def add(self, operation: Operation) -> None:
+    def add(self, operation: events.Operation) -> None:
         operator = operation.operator
         self._follow_scratch(operation)
         saves, self._saves = self._saves, []
         # A compiler traces on tensors with no values, and makes another graph for a run without gradients.
-        is_compilers = any(map(is_traced, [*operation.read, *operation.outputs])) or self._runtime.is_capturing()
+        is_compilers = any(map(is_traced, [*operation.read, *operation.outputs])) or not self._watch.can_use_tensors()
         self._own.update(map(key_of, operation.outputs[0 if is_compilers else len(operation.targets) :]))
         if operator.is_collective or is_compilers:
             return
         wholes = list(map(whole_of, operation.read))
-        ids = list(map(self._runtime.flow.identities.of_parameter, wholes))
+        ids = list(map(self._flow.parameter_ids.of, wholes))
         self.trained.update(key for key, each in zip(ids, wholes, strict=True) if key and each.requires_grad)
         keys = [key_of(each) for key, each in zip(ids, wholes, strict=True) if not key]
         results = operation.outputs[len(operation.targets) :] if operator.is_batch_norm else operation.outputs
         line = Line(
             operator.name,
-            self._runtime.here(),
+            self._watch.here(),
             [tuple(each.shape) for each in operation.read if not each.is_nested],
             _options(operation.call),
             list(filter(None, ids)),
@@ -135,8 +143,8 @@ class Transcript:
 
 
 def _named(ids: Sequence[int]) -> str:
-    known = names.parameters()
-    return names.listed([known[key].name if key in known else "an unnamed parameter" for key in ids])
+    known = named_parameters()
+    return listed([known[key].name if key in known else "an unnamed parameter" for key in ids])
 
 
 def _told_by_arguments(was: Line, now: Line) -> str | None:

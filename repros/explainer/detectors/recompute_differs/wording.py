@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from repros.explainer.detectors.recompute_differs.transcript import Difference
 from repros.explainer.findings import Finding
-from repros.watch import names
-from repros.watch.sites import Site
+from repros.explainer.places import place
+from repros.watch.api import Site
 
 _STATE = (
     "The function runs again in backward, and sees every attribute, list and global as it is by then. Pass what it "
@@ -27,7 +27,7 @@ def of_difference(difference: Difference, checkpoint: Site | None, raised: bool)
     advice = _RANDOM if difference.is_random else _STATE
     return RecomputeDiffers(
         silent=not raised,
-        at=[("differs", names.place(difference.site, difference.op)), ("checkpoint", names.place(checkpoint))],
+        at=[("differs", place(difference.site, difference.op)), ("checkpoint", place(checkpoint))],
         cause=f"{difference.op} {difference.account}. So backward does not go by the values that made the loss.",
         advice=f"{advice} {_NOT_THE_FLAG}" if raised else advice,
         case=None if difference.is_random else "checkpoint-cache-grows" if raised else "adapter-switched",
@@ -38,7 +38,7 @@ def of_error(checkpoint: Site | None, unseen: str | None) -> RecomputeDiffers:
     """`unseen` is the advice if the step was not watched closely."""
     return RecomputeDiffers(
         silent=False,
-        at=[("checkpoint", names.place(checkpoint))],
+        at=[("checkpoint", place(checkpoint))],
         cause="It saved other tensors the second time. The first line that differs was not seen.",
         advice=f"{unseen or _STATE} {_NOT_THE_FLAG}",
     )
@@ -49,7 +49,7 @@ def of_buffer(name: str, site: Site | None, checkpoint: Site | None) -> Recomput
         silent=True,
         # Running statistics are still right at a higher momentum, and the job may have allowed for it.
         is_warning=name.endswith((".running_mean", ".running_var")),
-        at=[("differs", names.place(site)), ("checkpoint", names.place(checkpoint))],
+        at=[("differs", place(site)), ("checkpoint", place(checkpoint))],
         cause=f"The forward updated the buffer {name}, and the recomputation updated it again. So it, and any like it "
         "in this checkpoint, ends other than it would without checkpointing.",
         advice="Keep the layer out of the checkpoint, or skip the update when recomputing. For running statistics, "

@@ -2,44 +2,50 @@
 
 from __future__ import annotations
 
-import functools
-import sys
-from collections.abc import Iterator, Sequence
+import itertools
+import threading
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from repros import compat
 from repros.watch import keys, sites
-from repros.watch.backwards import in_backward
-from repros.watch.core import Runtime
-from repros.watch.flow import Context, Made
-from repros.watch.graph import history_of, next_node_number
+from repros.watch.flow import Context, TensorRecord
+from repros.watch.graph import has_history, next_node_number
 from repros.watch.memory import is_traced
+from repros.watch.observers import Call, Patcher
 from repros.watch.operators import Operator, tensors_in
-from repros.watch.patches import Patch
+from repros.watch.running import in_backward
+from repros.watch.runtime import Runtime
 from repros.watch.sites import Site
 
 _C: Any = torch._C
 _DECORATORS = "torch.utils._contextlib"
-Begun = tuple["Site | None", list[Made], int]  # the operator's line, its sources, and its first node's number
+Begun = tuple["Site | None", list[TensorRecord], int]  # the operator's line, its sources, and its first node's number
 
 
-class Tracer:
+class _PerThread(threading.local):
+    grad_off: Site | None = None  # where gradients were turned off
+
+
+class FlowRecorder:
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._thread, self._flow = runtime, runtime.thread, runtime.flow
+        self._runtime, self._thread, self._flow = runtime, _PerThread(), runtime.flow
 
     def _follows(self, tensors: Sequence[Tensor]) -> bool:
         closely = self._runtime.closely
-        if not closely.is_on or _C._are_functorch_transforms_active() or _C._get_tracing_state():
+        if not closely.is_on or _C._are_functorch_transforms_active() or self._runtime.is_tracing():
             return False
-        if compat.is_compiling() or any(map(is_traced, tensors)):
-            closely.compiling()
+        if any(map(is_traced, tensors)):
+            if sites.is_in_the_compiler():
+                closely.compiling()
             return False
-        closely.count()
-        return not any(each.is_nested for each in tensors) and not self._runtime.is_capturing()
+        closely.count_operator()
+        self._flow.sweep_if_long()
+        return not any(each.is_nested for each in tensors) and self._runtime.can_use_tensors()
 
     def before(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Begun | None:
         tensors = tensors_in([*args, *kwargs.values()])
@@ -66,8 +72,10 @@ class Tracer:
             owned = range(first_node - 1, first_node) if context.in_function else nodes
             self._flow.made_nodes(owned, made, in_backward())
 
-    def _made(self, op: str, site: Site | None, sources: list[Made], output: Tensor | None, context: Context) -> Made:
-        made = Made(op, site, sources, context=context)
+    def _made(
+        self, op: str, site: Site | None, sources: list[TensorRecord], output: Tensor | None, context: Context
+    ) -> TensorRecord:
+        made = TensorRecord(op, site, sources, context=context)
         if output is not None:
             made.size, made.is_attached = output.numel(), output.requires_grad
             made.is_float = output.is_floating_point() or output.is_complex()
@@ -78,15 +86,15 @@ class Tracer:
         if has_grad:
             thread.grad_off = None
         in_function = not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-        reentrant = next((each for each in thread.checkpoints if each.reentrant), None)
+        reentrant = next((each for each in self._runtime.checkpoints.all if each.reentrant), None)
         in_ddp = DistributedDataParallel._active_ddp_module is not None
         return Context(has_grad, thread.grad_off, in_function, _C._is_any_autocast_enabled(), reentrant, in_ddp)
 
     def aliased(self, op: str, tensor: Tensor, alias: Tensor | None) -> None:
         """`alias` has the values and not the history. If it is None, they have gone to Python."""
-        if self._runtime.is_in_operation() or in_backward():
+        if keys.is_excluded(keys.OPERATIONS) or in_backward():
             return
-        with _C.DisableTorchFunction(), _C._ExcludeDispatchKeyGuard(keys.BOTH):
+        with _C._ExcludeDispatchKeyGuard(keys.BOTH):
             if not self._follows([tensor]):
                 return
             site = self._runtime.here()
@@ -99,57 +107,28 @@ class Tracer:
 
     def rewrapped(self, source: object, leaf: Tensor) -> None:
         """`leaf` has been given the values of `source`."""
-        with _C.DisableTorchFunction():
-            is_cut = self._runtime.closely.is_on and isinstance(source, Tensor) and history_of(source) is not None
-        if is_cut and isinstance(source, Tensor):
+        if self._runtime.closely.is_on and isinstance(source, Tensor) and has_history(source):
             self.aliased("rewrapped", source, leaf)
 
-    def _grad_goes_off(self) -> None:
-        if self._runtime.closely.is_on and torch.is_grad_enabled() and not compat.is_compiling():
-            frame: Any = sys._getframe(2)
-            site = self._runtime.here(frame)
-            while frame and sites.is_machinery(frame) and frame.f_globals.get("__name__") != _DECORATORS:
-                frame = frame.f_back
-            if frame and frame.f_globals.get("__name__") == _DECORATORS and "func" in frame.f_locals:
-                site = sites.definition(frame.f_locals["func"], site)
-            self._thread.grad_off = site
-
-    def ahead_of_the_compiler(self, module: Any) -> Iterator[Patch]:
-        """Its own operators come too late: it puts the dispatch keys back before it makes its guards."""
-        if (callback := getattr(module, "CatchErrorsWrapper", None)) is None:
+    def _grad_goes_off(self, call: Call) -> None:
+        if not torch.is_grad_enabled():
             return
-        compile_frame, closely = callback.__call__, self._runtime.closely
+        site = self._runtime.here(call.caller)
+        for frame in itertools.takewhile(sites.is_machinery, sites.callers(call.caller)):
+            if frame.f_globals.get("__name__") == _DECORATORS:
+                site = sites.definition(frame.f_locals["func"], site) if "func" in frame.f_locals else site
+                break
+        self._thread.grad_off = site
 
-        def compiling(*args: Any, **kwargs: Any) -> Any:
-            closely.compiling()
-            closely.set_key()
-            return compile_frame(*args, **kwargs)
+    def _setting_grad(self, call: Call) -> None:
+        if call.argument(1, "mode"):
+            self._thread.grad_off = None
+        else:
+            self._grad_goes_off(call)
 
-        yield callback, "__call__", compiling
-
-    def patches(self) -> Iterator[Patch]:
-        closely, thread = self._runtime.closely, self._thread
-        set_grad, infer, tolist = torch.set_grad_enabled.__init__, torch.inference_mode.__enter__, Tensor.tolist
-
-        @functools.wraps(set_grad)
-        def setting_grad(self_: Any, mode: bool) -> None:
-            if closely.is_on and mode:
-                thread.grad_off = None
-            elif closely.is_on:
-                self._grad_goes_off()
-            set_grad(self_, mode)
-
-        @functools.wraps(infer)
-        def inferring(self_: Any) -> None:
-            self._grad_goes_off()
-            infer(self_)
-
-        @functools.wraps(tolist)
-        def listing(tensor: Tensor) -> Any:
-            if closely.is_on:
-                self.aliased("tolist", tensor, None)
-            return tolist(tensor)
-
-        yield torch.set_grad_enabled, "__init__", compat.never_compile(setting_grad)
-        yield torch.inference_mode, "__enter__", compat.never_compile(inferring)
-        yield Tensor, "tolist", compat.never_compile(listing)
+    def install(self, patcher: Patcher) -> None:
+        closely = self._runtime.closely
+        observe = partial(patcher.observe, when=lambda: closely.is_on)
+        observe(torch.set_grad_enabled, "__init__", self._setting_grad)
+        observe(torch.inference_mode, "__enter__", self._grad_goes_off)
+        observe(Tensor, "tolist", lambda call: self.aliased("tolist", call.args[0], None))

@@ -1,10 +1,12 @@
-"""Which part of PyTorch is writing on the user's behalf."""
+"""What torch's own frames say about the write that is going on."""
 
 from __future__ import annotations
 
+import itertools
+import sys
 from types import FrameType
 
-from repros.watch.sites import is_machinery
+from repros.watch.sites import callers, is_machinery
 
 
 def _is_in_closure(step: FrameType, beneath: list[FrameType]) -> bool:
@@ -19,11 +21,11 @@ def _is_in_closure(step: FrameType, beneath: list[FrameType]) -> bool:
     )
 
 
-def agent_of(frame: FrameType | None) -> str:
-    """Going by the frames above an operator. Only an optimizer may be of the user's own making."""
+def writer() -> str:
+    """The part of torch that writes on the user's behalf, or "". Only an optimizer may be of the user's own making."""
     beneath: list[FrameType] = []
     is_in_torch = True
-    while frame is not None:
+    for frame in callers(sys._getframe()):
         module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
         is_in_torch = is_in_torch and is_machinery(frame)
         if module == "torch.optim.optimizer" and function == "wrapper":
@@ -36,5 +38,12 @@ def agent_of(frame: FrameType | None) -> str:
             if module == "torch.nn.functional" and "inplace" in frame.f_code.co_varnames:
                 return "inplace flag"
         beneath.append(frame)
-        frame = frame.f_back
     return ""
+
+
+def clipping_limit() -> float | None:
+    """The `max_norm` of the `clip_grad_norm_` that is running."""
+    for frame in itertools.takewhile(is_machinery, callers(sys._getframe())):
+        if frame.f_globals.get("__name__") == "torch.nn.utils.clip_grad" and "max_norm" in frame.f_locals:
+            return float(frame.f_locals["max_norm"])
+    return None

@@ -9,21 +9,21 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from repros.explainer.detectors.overwritten.entry import Entry
-from repros.explainer.detectors.overwritten.trail import Written
-from repros.watch.memory import share_a_counter, version_of
+from repros.explainer.detectors.overwritten.history import WriteRecord
+from repros.watch.api import share_a_counter, version_of
 
 
-class Bumps:
+class VersionLog:
     """A log for one storage. Asking every save after every write would take quadratic time."""
 
     def __init__(self) -> None:
-        self._log: list[tuple[Written, Tensor, float]] = []
+        self._log: list[tuple[WriteRecord, Tensor, float]] = []
 
-    def add(self, write: Written, alias: Tensor, is_over: bool) -> None:
+    def add(self, write: WriteRecord, alias: Tensor, is_over: bool) -> None:
         """`alias` shares the counter that the write moves, and has no history."""
         self._log.append((write, alias, version_of(alias) if is_over else math.inf))
 
-    def blame(self, entry: Entry) -> Written | None:
+    def blame(self, entry: Entry) -> WriteRecord | None:
         if entry.bumped_by is None and entry.kept is not None and entry.is_stale:
             for at in range(bisect_left(self._log, entry.order, key=lambda each: each[0].order), len(self._log)):
                 write, alias, version = self._log[at]
@@ -33,7 +33,7 @@ class Bumps:
         return entry.bumped_by
 
     def settle(self, entries: Iterable[Entry]) -> None:
-        """Blame now for all who may ask, so that the log can go."""
+        """Resolve each entry's write, then clear the log."""
         for entry in entries:
             self.blame(entry)
         self._log.clear()

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import sys
-from collections.abc import Iterator
-from typing import Any
 
-from repros.watch.patches import Patch
+from repros.watch.observers import Call, Patcher
 
 
-class Exit:
+class Ending:
     def __init__(self) -> None:
         self.status: object = None
 
@@ -20,13 +17,11 @@ class Exit:
             return bool(error.code)
         return bool(self.status) or error is not None or getattr(sys, "last_value", None) is not None
 
-    def patches(self) -> Iterator[Patch]:
+    def install(self, patcher: Patcher) -> None:
         """A spawned rank catches its own exception, and then calls sys.exit."""
-        leave, self.status = sys.exit, None
 
-        @functools.wraps(leave)
-        def leaving(status: Any = None, /) -> None:
-            self.status = status
-            leave(status)
+        def exiting(call: Call) -> None:
+            self.status = call.argument(0, "status")
 
-        yield sys, "exit", leaving
+        self.status = None
+        patcher.observe(sys, "exit", exiting)

@@ -7,6 +7,7 @@ rank has died. The job's store says where the pages are, and carries copies to o
 from __future__ import annotations
 
 import contextlib
+import datetime
 import fcntl
 import json
 import os
@@ -14,16 +15,20 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import torch.distributed as dist
+
 from repros.watch.events import WorldStart
+from repros.watch.guard import Guard
 
 _NEAR = 8  # ranks on either side, which are looked for at the start
 _PATIENCE = 2.0  # seconds to wait for them then
 _MOST_SEARCHES = 16  # for others, by the job's own threads
 _TURN = 0.25  # seconds
 _ABSENT = "-"
+_STORE_TIMEOUT = datetime.timedelta(seconds=10)
 
 
 @contextlib.contextmanager
@@ -53,11 +58,29 @@ def _open(address: str) -> int | None:
         return None
 
 
-class Board:
-    """`each_turn` is called a few times a second, on a thread of the board's own."""
+def _connect() -> Callable[[], Any]:
+    """A way to the job's store. A TCP client serves one call at a time, and NCCL waits in the job's for other ranks.
 
-    def __init__(self, topic: str, world: WorldStart, each_turn: Callable[[], None]) -> None:
-        self.world, self._each_turn = world, each_turn
+    No other store blocks so. Those are asked for anew each time, since keeping one would keep its file.
+    """
+    default = dist.distributed_c10d._get_default_store
+    store: Any = default()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, dist.TCPStore):
+        with contextlib.suppress(RuntimeError):
+            # The job's own prefix cannot be read, and other jobs may share the server. The first rank's name counts.
+            prefix = default().compare_set("repros/prefix", "", uuid.uuid4().hex).decode()
+            own = dist.PrefixStore(prefix, dist.TCPStore(store.host, store.port, timeout=_STORE_TIMEOUT))
+            return lambda: own
+    return default
+
+
+class RankExchange:
+    """`each_turn` is called a few times a second, on a thread of its own."""
+
+    def __init__(self, topic: str, world: WorldStart, each_turn: Callable[[], object], guard: Guard) -> None:
+        self.world, self._each_turn, self._store = world, each_turn, _connect()
         self._prefix, self._pid = f"repros/{world.name}/{topic}", os.getpid()
         self._pages: dict[int, int | None] = {}  # of the ranks that have been found: None for a far one
         self._copies: dict[int, bytes] = {}  # of far pages
@@ -69,19 +92,19 @@ class Board:
         self._own = os.memfd_create(name)
         with contextlib.suppress(RuntimeError):
             address = f"{_machine()} /proc/{self._pid}/fd/{self._own} {name}"
-            world.store().set(f"{self._prefix}/address/{world.rank}", address)
+            self._store().set(f"{self._prefix}/address/{world.rank}", address)
         self._find_the_near(_PATIENCE if world.is_new else 0)
-        self._thread = threading.Thread(target=self._run, name="repros", daemon=True)
+        self._thread = threading.Thread(target=guard(self._run), name="repros", daemon=True)
         self._thread.start()
 
     @property
     def is_open(self) -> bool:
-        """A fork has none of its parent's say."""
+        """It is closed in a fork."""
         return not self._is_over.is_set() and os.getpid() == self._pid
 
     def _fetch(self, key: str) -> bytes | None:
         # Unlike `get`, it does not wait for the key.
-        value: bytes = self.world.store().compare_set(f"{self._prefix}/{key}", "", _ABSENT)
+        value: bytes = self._store().compare_set(f"{self._prefix}/{key}", "", _ABSENT)
         return None if value == _ABSENT.encode() else value
 
     def _find(self, rank: int) -> bool:
@@ -105,7 +128,7 @@ class Board:
                     os.ftruncate(self._own, os.pwrite(self._own, self._posted, 0))
 
     def look_for(self, rank: int) -> None:
-        """A page can be found only while its board is open, and read ever after."""
+        """A page can be found only while its rank has it open, and read ever after."""
         if rank not in self._pages and self._searches < _MOST_SEARCHES:
             self._searches += 1
             with contextlib.suppress(RuntimeError, ValueError):
@@ -128,13 +151,14 @@ class Board:
         at = ranks.index(self.world.rank)
         return {ranks[at - 1], ranks[(at + 1) % len(ranks)]} - {self.world.rank}
 
-    def has_found(self, rank: int) -> bool:
-        return rank in self._pages
+    def never_found(self, groups: Iterable[Sequence[int]]) -> list[int]:
+        """This rank's neighbours in those groups that have posted nothing."""
+        return sorted(set().union(*map(self.neighbours, groups)) - self._pages.keys())
 
     def is_near(self, rank: int) -> bool:
         return self._pages.get(rank) is not None
 
-    def exchange(self) -> None:
+    def sync(self) -> None:
         """With the store, which may have gone with the rank that served it."""
         with contextlib.suppress(RuntimeError, ValueError):
             for rank in sorted(self._wanted):
@@ -143,12 +167,12 @@ class Board:
                     self._copies[rank] = text
             has_far = self.world.size > 2 * _NEAR or None in self._pages.values()
             if has_far and (posted := self._posted) != self._sent:
-                self.world.store().set(f"{self._prefix}/page/{self.world.rank}", posted)
+                self._store().set(f"{self._prefix}/page/{self.world.rank}", posted)
                 self._sent = posted
 
     def _run(self) -> None:
         while not self._is_over.wait(_TURN * max(1, self.world.size / 32)):
-            self.exchange()
+            self.sync()
             self._each_turn()
 
     def close(self) -> None:
@@ -156,11 +180,19 @@ class Board:
         if not self.is_open:
             return
         self._is_over.set()
-        self._thread.join(_PATIENCE)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_PATIENCE)
         self._wanted.clear()
-        self.exchange()
+        self.sync()
         with self._lock:
             for page in (self._own, *self._pages.values()):
                 if page is not None:
                     os.close(page)
             self._pages.clear()
+        self._store = dist.distributed_c10d._get_default_store  # to free the connection
+
+    def withdraw(self) -> None:
+        """Close it and leave nothing to be read, as a page that is no longer kept up would mislead."""
+        if self.is_open:
+            self.post(None)
+            self.close()

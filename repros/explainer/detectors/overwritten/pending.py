@@ -7,22 +7,21 @@ from typing import NamedTuple
 
 from repros.explainer.detectors.overwritten import wording
 from repros.explainer.detectors.overwritten.entry import Suspicion, Taint
-from repros.explainer.detectors.overwritten.trail import Written
-from repros.watch.blocks import Audience
-from repros.watch.core import Runtime
-from repros.watch.values import Flag
+from repros.explainer.detectors.overwritten.history import WriteRecord
+from repros.explainer.reporter import Reporter
+from repros.watch.api import Flag, Watch
 
 _MOST = 20_000  # a job that never steps its optimizer must not pile them up
 
 
-class _Doubt(NamedTuple):
+class _PendingCheck(NamedTuple):
     taint: Taint
     reader: str | None
-    audience: Audience
-    besides: Written | None  # the write that made PyTorch raise at this read
+    reporter: Reporter
+    besides: WriteRecord | None  # the write that made PyTorch raise at this read
 
 
-def _culprit(suspicion: Suspicion, truth: dict[int, bool]) -> Written | None:
+def _culprit(suspicion: Suspicion, truth: dict[int, bool]) -> WriteRecord | None:
     """The write from which on things stayed wrong, which need not be the first."""
     culprit = None
     for write, is_wrong in reversed(suspicion.changes):
@@ -32,35 +31,35 @@ def _culprit(suspicion: Suspicion, truth: dict[int, bool]) -> Written | None:
     return culprit
 
 
-class Doubts:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._pending: list[_Doubt] = []
+class PendingChecks:
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._pending: list[_PendingCheck] = []
         self.are_pressing = False
 
-    def add(self, taint: Taint, reader: str | None, besides: Written | None = None) -> None:
-        self._pending.append(_Doubt(taint, reader, self._runtime.audience(), besides))
-        self._runtime.unsettled.add(self)
+    def add(self, taint: Taint, reader: str | None, besides: WriteRecord | None = None) -> None:
+        self._pending.append(_PendingCheck(taint, reader, Reporter(self._watch), besides))
+        self._watch.set_pending(self, True)
         # A kernel or a pointer that only reads is routine. An operator's write to a saved tensor is not.
         writes = [write for origin in taint.origins for write, _ in origin.changes]
         self.are_pressing |= any(write and not write.is_opaque for write in writes) or len(self._pending) > _MOST
 
     def ask(self) -> None:
         """Have them judged when the device is next read."""
-        if not self._pending or self._runtime.is_capturing():
+        if not self._pending or not self._watch.can_use_tensors():
             return
-        doubts, self._pending, self.are_pressing = self._pending, [], False
-        flags = [doubt.taint.is_wrong for doubt in doubts]
-        flags += [flag for doubt in doubts for origin in doubt.taint.origins for _, flag in origin.changes]
-        self._runtime.readings.ask(flags, partial(_judge, doubts, flags))
-        self._runtime.unsettled.discard(self)
+        checks, self._pending, self.are_pressing = self._pending, [], False
+        flags = [check.taint.is_wrong for check in checks]
+        flags += [flag for check in checks for origin in check.taint.origins for _, flag in origin.changes]
+        self._watch.read_later(flags, partial(_judge, checks, flags))
+        self._watch.set_pending(self, False)
 
 
-def _judge(doubts: list[_Doubt], flags: list[Flag], numbers: list[float]) -> None:
+def _judge(checks: list[_PendingCheck], flags: list[Flag], numbers: list[float]) -> None:
     truth = {id(flag): bool(number) for flag, number in zip(flags, numbers, strict=True)}
-    for taint, reader, audience, besides in doubts:
+    for taint, reader, reporter, besides in checks:
         origin = next((each for each in taint.origins if truth[id(each.is_wrong)]), None)
         if origin is not None and truth[id(taint.is_wrong)]:
             culprit = _culprit(origin, truth)
             if besides is None or (culprit is not None and culprit.order < besides.order):
-                wording.report(audience, origin.site, origin.span, culprit, reader, not besides, origin.shard)
+                wording.report(reporter, origin.site, origin.span, culprit, reader, not besides, origin.shard)

@@ -1,0 +1,23 @@
+"""A line of the job, as a finding holds it."""
+
+from __future__ import annotations
+
+import linecache
+
+from repros.explainer.findings import Place
+from repros.watch.api import Site, path_of
+
+
+def _quoted(file: str, line: int) -> Place:
+    return {"file": file, "line": line, "source": linecache.getline(file, line).strip()}
+
+
+def place(site: Site | None, op: str | None = None) -> Place | None:
+    """None where there is no line to give."""
+    if site is None or not site.file:
+        return None
+    extra = {"op": op, "module": None, "inside": site.inside and _quoted(*site.inside)}
+    if site.module and (module := site.module()) is not None:
+        kind, path = type(module).__name__, path_of(module)
+        extra["module"] = path if path == kind else f"{path} ({kind})"
+    return _quoted(site.file, site.line) | {name: value for name, value in extra.items() if value}

@@ -1,0 +1,64 @@
+"""The one module of the watch that a subscriber imports: the events, and all that it may ask.
+
+`Watch` is given to each subscriber. `values` compares tensors on their device. The rest are plain functions and types.
+"""
+
+from repros.watch import events, values
+from repros.watch.collectives import group_of, groups
+from repros.watch.compat import borrows_memory, torch_since
+from repros.watch.ddp import has_own_hook, is_joined, reduced_by
+from repros.watch.exchange import RankExchange
+from repros.watch.flow import TensorRecord, ancestry, flow_mark
+from repros.watch.graph import (
+    MADE_IN_BACKWARD,
+    current_node_name,
+    history_of,
+    is_custom_function,
+    is_freed,
+    is_reentrant_checkpoint,
+    leaf_of,
+    nodes_from,
+    number_of,
+    was_made_since,
+)
+from repros.watch.loop import parameters_of
+from repros.watch.memory import (
+    PLAIN,
+    Span,
+    WeakStorages,
+    address_of,
+    base_of,
+    is_readable,
+    is_traced,
+    is_wrapper,
+    key_of,
+    parts_in,
+    parts_of,
+    share_a_counter,
+    unobserved,
+    version_of,
+    whole_of,
+    without_history,
+)
+from repros.watch.modules import held_by, module_mark, parameters_in, reference_to
+from repros.watch.names import NamedParameter, buffers_by_key, named_parameters, names_of, owner_of, path_of
+from repros.watch.operators import Operator, tensors_in
+from repros.watch.reads import OnRead
+from repros.watch.running import in_backward
+from repros.watch.sites import Site, entry_into, line_of_thread, position_of_thread
+from repros.watch.subscription import Watch
+from repros.watch.values import Flag
+from repros.watch.weak import Ref, WeakMap, WeakSet, WeakValues
+from repros.watch.writers import clipping_limit, writer
+
+__all__ = [
+    "MADE_IN_BACKWARD", "PLAIN", "Flag", "NamedParameter", "OnRead", "Operator", "RankExchange", "Ref", "Site", "Span",
+    "TensorRecord", "Watch", "WeakMap", "WeakSet", "WeakStorages", "WeakValues", "address_of", "ancestry", "base_of",
+    "borrows_memory", "buffers_by_key", "clipping_limit", "current_node_name", "entry_into", "events", "flow_mark",
+    "group_of", "groups", "has_own_hook", "held_by", "history_of", "in_backward", "is_custom_function", "is_freed",
+    "is_joined", "is_readable", "is_reentrant_checkpoint", "is_traced", "is_wrapper", "key_of", "leaf_of",
+    "line_of_thread", "module_mark", "named_parameters", "names_of", "nodes_from", "number_of", "owner_of",
+    "parameters_in", "parameters_of", "parts_in", "parts_of", "path_of", "position_of_thread", "reduced_by",
+    "reference_to", "share_a_counter", "tensors_in", "torch_since", "unobserved", "values", "version_of",
+    "was_made_since", "whole_of", "without_history", "writer",
+]  # fmt: skip

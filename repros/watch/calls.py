@@ -1,0 +1,46 @@
+"""The events that say only that a method of a module, optimizer, loader or scheduler has returned."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import nn, optim
+from torch.utils.data import dataloader
+
+from repros.watch import events
+from repros.watch.observers import Call, Patcher
+from repros.watch.runtime import Runtime
+
+
+class _Method(NamedTuple):
+    owners: list[type]
+    name: str
+    fields: Callable[[Call], tuple[Any, ...]] = lambda call: ()  # of the event, after the object itself
+
+
+_SCHEDULERS = [
+    each for name, each in vars(optim.lr_scheduler).items() if name != "Optimizer" and isinstance(each, type)
+]
+_STATEFUL: list[type] = [nn.Module, optim.Optimizer]
+METHODS: dict[type, _Method] = {
+    events.ModuleCalled: _Method([nn.Module], "_call_impl", lambda call: (call.args[1:], call.result)),
+    events.ModeSet: _Method([nn.Module], "train"),
+    events.StateTaken: _Method(_STATEFUL, "state_dict", lambda call: (call.result,)),
+    events.StateLoaded: _Method(
+        _STATEFUL, "load_state_dict", lambda call: (call.argument(1, "state_dict"), call.result)
+    ),
+    events.EpochStart: _Method([dataloader.DataLoader], "__iter__", lambda call: (call.result,)),
+    events.BatchLoaded: _Method([dataloader._BaseDataLoaderIter], "__next__", lambda call: (call.result,)),
+    events.SchedulerStepped: _Method([each for each in _SCHEDULERS if "step" in vars(each)], "step"),
+}
+
+
+def install(runtime: Runtime, event: type, patcher: Patcher) -> None:
+    owners, name, fields = METHODS[event]
+
+    def calling(call: Call) -> None:
+        call.on_return(lambda: runtime.emit(event(call.args[0], *fields(call))))
+
+    for owner in owners:
+        patcher.observe(owner, name, calling)

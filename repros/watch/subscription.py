@@ -1,0 +1,131 @@
+"""What one subscriber may ask of the watch. Whatever it hands over to be called later runs under its guard."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from torch import Tensor
+
+from repros.watch import events, keys
+from repros.watch.attributes import MissingAttributes
+from repros.watch.blocks import Block
+from repros.watch.exchange import RankExchange
+from repros.watch.flow import Flow
+from repros.watch.guard import Guard
+from repros.watch.observers import as_hook
+from repros.watch.reads import OnRead
+from repros.watch.runtime import Subscriber
+
+if TYPE_CHECKING:
+    from repros.watch.session import Session
+
+Event = TypeVar("Event")
+
+
+class Watch:
+    def __init__(self, session: Session, name: str) -> None:
+        self._session, self._runtime = session, (runtime := session.runtime)
+        self._guard = Guard(partial(runtime.switch_off, name))
+        self._own = runtime.subscribers[name] = Subscriber(self._guard, set(), [])
+        self.here, self.note, self.can_use_tensors = runtime.here, runtime.note, runtime.can_use_tensors
+
+    def on(self, kind: type[Event], handler: Callable[[Event], object]) -> None:
+        if kind not in events.ALL:
+            raise TypeError(f"{kind!r} is not an event")
+        self._runtime.handlers[kind].append(self._guard(handler))
+        self._needs(kind)
+
+    def _needs(self, kind: type) -> None:
+        self._own.events.add(kind)
+        self._session.provide(kind)
+
+    def after_write(self, write: events.Write, then: Callable[[], object]) -> None:
+        write.afterwards.append(self._guard(then))
+
+    def in_checkpoint(self, start: events.CheckpointStart, handler: Callable[[events.Operation], object]) -> None:
+        """Hear of each operator of this run of a checkpoint."""
+        start.watchers.append(self._guard(handler))
+
+    def hook_node(
+        self, node: Any, before: Callable[..., object] | None = None, after: Callable[..., object] | None = None
+    ) -> list[Any]:
+        """Returns the handles. A backward that is being compiled gets no hooks."""
+        if (caller := self._runtime.backwards.caller()) and caller.is_compiled:
+            return []
+        hooks = (node.register_prehook, before), (node.register_hook, after)
+        return [register(as_hook(hook, self._guard)) for register, hook in hooks if hook]
+
+    def missing_attributes(self, on_miss: Callable[[Tensor, str], object]) -> MissingAttributes:
+        traps = MissingAttributes(self._guard(on_miss))
+        self._own.cleanups.append(traps.clear)
+        return traps
+
+    def exchange(self, topic: str, world: events.WorldStart, each_turn: Callable[[], object]) -> RankExchange:
+        """A way to hear from the same subscriber on other ranks."""
+        exchange = RankExchange(topic, world, each_turn, self._guard)
+        self._own.cleanups.append(exchange.withdraw)
+        return exchange
+
+    # Values. Each read stalls a GPU.
+
+    def read_later(self, tensors: Sequence[Tensor], then: OnRead) -> None:
+        """At the step's end, `then` gets all their elements in one list, as float32. Requests keep their order."""
+        self._runtime.reads.pending.append((tensors, self._guard(then)))
+
+    def read_now(self) -> None:
+        """All that is waiting. This is for after a symptom."""
+        self._runtime.reads.flush()
+
+    def set_pending(self, check: object, is_pending: bool) -> None:
+        """Say that something may yet become a finding, so that an abrupt exit is no all-clear."""
+        (self._runtime.pending_checks.add if is_pending else self._runtime.pending_checks.discard)(check)
+
+    def substituting(self, values: Mapping[events.Saved, Tensor]) -> contextlib.AbstractContextManager[None]:
+        """For running a node again: it unpacks these, and no hook or subscriber hears of it."""
+        return self._session.hooks.substituting(values)
+
+    # The close watch, in which every operator is seen.
+
+    def follow(self) -> Flow:
+        """No step is watched closely unless a subscriber has called this."""
+        self._runtime.closely.is_needed = True
+        self._needs(events.TensorMade)
+        return self._runtime.flow
+
+    def is_close(self) -> bool:
+        return self._runtime.closely.is_on and self.can_use_tensors()
+
+    def watch_closely(self, steps: int = 1) -> None:
+        """The next steps, because a symptom was seen."""
+        self._runtime.closely.request(steps)
+
+    # Where this thread is.
+
+    @property
+    def blocks(self) -> list[Block]:
+        return self._runtime.own_blocks()
+
+    @property
+    def backward(self) -> events.BackwardStart | None:
+        """The outermost one, as its caller or as a device's thread."""
+        return caller.start if (caller := self._runtime.backwards.caller()) else None
+
+    @property
+    def running_backwards(self) -> list[events.BackwardStart]:
+        """On all threads."""
+        return [start for start, _ in list(self._runtime.backwards.running)]
+
+    @property
+    def checkpoints(self) -> Sequence[events.Checkpoint]:
+        """Outermost first."""
+        return self._runtime.checkpoints.all
+
+    def has_user_hooks(self) -> bool:
+        return self._session.threads.has_user_hooks()
+
+    def is_in_operation(self) -> bool:
+        """Whether an operator is running that will be an `Operation`."""
+        return bool(keys.is_excluded(keys.OPERATIONS))
