@@ -19,7 +19,7 @@ from repros.watch.memory import is_traced
 from repros.watch.observers import Call, Patcher
 from repros.watch.operators import Operator, tensors_in
 from repros.watch.running import in_backward
-from repros.watch.runtime import Runtime
+from repros.watch.runtime import COMPILED, Runtime
 from repros.watch.sites import Site
 
 _C: Any = torch._C
@@ -40,7 +40,8 @@ class FlowRecorder:
         if not closely.is_on or _C._are_functorch_transforms_active() or self._runtime.is_tracing():
             return False
         if any(map(is_traced, tensors)):
-            if sites.is_in_the_compiler():
+            if sites.is_in_the_compiler():  # before torch 2.3, this is the first sign of it
+                self._runtime.note(COMPILED)
                 closely.compiling()
             return False
         closely.count_operator()
