@@ -17,7 +17,7 @@ err = Console(highlight=False, stderr=True)
 
 @contextlib.contextmanager
 def status() -> Iterator[Callable[[str], None]]:
-    """A line that is rewritten on a terminal. A log gets each new text, less what follows a bar in it."""
+    """A line that is rewritten on a terminal. A log gets the part before " | ", once."""
     if not (err.is_terminal and out.is_terminal):
         seen: set[str] = set()
 

@@ -1,4 +1,4 @@
-"""Signatures, by which a case recognises its own failure."""
+"""Signatures, by which a case recognises its own failure. They name parameters, or give a pattern: "encoder.*"."""
 
 from __future__ import annotations
 
@@ -31,7 +31,6 @@ class Prediction:
     without_gradient: Sequence[str] = ()
     notes: Mapping[str, object] = field(default_factory=dict)
     warning: str | None = None
-    # Parameters, by name or by a pattern such as "encoder.*".
     non_finite: Sequence[str] = ()  # their gradients hold NaN or inf
     wrong: Sequence[str] = ()  # their gradients are finite, and off by `at_least`
     skipped: Sequence[str] = ()  # the optimizer leaves them as they are
@@ -42,51 +41,34 @@ class Prediction:
     first_step: int | None = None  # the steps before it are correct
     is_final: bool = False  # what follows the first wrong step cannot be predicted
 
+    @property
+    def patterns(self) -> list[str]:
+        return [*self.without_gradient, *self.non_finite, *self.wrong, *self.skipped, *self.unsynced]
+
 
 class Signature(abc.ABC):
     """A loud failure recognises its exception, its hang or its crash, and a silent one predicts its steps."""
 
     ends_process: ClassVar[bool] = False
+    prediction: Prediction | None = None  # None for a loud failure, whose exported script needs no reference
 
     def check(self, setup: Setup) -> None:  # noqa: B027
         """Raise ValueError if it could never match in `setup`."""
 
-    def is_hang(self, waits: Mapping[int, str | None]) -> bool:
-        """`waits` has each rank's line of the case file, or None if it has finished."""
-        return False
-
-    def is_crash(self, code: int, line: str, output: str) -> bool:
-        """`code` is as `subprocess` gives it, and `line` is of the case file."""
-        return False
-
     def is_raised(self, types: Sequence[str], message: str, dtype: str) -> bool:
         """`types` names the exception's class and its bases, and `dtype` is the setup's."""
         return False
-
-    @property
-    def prediction(self) -> Prediction | None:
-        """None for a loud failure, whose exported script needs no reference."""
-        return None
 
     @abc.abstractmethod
     def __str__(self) -> str:
         """What is expected, for `show`, a surprise and an exported script's header."""
 
 
-def _normalize(signature: Signature, **fields: object) -> None:
-    """Set fields of a frozen dataclass to their normal form."""
-    vars(signature).update(fields)
-
-
-def _patterns(given: str | Sequence[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
-
-
 def _last_part(dotted: object) -> str:
     return str(dotted).rpartition(".")[2]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Raises(Signature):
     """An exception of this class, given as itself or by its name, whose message contains `text`."""
 
@@ -100,7 +82,7 @@ class Raises(Signature):
             raise ValueError(f"Raises takes one exception class or its name, not {given!r}")
         if not isinstance(self.text, str):
             raise ValueError(f"Raises takes a part of the message as plain text, not {self.text!r}")
-        _normalize(self, type=_last_part(name))
+        self.type = _last_part(name)
 
     def is_raised(self, types: Sequence[str], message: str, dtype: str) -> bool:
         return self.type in types and self.text in message
@@ -109,7 +91,7 @@ class Raises(Signature):
         return f"{self.type}: {self.text}"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Overwritten(Signature):
     """Autograd's version check, failing on this tensor.
 
@@ -123,8 +105,7 @@ class Overwritten(Signature):
     dtype: str | None = None  # None means the setup's
 
     def __post_init__(self) -> None:
-        node = self.node and re.sub(r"Backward\d*$", "", self.node)
-        _normalize(self, shape=tuple(self.shape), node=node)
+        self.shape, self.node = tuple(self.shape), self.node and re.sub(r"Backward\d*$", "", self.node)
 
     @classmethod
     def parse(cls, message: str) -> Overwritten | None:
@@ -156,144 +137,97 @@ class Overwritten(Signature):
         return f"RuntimeError: {list(self.shape)} {found}{expected}"
 
 
-@dataclass(frozen=True)
-class WrongValues(Signature):
+@dataclass(init=False)
+class _Silent(Signature):
+    """A failure that raises nothing. `prediction` holds the fields of a `Prediction`."""
+
+    description: str
+    prediction: Prediction
+
+    def __init__(self, description: str, **prediction: Any) -> None:
+        self.description, self.prediction = description, Prediction(**prediction)
+
+    def __str__(self) -> str:
+        return f"no error, and {self.description}"
+
+
+def _patterns(parameters: Sequence[str]) -> tuple[str, ...]:
+    return (parameters,) if isinstance(parameters, str) else tuple(parameters)
+
+
+def _in_words(parameters: Sequence[str]) -> str:
+    if not parameters:
+        raise ValueError('a signature takes the names of parameters, or "*" for all')
+    return "every parameter" if _patterns(parameters) == ("*",) else ", ".join(_patterns(parameters))
+
+
+class WrongValues(_Silent):
     """No error, and results that differ from the reference exactly as `predicted` computes them."""
 
-    predicted: Callable[..., None]
-
-    @property
-    def prediction(self) -> Prediction:
-        return Prediction(train=self.predicted)
-
-    def __str__(self) -> str:
-        return "no error, and the predicted wrong values"
+    def __init__(self, predicted: Callable[..., None]) -> None:
+        super().__init__("the predicted wrong values", train=predicted)
 
 
-@dataclass(frozen=True)
-class NoGradient(Signature):
-    """No error, and exactly these parameters are left without a gradient."""
+class NoGradient(_Silent):
+    """No error, and exactly these parameters are left without a gradient. `warning` is part of one that must come."""
 
-    parameters: Sequence[str]  # by name, or by a pattern such as "encoder.*"
-    warning: str | None = None  # part of a warning that must come with it
-
-    def __post_init__(self) -> None:
-        _normalize(self, parameters=_patterns(self.parameters))
-
-    @property
-    def prediction(self) -> Prediction:
-        return Prediction(without_gradient=self.parameters, warning=self.warning)
-
-    def __str__(self) -> str:
-        return f"no error, and no gradient for {', '.join(self.parameters)}"
+    def __init__(self, parameters: Sequence[str], warning: str | None = None) -> None:
+        names = _patterns(parameters)
+        super().__init__(f"no gradient for {', '.join(names)}", without_gradient=names, warning=warning)
 
 
-@dataclass(frozen=True)
-class Notes(Signature):
+class Notes(_Silent):
     """No error, the right step, and these values passed to `Run.note` on every rank."""
 
-    values: Mapping[str, object]
-
-    @property
-    def prediction(self) -> Prediction:
-        return Prediction(notes=self.values)
-
-    def __str__(self) -> str:
-        return "no error; " + ", ".join(f"{name}={value!r}" for name, value in self.values.items())
+    def __init__(self, values: Mapping[str, object]) -> None:
+        super().__init__(", ".join(f"{name}={value!r}" for name, value in values.items()), notes=values)
 
 
-@dataclass(frozen=True)
-class _OfParameters(Signature):
-    """About some parameters, each given by its name or by a pattern such as "encoder.*". By default all."""
-
-    parameters: Sequence[str] = "*"
-
-    def __post_init__(self) -> None:
-        if not self.parameters:
-            raise ValueError(f'{type(self).__name__} takes the names of parameters, or "*" for all')
-        _normalize(self, parameters=_patterns(self.parameters))
-
-    @property
-    def _named(self) -> str:
-        return "every parameter" if self.parameters == ("*",) else ", ".join(self.parameters)
-
-
-@dataclass(frozen=True)
-class NonFinite(_OfParameters):
+class NonFinite(_Silent):
     """No error, and NaN or inf in exactly these gradients. Under GradScaler that step is skipped."""
 
-    @property
-    def prediction(self) -> Prediction:
-        return Prediction(non_finite=self.parameters, is_final=True)
-
-    def __str__(self) -> str:
-        return f"no error, and a non-finite gradient for {self._named}"
+    def __init__(self, parameters: Sequence[str] = "*") -> None:
+        description = f"a non-finite gradient for {_in_words(parameters)}"
+        super().__init__(description, non_finite=_patterns(parameters), is_final=True)
 
 
-@dataclass(frozen=True)
-class WrongGradient(_OfParameters):
+class WrongGradient(_Silent):
     """No error, and exactly these gradients off by `at_least`. Only for a race, whose values nobody can predict."""
 
-    at_least: float = 0.05
-
-    @property
-    def prediction(self) -> Prediction:
-        return Prediction(wrong=self.parameters, at_least=self.at_least, is_final=True)
-
-    def __str__(self) -> str:
-        return f"no error, and the gradient of {self._named} at least {self.at_least:.0%} off"
+    def __init__(self, parameters: Sequence[str] = "*", at_least: float = 0.05) -> None:
+        description = f"the gradient of {_in_words(parameters)} at least {at_least:.0%} off"
+        super().__init__(description, wrong=_patterns(parameters), at_least=at_least, is_final=True)
 
 
-@dataclass(frozen=True)
-class ReplicasPart(_OfParameters):
+class ReplicasPart(_Silent):
     """No error, and each rank trains exactly these parameters on its own data alone."""
+
+    def __init__(self, parameters: Sequence[str] = "*") -> None:
+        super().__init__(f"the replicas part on {_in_words(parameters)}", unsynced=_patterns(parameters))
 
     def check(self, setup: Setup) -> None:
         if setup.ranks < 2 or setup.fsdp:
             raise ValueError(f"ReplicasPart needs DDP on two ranks or more, which {setup.id} lacks")
 
-    @property
-    def prediction(self) -> Prediction:
-        return Prediction(unsynced=self.parameters)
 
-    def __str__(self) -> str:
-        return f"no error, and the replicas part on {self._named}"
-
-
-@dataclass(frozen=True)
-class SkippedStep(_OfParameters):
+class SkippedStep(_Silent):
     """No error, and exactly these parameters never move. GradScaler does that over `non_finite` gradients."""
 
-    non_finite: Sequence[str] = ()
-
-    @property
-    def prediction(self) -> Prediction:
-        return Prediction(skipped=self.parameters, non_finite=_patterns(self.non_finite))
-
-    def __str__(self) -> str:
-        return f"no error, and the step skips {self._named}" + (" over NaN or inf" if self.non_finite else "")
+    def __init__(self, parameters: Sequence[str] = "*", non_finite: Sequence[str] = ()) -> None:
+        description = f"the step skips {_in_words(parameters)}" + (" over NaN or inf" if non_finite else "")
+        super().__init__(description, skipped=_patterns(parameters), non_finite=_patterns(non_finite))
 
 
-@dataclass(frozen=True)
-class SmallStep(Signature):
+class SmallStep(_Silent):
     """No error, and the optimizer gets only this `share` of the right "gradient", or of the right "rate"."""
 
-    share: float
-    of: str = "gradient"
-
-    def __post_init__(self) -> None:
-        if not 0 < self.share < 1 or self.of not in ("gradient", "rate"):
+    def __init__(self, share: float, of: str = "gradient") -> None:
+        if not 0 < share < 1 or of not in ("gradient", "rate"):
             raise ValueError('SmallStep takes a share between 0 and 1, of="gradient" or of="rate"')
-
-    @property
-    def prediction(self) -> Prediction:
-        return Prediction(rate_share=self.share) if self.of == "rate" else Prediction(gradient_share=self.share)
-
-    def __str__(self) -> str:
-        return f"no error, and a step on 1/{1 / self.share:.4g} of the right {self.of}"
+        super().__init__(f"a step on 1/{1 / share:.4g} of the right {of}", **{f"{of}_share": share})
 
 
-@dataclass(frozen=True)
+@dataclass
 class Hangs(Signature):
     """Each rank sleeps forever in a line of the case file that holds its text. None means that it has finished."""
 
@@ -309,6 +243,7 @@ class Hangs(Signature):
             raise ValueError(f"Hangs needs a line, or None, for each rank of {setup.id} and for no other")
 
     def is_hang(self, waits: Mapping[int, str | None]) -> bool:
+        """`waits` has each rank's line of the case file, or None if it has finished."""
         return all(text in (waits[rank] or "") if text else waits[rank] is None for rank, text in self.waits.items())
 
     def __str__(self) -> str:
@@ -316,7 +251,7 @@ class Hangs(Signature):
         return "a hang: " + ", ".join(f"rank {rank} {place}" for rank, place in sorted(places.items()))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Crashes(Signature):
     """A rank dies of this signal, given by name, or exits with this code.
 
@@ -331,7 +266,7 @@ class Crashes(Signature):
 
     def __post_init__(self) -> None:
         if isinstance(self.how, signal.Signals):
-            _normalize(self, how=self.how.name)
+            self.how = self.how.name
         if not isinstance(self.how, int) and self.how not in signal.Signals.__members__:
             raise ValueError(f'Crashes takes a signal such as "SIGSEGV", or an exit code, not {self.how!r}')
         if not self.at and not self.text:
@@ -342,6 +277,7 @@ class Crashes(Signature):
         return self.how if isinstance(self.how, int) else -signal.Signals[self.how]
 
     def is_crash(self, code: int, line: str, output: str) -> bool:
+        """`code` is as `subprocess` gives it, and `line` is of the case file."""
         return code == self._code and self.at in line and self.text in output
 
     def __str__(self) -> str:

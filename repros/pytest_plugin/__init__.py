@@ -76,7 +76,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if given.repros_cases:
         from repros.pytest_plugin.collection import AddsCatalogue
 
-        register(AddsCatalogue(runner_of(config)))
+        register(AddsCatalogue())
     if given.repros_explain:
         _require_pytest()
         from repros.pytest_plugin.watch_summary import WatchSummary
@@ -133,4 +133,4 @@ def repros_check_cause(
     """A function that runs the trial again under `explain`, which must blame the case's `# FAULT` line."""
     from repros.pytest_plugin.causes import check_cause
 
-    return partial(check_cause, runner_of(request.config), request.node, repros_trial, repros_result)
+    return partial(check_cause, request.node, repros_trial, repros_result)

@@ -74,9 +74,8 @@ class CaseSummary:
         for cause, tests in Counter(self._gathered("unanswered")).items():
             say(f"repros: {tests} of the tests got {cause}.", red=True)
         if self._skipped_all:
-            what = (
-                "every case was skipped, so none" if self._given.repros_cases else "everything was skipped, so nothing"
-            )
+            cases = self._given.repros_cases
+            what = "every case was skipped, so none" if cases else "everything was skipped, so nothing"
             say(f"repros: {what} was tested", red=True)
         if self._json and not self._gathered("result") and not self._given.collectonly:
             say(f"repros: no case ran, so {printable(str(self._json))} was not written", yellow=True)

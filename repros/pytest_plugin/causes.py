@@ -9,7 +9,8 @@ import pytest
 from repros.base.versions import OLDEST_TORCH_TO_EXPLAIN, within
 from repros.explainer import Explanation
 from repros.explainer.findings import describe
-from repros.pytest_plugin.runner import Runner, record_of
+from repros.pytest_plugin import runner_of
+from repros.pytest_plugin.runner import record_of
 from repros.suite.catalog.trial import Trial
 from repros.suite.results import Result
 
@@ -17,15 +18,11 @@ _STATISTICS = "batchnorm-stats-twice"  # any BatchNorm in a checkpoint gets this
 
 
 def check_cause(
-    runner: Runner,
-    item: pytest.Item,
-    trial: Trial,
-    result: Result,
-    kind: str | EllipsisType | None = ...,
-    blames: bool | None = None,
+    item: pytest.Item, trial: Trial, result: Result, kind: str | EllipsisType | None = ..., blames: bool | None = None
 ) -> None:
     """`kind` and `blames` override the `finding` and `blames` of the case's `Fails`. None expects no finding."""
     __tracebackhide__ = True
+    runner = runner_of(item.config)
     machine = runner.suite.machine
     if not within(machine.packages["torch"], since=OLDEST_TORCH_TO_EXPLAIN):
         record_of(item)["unexplained"] = True

@@ -9,8 +9,8 @@ from typing import Any
 import pytest
 
 from repros.base.errors import WrongCall
+from repros.pytest_plugin import runner_of
 from repros.pytest_plugin.causes import check_cause
-from repros.pytest_plugin.runner import Runner
 from repros.suite import catalog
 from repros.suite.catalog.trial import Trial
 from repros.suite.runner import by_group
@@ -63,18 +63,18 @@ class _TrialTest(pytest.Item):
 
     fixturenames = ()  # a conftest.py often asks every test for these
 
-    def __init__(self, *, trial: Trial, runner: Runner, **node: Any) -> None:
+    def __init__(self, *, trial: Trial, **node: Any) -> None:
         super().__init__(**node)
-        self._trial, self._runner = trial, runner
+        self._trial = trial
         for mark in [pytest.mark.repros_case(trial.case.name), *_marks(trial)]:
             self.add_marker(mark)
 
     def runtest(self) -> None:
-        result = self._runner.run_or_skip(self, self._trial)
+        result = runner_of(self.config).run_or_skip(self, self._trial)
         if result.surprise:
             pytest.fail(result.account())
         if not self._trial.case.is_candidate:  # explain has never been run on a candidate
-            check_cause(self._runner, self, self._trial, result)
+            check_cause(self, self._trial, result)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         return super().repr_failure(excinfo, "value" if excinfo.errisinstance(pytest.fail.Exception) else style)
@@ -84,24 +84,17 @@ class _TrialTest(pytest.Item):
 
 
 class _Catalogue(pytest.Collector):
-    def __init__(self, *, runner: Runner, **node: Any) -> None:
-        super().__init__(**node)
-        self._runner = runner
-
     def collect(self) -> Iterator[pytest.Item]:
         for trial in _trials((), self.config):
             name = f"{trial.case.name}[{trial.id}]"
             nodeid = f"{self.nodeid}::{name}"  # --lf does not recognise the one that pytest 9.2 would make
-            yield _TrialTest.from_parent(self, name=name, nodeid=nodeid, trial=trial, runner=self._runner)
+            yield _TrialTest.from_parent(self, name=name, nodeid=nodeid, trial=trial)
 
 
 class AddsCatalogue:
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
         report = yield
         if isinstance(collector, pytest.Session):
-            report.result.append(_Catalogue.from_parent(collector, name="repros", nodeid="repros", runner=self._runner))
+            report.result.append(_Catalogue.from_parent(collector, name="repros", nodeid="repros"))
         return report

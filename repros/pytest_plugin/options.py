@@ -35,7 +35,7 @@ MARKERS = {
     "allow(*kinds)": "under --repros-explain, allow these kinds of finding in this test; with none, all",
     "case(*selectors)": "one test for each variant and setup of a case, given by its name or its file",
     "failure": "a variant that shows the fault",
-    "fix": "a variant that mends it",
+    "fix": "a variant that fixes it",
     "control": "a variant that changes one ingredient",
     "candidate": "has never run on the device that it needs, and is left out unless candidates are asked for",
     "ddp": "runs under DistributedDataParallel",

@@ -1,4 +1,4 @@
-"""The values that the command line and the pytest plugin both accept. Every pytest imports this, so it stays light."""
+"""The values that the command line and the pytest plugin both accept. Every pytest loads this: import little."""
 
 from typing import Literal
 

@@ -27,13 +27,12 @@ class Preload:
 
     libraries: Sequence[str]
     compiles: bool
-    shards: bool
     gpus: int
 
     @classmethod
     def of(cls, trials: Sequence[Trial], gpus: int) -> Preload:
         libraries = sorted({library for trial in trials for library in trial.libraries})
-        return cls(libraries, any(t.setup.compile != "none" for t in trials), any(t.setup.fsdp for t in trials), gpus)
+        return cls(libraries, any(trial.compiles for trial in trials), gpus)
 
 
 @dataclass(frozen=True)

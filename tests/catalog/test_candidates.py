@@ -17,7 +17,7 @@ from repros.suite.catalog.trial import Trial
 from repros.suite.judging import defects
 from repros.suite.judging.optimizers import History
 from repros.suite.judging.recording import RecordOptions, record_training
-from repros.suite.judging.references import RankRunner
+from repros.suite.judging.references import run_with_references
 from repros.suite.judging.verdict import judge
 from repros.suite.report import grid
 from repros.suite.results import Batch, Result
@@ -90,7 +90,7 @@ def test_every_reference_takes_a_correct_step_on_the_cpu(trial):
 
 def after(name, predicted):
     case, run = declaration.imported(catalog.find(name)[0].source), Run(PLAIN, CPU, [0])
-    (case.variant("reported").fails[0].signature.predicted if predicted else case.reference)(run)
+    (case.variant("reported").fails[0].signature.prediction.train if predicted else case.reference)(run)
     return list(run.models.parameters())
 
 
@@ -134,8 +134,8 @@ def in_order(monkeypatch):
 )
 def test_with_everything_in_order_a_variant_is_its_reference(trial, in_order):
     case = declaration.imported(catalog.read(trial.path).source)
-    runner = RankRunner(replace(trial, case=case, variant=case.variant(trial.variant.name)), CPU, 0)
-    verdict = judge([], trial.setup, [runner.with_references(runner.train()(), [])])
+    imported = replace(trial, case=case, variant=case.variant(trial.variant.name))
+    verdict = judge([], trial.setup, [run_with_references(imported, CPU, 0, [], lambda: None)])
     assert verdict.outcome == "clean", verdict
 
 
@@ -143,6 +143,6 @@ def test_a_fused_attention_kernel_meets_what_is_asked_of_the_efficient_one():
     case = declaration.imported(catalog.find("cudnn-attention-nan")[0].source)
     variant = case.variant("efficient-kernel")
     on_the_cpu = replace(variant, train=partial(variant.train, backend="FLASH_ATTENTION"))
-    runner = RankRunner(Trial(None, case, on_the_cpu, variant.setups[0]), CPU, 0)
-    verdict = judge([], variant.setups[0], [runner.with_references(runner.train()(), [])])
+    trial = Trial(None, case, on_the_cpu, variant.setups[0])
+    verdict = judge([], trial.setup, [run_with_references(trial, CPU, 0, [], lambda: None)])
     assert verdict.outcome == "clean" and "query_gradient_is_finite=True" in verdict.detail

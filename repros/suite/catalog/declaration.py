@@ -41,7 +41,7 @@ class Placeholder:
         return self.expression
 
 
-def _is_light(module: str) -> bool:
+def _is_cheap_to_import(module: str) -> bool:
     return module == "repros.harness" or module.partition(".")[0] in sys.stdlib_module_names
 
 
@@ -50,9 +50,9 @@ def _is_left_out(statement: ast.stmt) -> bool:
         case ast.FunctionDef() | ast.ClassDef():
             return True
         case ast.Import(names=names):
-            return not all(_is_light(alias.name) for alias in names)
+            return not all(_is_cheap_to_import(alias.name) for alias in names)
         case ast.ImportFrom(module=module):
-            return not _is_light(module or "")
+            return not _is_cheap_to_import(module or "")
     return False
 
 

@@ -33,7 +33,7 @@ class Source:
         try:
             return cls(path, text, ast.parse(text, str(path)))
         except (SyntaxError, ValueError) as error:
-            raise WrongCall(f"{path} is not valid Python: {error}. Mend that line.") from None
+            raise WrongCall(f"{path} is not valid Python: {error}. Fix that line.") from None
 
     def needed_for(self, names: Iterable[str], uses: Callable[[ast.stmt], set[str]] | None = None) -> list[ast.stmt]:
         """The statements that define `names` and everything that those use, in the file's order."""

@@ -42,6 +42,10 @@ class Trial:
         return self.path.parent == CASES
 
     @property
+    def compiles(self) -> bool:
+        return self.setup.compile != "none"
+
+    @property
     def libraries(self) -> list[str]:
         """The modules to import ahead of the training."""
         return [package.module for package in self.variant.needs if package.module]

@@ -24,14 +24,25 @@ def gpu_count() -> int:
     return int(torch._C._cuda_getDeviceCount()) if torch.cuda.is_available() else 0  # NVML counts too many under MIG
 
 
-def is_mig() -> bool:  # by default, NCCL refuses two ranks on slices of one card
+def is_mig() -> bool:
     return "MIG" in str([os.getenv("CUDA_VISIBLE_DEVICES"), *map(torch.cuda.get_device_name, range(gpu_count()))])
 
 
-def bound_to(device: torch.device, backend: str) -> dict[str, Any]:
-    """For `init_process_group`. From torch 2.15 an unbound NCCL group picks its GPU by rank, whatever was set."""
+def use_device(name: str) -> torch.device:
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False  # so that tolerances stay tight
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+    if name != "cpu":
+        torch.cuda.set_device(torch.device(name))
+    return torch.device(name)
+
+
+def join_group(path: str, rank: int, ranks: int, device: torch.device, backend: str) -> Any:
+    store = torch.distributed.FileStore(path, ranks)
+    # From torch 2.15 an unbound NCCL group picks its GPU by rank, whatever was set.
     can_bind = backend == "nccl" and hasattr(torch.distributed.ProcessGroup, "bound_device_id")
-    return {"device_id": device} if can_bind else {}
+    options: Any = {"device_id": device} if can_bind else {}
+    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, **options)
+    return store
 
 
 def probe(device: str) -> Machine | NoAnswer:
@@ -50,7 +61,7 @@ def probe(device: str) -> Machine | NoAnswer:
     try:
         torch.cuda.init()
         gpus = range(gpu_count())
-        for gpu in gpus:  # is_available() is also true on a card that this build has no kernels for
+        for gpu in gpus:  # is_available() is also true on a GPU that this build has no kernels for
             ones = torch.ones(2, 2, device=f"cuda:{gpu}")
             (ones @ ones).sum().item()
         free_memory = [torch.cuda.mem_get_info(gpu)[0] for gpu in gpus]

@@ -7,6 +7,7 @@ import faulthandler
 import gc
 import multiprocessing
 import os
+import pickle
 import signal
 import time
 import traceback
@@ -15,13 +16,13 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 
 from repros.base import files
 from repros.base.exits import ending
-from repros.suite.execution.pickling import dumps, loads
+from repros.suite.execution.pickling import dumps
 from repros.suite.execution.stalls import SAMPLE_SECONDS, Frames, SleepMonitor, frames_in
 
 _EXIT_SECONDS = 5.0
@@ -91,7 +92,7 @@ def _serve(parent: Connection, inherited: Sequence[Connection], log: Path) -> No
 
 def _answer(request: bytes) -> bytes:
     try:
-        return dumps(CallResult("finished", loads(request)()))
+        return dumps(CallResult("finished", pickle.loads(request)()))
     except BaseException as error:
         return dumps(CallResult("raised", detail=f"raised {type(error).__name__}: {error}", log=traceback.format_exc()))
 
@@ -117,28 +118,20 @@ def _with_stacks(children: Sequence[_Child], result: CallResult) -> dict[_Child,
     return results
 
 
-class _HangMonitor:
-    def __init__(self, children: Sequence[_Child], hang: ExpectedHang) -> None:
-        self._hang = hang
-        self._sleeps = {child: SleepMonitor(child.process.pid or 0, hang.seconds) for child in children}
-
-    def hung(self, calls: dict[_Child, CallResult]) -> dict[_Child, CallResult]:
-        """The unfinished children, if they are in the expected hang. Otherwise they may yet wake."""
-        pending = {child: sleep for child, sleep in self._sleeps.items() if child not in calls}
-        for sleep in pending.values():
-            sleep.sample()
-        if not all(sleep.is_blocked for sleep in pending.values()):
-            return {}
-        hung = _with_stacks(list(pending), CallResult("hung"))
-        return hung if self._hang.fits([(calls | hung)[child] for child in self._sleeps]) else {}
+def _hung(
+    hang: ExpectedHang, monitors: dict[_Child, SleepMonitor], calls: dict[_Child, CallResult]
+) -> dict[_Child, CallResult]:
+    """The unfinished children, if they are in the expected hang. Otherwise they may yet wake."""
+    blocked = {child: monitor.sample() for child, monitor in monitors.items() if child not in calls}
+    hung = _with_stacks(list(blocked), CallResult("hung")) if all(blocked.values()) else {}
+    return hung if hung and hang.fits([(calls | hung)[child] for child in monitors]) else {}
 
 
 def _receive(child: _Child) -> CallResult:
     try:
-        received: CallResult = loads(child.pipe.recv_bytes())
+        return cast(CallResult, pickle.loads(child.pipe.recv_bytes()))
     except (EOFError, OSError):
         return _death(child)
-    return received
 
 
 class Forks:
@@ -152,14 +145,14 @@ class Forks:
     def _fork(self) -> None:
         gc.freeze()  # or the child's collector would copy every page of torch's objects
         context = multiprocessing.get_context("fork")
-        ours, theirs = context.Pipe()
+        parent_end, child_end = context.Pipe()
         log = self._folder / f"rank{len(self._children)}.log"
         log.touch()
-        inherited = [self._caller, ours, *(child.pipe for child in self._children)]
-        process = context.Process(target=_serve, args=(theirs, inherited, log))
+        inherited = [self._caller, parent_end, *(child.pipe for child in self._children)]
+        process = context.Process(target=_serve, args=(child_end, inherited, log))
         process.start()
-        theirs.close()
-        self._children.append(_Child(process, ours, log))
+        child_end.close()
+        self._children.append(_Child(process, parent_end, log))
 
     @property
     def are_alive(self) -> bool:
@@ -182,16 +175,15 @@ class Forks:
         children, self._called = self._called, []
         deadline, is_aborted = time.monotonic() + timeout, False
         calls: dict[_Child, CallResult] = {}
-        monitor = hang and _HangMonitor(children, hang)
+        monitors = {child: SleepMonitor(child.process.pid or 0, hang.seconds) for child in children} if hang else {}
         while pending := [child for child in children if child not in calls]:
             left = max(0.0, deadline - time.monotonic())
-            ready = wait(
-                [self._caller, *(child.pipe for child in pending)], min(left, SAMPLE_SECONDS) if monitor else left
-            )
+            pipes = [child.pipe for child in pending]
+            ready = wait([self._caller, *pipes], min(left, SAMPLE_SECONDS) if hang else left)
             if self._caller in ready:
                 raise SystemExit
-            if monitor and left and not ready:
-                calls |= monitor.hung(calls)
+            if hang and left and not ready:
+                calls |= _hung(hang, monitors, calls)
                 continue
             if not ready:
                 calls |= self._overdue(pending, None if is_aborted else timeout)

@@ -14,8 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-loads = pickle.loads
-
 
 def _rebuild(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     return torch.frombuffer(data, dtype=dtype).view(shape)

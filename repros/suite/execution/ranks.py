@@ -11,7 +11,7 @@ from typing import Any
 
 from repros.suite.execution import rank
 from repros.suite.execution.forks import CallResult, ExpectedHang, Forks
-from repros.suite.execution.placement import Placement
+from repros.suite.execution.machine import Placement
 from repros.suite.execution.rank import RankSpec
 
 _HOUSEKEEPING_SECONDS = 10.0
@@ -66,6 +66,6 @@ class Ranks:
 
     def close(self) -> None:
         """End the processes. The next trial forks new ones."""
-        # The next trial may need their GPU memory, or the whole of an exclusive card.
+        # The next trial may need their GPU memory, or the whole of an exclusive GPU.
         self._forks.close(await_exit=any(spec.device.type == "cuda" for spec in self._specs))
         self._specs = []

@@ -31,14 +31,13 @@ def _statuses(pid: str) -> Iterator[tuple[str, str]]:
 
 
 class SleepMonitor:
-    """Call `sample` every SAMPLE_SECONDS."""
-
     def __init__(self, pid: int, seconds: float) -> None:
         self._pid = pid
         self._awake: deque[list[str]] = deque(maxlen=round(seconds / SAMPLE_SECONDS))  # the threads, for each sample
         self._switches: list[str] = []
 
-    def sample(self) -> None:
+    def sample(self) -> bool:
+        """Call this every SAMPLE_SECONDS. True if for `seconds` the main thread has slept, and others only polled."""
         statuses = dict(_statuses(str(self._pid)))
         main = statuses.get(str(self._pid), "")
         self._awake.append([thread for thread, each in statuses.items() if _STATE.findall(each) not in (["S"], ["Z"])])
@@ -46,10 +45,6 @@ class SleepMonitor:
         if switches != self._switches or _STATE.findall(main) != ["S"]:
             self._awake.clear()
         self._switches = switches
-
-    @property
-    def is_blocked(self) -> bool:
-        """Its main thread has not run in all that time, and other threads have run only to poll, as gloo's does."""
         times_awake = Counter(thread for threads in self._awake for thread in threads)
         return len(self._awake) == self._awake.maxlen and max(times_awake.values(), default=0) < len(self._awake) / 2
 

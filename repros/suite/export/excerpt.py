@@ -23,7 +23,7 @@ def lines_of(statement: ast.stmt) -> range:
 def module_source(name: str) -> Source:
     spec = importlib.util.find_spec(name)
     if spec is None or spec.origin is None:
-        raise WrongCall(f"The case imports {name}, which does not exist. Mend that import.")
+        raise WrongCall(f"The case imports {name}, which does not exist. Fix that import.")
     return Source.read(Path(spec.origin))
 
 

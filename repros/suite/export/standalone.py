@@ -11,15 +11,14 @@ from torch import nn
 
 from repros.harness.run import Run
 from repros.harness.setups import AS_REFERENCE
-from repros.suite.execution.devices import bound_to, gpu_count, is_mig
+from repros.suite.execution.devices import gpu_count, is_mig, join_group, use_device
+from repros.suite.execution.machine import backend_for
 from repros.suite.judging.differences import wrong_values
 from repros.suite.judging.measures import difference, floor_among, portable, size
 
 
 def device_of_rank(rank: int) -> torch.device:
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    torch.backends.cudnn.deterministic = True
-    return torch.device(f"cuda:{rank % gpu_count()}" if gpu_count() else "cpu")
+    return use_device(f"cuda:{rank % gpu_count()}" if gpu_count() else "cpu")
 
 
 def require_gpu() -> None:
@@ -29,11 +28,8 @@ def require_gpu() -> None:
 
 @contextlib.contextmanager
 def in_process_group(rank: int, ranks: int, folder: str, device: torch.device, backend: str = "") -> Iterator[None]:
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    backend = backend or ("nccl" if gpu_count() >= ranks and not is_mig() else "gloo")
-    store = torch.distributed.FileStore(f"{folder}/store", ranks)
-    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, **bound_to(device, backend))
+    backend = backend or backend_for(ranks, gpu_count(), is_mig())
+    store = join_group(f"{folder}/store", rank, ranks, device, backend)
     yield
     store.set(f"done{rank}", "yes")  # a barrier could meet a collective that another rank is stuck in
     store.wait([f"done{each}" for each in range(ranks)])
@@ -129,11 +125,11 @@ class WholeStepRun(CheckedRun):
         for name in filter(seen["moves"].__contains__, wanted["moves"]):
             weight, moves = seen["weights"][name], (seen["moves"][name], wanted["moves"][name])
             ours, theirs = (each["gradients"].get(f"the gradient of {name}") for each in (seen, wanted))
-            # Adam makes a full step of a gradient that is mere rounding.
-            sure = ... if ours is None or theirs is None else torch.isclose(ours.to(theirs), theirs, tolerance, 0)
+            # Only where the gradients agree: Adam makes a full step of one that is mere rounding.
+            agreeing = ... if ours is None or theirs is None else torch.isclose(ours.to(theirs), theirs, tolerance, 0)
             rounding = torch.finfo(weight.dtype).eps * size(weight) / tolerance if weight.is_floating_point() else 0
             for key in filter(moves[0].__contains__, moves[1]):
-                values = [{f"the {key} of {name}": each[key][sure]} for each in moves]
+                values = [{f"the {key} of {name}": each[key][agreeing]} for each in moves]
                 yield from wrong_values(values[0], values[1], tolerance, rounding if key == "update" else 0)
 
     def check_buffers(self, train: Callable[[Run], None], tolerance: float) -> None:

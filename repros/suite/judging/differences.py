@@ -32,8 +32,8 @@ def _unequal_gradients(seen: Step, reference: Step) -> tuple[list[tuple[str, Ten
 
 
 def wrong_gradients(seen: Step, reference: Step, tolerance: float) -> Iterator[str]:
-    if odd := seen.gradients.keys() ^ reference.gradients.keys():
-        yield f"only one of the run and its reference trains {', '.join(sorted(odd))}"
+    if unmatched := seen.gradients.keys() ^ reference.gradients.keys():
+        yield f"only one of the run and its reference trains {', '.join(sorted(unmatched))}"
         return
     for name, right in reference.gradients.items():  # first, because under DDP a missing gradient spoils the others
         if (seen.gradients[name] is None) != (right is None):
@@ -57,8 +57,8 @@ def _wrong_update(ours: Update | None, right: Update | None, limit: float) -> st
     change, wanted = (update.change if update else torch.zeros_like(moved[0].change) for update in (ours, right))
     if change.shape == wanted.shape:
         rounding = torch.stack([last_place(value) for each in moved for value in (each.before, each.after)]).amax(0)
-        is_left_out = ours is None and wanted.count_nonzero() > 1  # rounding would not hold back every element
-        if distance(change, wanted, 0.0 if is_left_out else rounding) <= limit * size(wanted):
+        was_skipped = ours is None and wanted.count_nonzero() > 1  # rounding would not hold back every element
+        if distance(change, wanted, 0.0 if was_skipped else rounding) <= limit * size(wanted):
             return None
     return _how_wrong(change, wanted)
 
@@ -79,14 +79,14 @@ def wrong_updates(seen: Step, reference: Step, tolerance: float) -> Iterator[str
 
 
 def wrong_buffers(seen: Step, reference: Step, tolerance: float) -> Iterator[str]:
-    if odd := (seen.buffers.keys() ^ reference.buffers.keys()) - seen.borrowed_buffers:
-        yield f"only one of the run and its reference has the buffer {', '.join(sorted(odd))}"
+    if unmatched := (seen.buffers.keys() ^ reference.buffers.keys()) - seen.broadcast_buffers:
+        yield f"only one of the run and its reference has the buffer {', '.join(sorted(unmatched))}"
         return
     changed = (buffer for name, buffer in reference.buffers.items() if name in reference.changed_buffers)
     floor = floor_among(buffer for buffer in changed if buffer.is_floating_point())
     for name, right in reference.buffers.items():
         limit = tolerance if right.is_floating_point() or right.is_complex() else 0.0
-        if name not in seen.borrowed_buffers and not is_close(seen.buffers[name], right, limit, floor):
+        if name not in seen.broadcast_buffers and not is_close(seen.buffers[name], right, limit, floor):
             yield f"the buffer {name} {_how_wrong(seen.buffers[name], right)}"
 
 

@@ -55,6 +55,7 @@ def distance(seen: Tensor, right: Tensor, allowance: Tensor | float = 0.0) -> fl
 
 
 def floor_among(tensors: Iterable[Tensor | None]) -> float:
+    """The least norm to measure the error of one of them against."""
     return FLOOR * math.hypot(*(size(tensor) for tensor in tensors if tensor is not None))
 
 
@@ -64,7 +65,7 @@ def is_close(seen: Tensor, right: Tensor, tolerance: float, floor: float = 0.0) 
 
 
 def last_place(tensor: Tensor) -> Tensor:
-    """The least change that each element's dtype can hold."""
+    """One unit in the last place (ULP) of each element."""
     if not tensor.is_floating_point() and not tensor.is_complex():
         return torch.zeros(tensor.shape, dtype=torch.float64)
     limits = torch.finfo(tensor.dtype)

@@ -23,8 +23,6 @@ from repros.base.files import MIB
 from repros.suite.judging.measures import floor_among, is_close, portable
 
 HISTORY_LIMIT = 512 * MIB  # past this, a reference steps on its own gradients
-Parameters = Callable[[], dict[str, nn.Parameter]]
-StepContext = Callable[[Optimizer], AbstractContextManager[None]]  # wraps each step, to simulate a failure
 
 
 @dataclass
@@ -45,20 +43,16 @@ class History:
             gradients[:] = [portable(each) if hasattr(each, "full_tensor") else each for each in gradients]
 
 
+@dataclass
 class Optimizers:
     """A training's optimizers. A run writes `history`, and a reference, given a `tolerance`, reads it."""
 
-    def __init__(
-        self, parameters: Parameters, history: History, tolerance: float | None, around_step: StepContext
-    ) -> None:
-        self._parameters, self._history, self._tolerance, self._around_step = (
-            parameters,
-            history,
-            tolerance,
-            around_step,
-        )
-        self._found: list[Optimizer] = []
-        self._steps: Counter[str] = Counter()
+    parameters: Callable[[], dict[str, nn.Parameter]]
+    history: History
+    tolerance: float | None
+    around_step: Callable[[Optimizer], AbstractContextManager[None]]  # to simulate a failure
+    _found: list[Optimizer] = field(default_factory=list)
+    _steps: Counter[str] = field(default_factory=Counter)
 
     def tracking(self) -> Any:
         """A case may step through a library, such as timm's NativeScaler, and never show `run` its optimizer."""
@@ -78,7 +72,7 @@ class Optimizers:
 
         @functools.wraps(step)
         def watched(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            with self._around_step(optimizer):
+            with self.around_step(optimizer):
                 own = self._before_step(optimizer)
                 try:
                     return step(optimizer, *args, **kwargs)
@@ -91,23 +85,23 @@ class Optimizers:
 
     def _held_by(self, optimizer: Optimizer) -> Iterator[tuple[str, nn.Parameter]]:
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        return ((name, parameter) for name, parameter in self._parameters().items() if id(parameter) in held)
+        return ((name, parameter) for name, parameter in self.parameters().items() if id(parameter) in held)
 
     def _before_step(self, optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
         """Record the gradients, or swap in the run's. Returns each swapped parameter with its own gradient."""
         stepped = [(name, p, p.grad) for name, p in self._held_by(optimizer) if p.grad is not None]
-        if self._tolerance is None:
+        if self.tolerance is None:
             for name, _, gradient in stepped:
-                self._history.add(name, gradient)
+                self.history.add(name, gradient)
             return []
         floor = functools.cache(lambda: floor_among(portable(gradient) for _, _, gradient in stepped))
         swapped: list[tuple[Tensor, Tensor]] = []
         for name, parameter, own in stepped:
-            earlier, history = self._steps[name], self._history.gradients.get(name, ())
+            earlier, history = self._steps[name], self.history.gradients.get(name, ())
             self._steps[name] += 1
             if earlier < len(history) and history[earlier].layout == own.layout:
                 theirs, ours = portable(history[earlier]), portable(own)
-                if not theirs.equal(ours.to(theirs)) and is_close(theirs, ours, self._tolerance, floor()):
+                if not theirs.equal(ours.to(theirs)) and is_close(theirs, ours, self.tolerance, floor()):
                     parameter.grad = own.detach().clone().copy_(history[earlier])
                     swapped.append((parameter, own))
         return swapped

@@ -21,8 +21,8 @@ from repros.harness.run import Run
 from repros.harness.setups import Setup
 from repros.harness.signatures import Prediction
 from repros.suite.judging.optimizers import History, Optimizers
-from repros.suite.judging.records import Raised, Step, TrainingRecord, matching
-from repros.suite.judging.step_state import StepState, copied, numbers, step_to, stored
+from repros.suite.judging.records import Raised, TrainingRecord, matching
+from repros.suite.judging.step_state import StepState, copied, numbers, steps_between, stored
 
 _NO_GRAPH = (
     "torch.compile made no graph, so this setup would prove nothing. Call what `run.prepare` returns, and under DDP "
@@ -35,7 +35,7 @@ class RecordOptions:
     """How to record. Only a reference sets the last two fields."""
 
     history: History
-    buffers: bool = False  # keep them, to be compared
+    buffers: bool = False  # keep the buffers, to compare them
     follow_within: float | None = None  # step on the gradients in `history` that are this close
     prediction: Prediction = field(default_factory=Prediction)  # the failure to simulate
 
@@ -154,7 +154,7 @@ class _RecordedRun(Run):
             gradients={name: each.grad for name, each in parameters.items() if each.requires_grad},
             states={name: numbers(state) for name, state in self.optimizers.states().items()},
             buffers=buffers,
-            borrowed_buffers=frozenset(name for name in buffers if self._broadcasts[int(name.partition(".")[0])] > 1),
+            broadcast_buffers=frozenset(name for name in buffers if self._broadcasts[int(name.partition(".")[0])] > 1),
             notes=self.notes,
             trainable=[
                 (type(model).__name__, {names[id(p)] for p in model.parameters() if p.requires_grad})
@@ -163,12 +163,6 @@ class _RecordedRun(Run):
         )
         self._step_ends.append(end if is_last else StepState(**copied(vars(end))))
         self._is_in_step = False
-
-    def _steps(self) -> Iterator[Step]:
-        before = self._initial
-        for end in self._step_ends:
-            yield step_to(end, before, self._shown, self._options.buffers)
-            before = self._initial | end.parameters | end.buffers
 
     @property
     def last_step(self) -> int | None:
@@ -180,17 +174,23 @@ class _RecordedRun(Run):
         del self._step_ends[last_step or 0 :]  # what follows the last step counts as part of it
         self._end_step(is_last=True)
         self._options.history.gather()
-        return TrainingRecord(None, tuple(self._steps()), warned, last_step)
+        steps = steps_between(self._initial, self._step_ends, self._shown, self._options.buffers)
+        return TrainingRecord(None, tuple(steps), warned, last_step)
 
 
 def _compiled_graphs() -> int:
     return int(importlib.import_module("torch._dynamo.utils").counters["stats"]["unique_graphs"])
 
 
-def start_training(
-    train: Training, setup: Setup, device: torch.device, shards: Sequence[int], options: RecordOptions
-) -> TrainingRecord | Callable[[], TrainingRecord]:
-    """The record if it raised. Otherwise a function that gathers it, which under FSDP2 all ranks must call together."""
+def record_training(
+    train: Training,
+    setup: Setup,
+    device: torch.device,
+    shards: Sequence[int],
+    options: RecordOptions,
+    when_trained: Callable[[], None] = lambda: None,
+) -> TrainingRecord:
+    """`when_trained` is called before the record is gathered, which under FSDP2 all ranks must do together."""
     graphs = _compiled_graphs() if setup.compile != "none" else None
     run = None
     with warnings.catch_warnings(record=True) as caught:
@@ -203,11 +203,6 @@ def start_training(
             return TrainingRecord(Raised.of(error), last_step=run.last_step if run else None)
     if graphs is not None and graphs == _compiled_graphs():
         return TrainingRecord(Raised(("Nothing was compiled",), _NO_GRAPH, ""))
-    return functools.partial(run.record, tuple(str(warning.message) for warning in caught))
-
-
-def record_training(
-    train: Training, setup: Setup, device: torch.device, shards: Sequence[int], options: RecordOptions
-) -> TrainingRecord:
-    started = start_training(train, setup, device, shards, options)
-    return started if isinstance(started, TrainingRecord) else started()
+    warned = tuple(str(warning.message) for warning in caught)
+    when_trained()
+    return run.record(warned)

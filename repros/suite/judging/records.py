@@ -60,7 +60,7 @@ class Step:
     unmoved: tuple[str, ...] = ()  # models none of whose trainable parameters changed
     buffers: dict[str, Tensor] = field(default_factory=dict)  # only if they are to be compared
     changed_buffers: frozenset[str] = frozenset()
-    borrowed_buffers: frozenset[str] = frozenset()  # DDP replaced this rank's with rank 0's in mid-step
+    broadcast_buffers: frozenset[str] = frozenset()  # DDP replaced this rank's with rank 0's in mid-step
     non_finite_buffers: tuple[str, ...] = ()
     notes: dict[tuple[str, int], Any] = field(default_factory=dict)
 

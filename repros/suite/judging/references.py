@@ -14,7 +14,7 @@ from repros.harness.setups import AS_REFERENCE, Setup
 from repros.harness.signatures import Prediction
 from repros.suite.catalog.trial import Trial
 from repros.suite.judging.optimizers import History
-from repros.suite.judging.recording import RecordOptions, record_training, start_training
+from repros.suite.judging.recording import RecordOptions, record_training
 from repros.suite.judging.records import TrainingRecord
 from repros.suite.judging.tolerances import TOLERANCE
 
@@ -46,44 +46,33 @@ class RankResult:
         return self.record.raised is not None and not self.is_expected_error
 
 
-@dataclass(frozen=True)
-class RankRunner:
-    """One rank's run of a variant: first `train`, and then `with_references`."""
+def run_with_references(
+    trial: Trial, device: torch.device, rank: int, failures: Sequence[Fails], when_trained: Callable[[], None]
+) -> RankResult:
+    """`trial` must have its case imported."""
+    setup, options = trial.setup, RecordOptions(History(), trial.compares_buffers)
+    record = record_training(trial.variant.train, setup, device, [rank], options, when_trained)
+    if raised := record.raised:
+        signatures = (fails.signature for fails in failures if fails.step in (None, record.last_step or 0))
+        return RankResult(record, any(s.is_raised(raised.types, raised.message, setup.dtype) for s in signatures))
 
-    trial: Trial  # with its case imported
-    device: torch.device
-    rank: int
-    history: History = field(default_factory=History)
-
-    def train(self) -> TrainingRecord | Callable[[], TrainingRecord]:
-        options = RecordOptions(self.history, self.trial.compares_buffers)
-        return start_training(self.trial.variant.train, self.trial.setup, self.device, [self.rank], options)
-
-    def _reference(
-        self, prediction: Prediction, shards: Sequence[int], follow_always: bool = False, **changes: Any
-    ) -> TrainingRecord:
+    def reference(prediction: Prediction, shards: Sequence[int], within: float, **changes: Any) -> TrainingRecord:
         """On the same device at the same precision, with no DDP, sharding, checkpoint or compiler."""
-        setup = replace(self.trial.setup, **AS_REFERENCE, **changes)
-        within = math.inf if follow_always else TOLERANCE[self.trial.setup.dtype]
-        options = RecordOptions(self.history, self.trial.compares_buffers, within, prediction)
-        return record_training(prediction.train or self.trial.reference, setup, self.device, shards, options)
+        train, plain = prediction.train or trial.reference, replace(setup, **AS_REFERENCE, **changes)
+        following = replace(options, follow_within=within, prediction=prediction)
+        return record_training(train, plain, device, shards, following)
 
-    def with_references(self, record: TrainingRecord, failures: Sequence[Fails]) -> RankResult:
-        setup = self.trial.setup
-        if raised := record.raised:
-            due = (fails.signature for fails in failures if fails.step in (None, record.last_step or 0))
-            return RankResult(record, any(each.is_raised(raised.types, raised.message, setup.dtype) for each in due))
-        every_shard = range(max(1, setup.ranks))
-        has_own_buffers = any(step.buffers.keys() - step.borrowed_buffers for step in record.steps)
-        lacks_gradients = any(gradient is None for step in record.steps for gradient in step.gradients.values())
-        all_shards, own_shard, float64 = {}, {}, None
-        for position, prediction in enumerate(predictions(failures, setup)):
-            if self.rank == 0:
-                all_shards[position] = self._reference(prediction, every_shard)
-            if setup.ranks > 1 and (has_own_buffers or lacks_gradients or prediction.unsynced):
-                # It has to keep the run's weights, which the other shards moved too.
-                follows = bool(prediction.unsynced) or not lacks_gradients
-                own_shard[position] = self._reference(prediction, [self.rank], follow_always=follows)
-        if self.rank == 0 and self.trial.case.well_conditioned:
-            float64 = self._reference(Prediction(), every_shard, dtype="float64", scaler=False)
-        return RankResult(record, all_shards=all_shards, own_shard=own_shard, float64=float64)
+    every_shard, tolerance = range(max(1, setup.ranks)), TOLERANCE[setup.dtype]
+    has_own_buffers = any(step.buffers.keys() - step.broadcast_buffers for step in record.steps)
+    lacks_gradients = any(gradient is None for step in record.steps for gradient in step.gradients.values())
+    all_shards, own_shard, float64 = {}, {}, None
+    for position, prediction in enumerate(predictions(failures, setup)):
+        if rank == 0:
+            all_shards[position] = reference(prediction, every_shard, tolerance)
+        if setup.ranks > 1 and (has_own_buffers or lacks_gradients or prediction.unsynced):
+            # It steps on the run's gradients, to keep the run's weights, which the other shards moved too.
+            follows_always = prediction.unsynced or not lacks_gradients
+            own_shard[position] = reference(prediction, [rank], math.inf if follows_always else tolerance)
+    if rank == 0 and trial.case.well_conditioned:
+        float64 = reference(Prediction(), every_shard, tolerance, dtype="float64", scaler=False)
+    return RankResult(record, all_shards=all_shards, own_shard=own_shard, float64=float64)

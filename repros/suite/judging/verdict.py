@@ -49,7 +49,7 @@ class _Training:
     def numbers(self) -> range:
         return range(len(self.ranks[0].record.steps))
 
-    def brief(self, problems: Sequence[str], number: int | None = None) -> str:
+    def summarize(self, problems: Sequence[str], number: int | None = None) -> str:
         unique = list(dict.fromkeys(problems))
         text = "; ".join(unique[:3]) + (f"; and {len(unique) - 3} more" if len(unique) > 3 else "")
         return _in_step(None if self.ranks[0].record.last_step is None else number, text)
@@ -75,15 +75,8 @@ class _Training:
             yield f"there was no warning {prediction.warning!r}"
         correct = self.ranks[0].all_shards[REFERENCE].steps[first.number].gradients
         trained = [name for name, gradient in correct.items() if gradient is not None]
-        named = (
-            prediction.without_gradient,
-            prediction.non_finite,
-            prediction.wrong,
-            prediction.skipped,
-            prediction.unsynced,
-        )
-        if never_due := {pattern for patterns in named for pattern in patterns if not matching([pattern], trained)}:
-            yield f"the reference has no gradient for {', '.join(sorted(never_due))} either"
+        if unmatched := {pattern for pattern in prediction.patterns if not matching([pattern], trained)}:
+            yield f"the reference has no gradient for {', '.join(sorted(unmatched))} either"
         if not first.lost_gradients and not prediction.skipped:
             yield from self.idle()
 
@@ -94,13 +87,13 @@ class _Training:
             step = Comparison(self.ranks, self.setup, number, position, due)
             problems = [*self._unmet(prediction, step)] if number == first_wrong else []
             if problems := problems + step.deviations():
-                return self.brief(problems, number)
+                return self.summarize(problems, number)
         return ""
 
     def against_float64(self, wide: TrainingRecord) -> str:
         for number, (seen, right) in enumerate(zip(self.ranks[0].record.steps, wide.steps, strict=True)):
             if problems := list(wrong_gradients(seen, right, TOLERANCE_FP64[self.setup.dtype])):
-                return self.brief([f"{problem} against float64" for problem in problems], number)
+                return self.summarize([f"{problem} against float64" for problem in problems], number)
         return ""
 
 
@@ -119,7 +112,7 @@ def _what_matched(seen: TrainingRecord, reference: TrainingRecord) -> str:
     return detail
 
 
-def _unusable(ranks: Sequence[RankResult]) -> Verdict | None:
+def _cannot_compare(ranks: Sequence[RankResult]) -> Verdict | None:
     references = [each for each in (*ranks[0].all_shards.values(), ranks[0].float64) if each]
     for reference in references:
         if reference.raised:
@@ -136,21 +129,21 @@ def judge(failures: Sequence[Fails], setup: Setup, ranks: Sequence[RankResult]) 
     """`reproduced` for one of `failures`, `clean` for correct steps like the reference's, else `error`."""
     if any(rank.record.raised for rank in ranks):
         return _judge_exception(ranks)
-    if verdict := _unusable(ranks):
+    if verdict := _cannot_compare(ranks):
         return verdict
 
     training = _Training(ranks, setup)
-    number, flaws, differences = training.first_wrong()
+    number, found_defects, differences = training.first_wrong()
     silent, unpredicted = list(enumerate(predictions(failures, setup)))[REFERENCE + 1 :], []
     if number is not None and differences:
         unpredicted = [training.deviations(position, prediction, number) for position, prediction in silent]
     if "" in unpredicted:
         prediction = silent[unpredicted.index("")][1]
-        shown = flaws if prediction.unsynced or prediction.non_finite else differences
-        return Verdict("reproduced", f"no error, but {training.brief(shown, number)}")
-    if problems := [*flaws, *training.idle(), *differences]:
-        nor = f". Nor is it the predicted failure: {min(unpredicted, key=len)}" if unpredicted else ""
-        return Verdict("error", training.brief(problems, number) + nor)
+        shown = found_defects if prediction.unsynced or prediction.non_finite else differences
+        return Verdict("reproduced", f"no error, but {training.summarize(shown, number)}")
+    if problems := [*found_defects, *training.idle(), *differences]:
+        mismatch = f". Nor is it the predicted failure: {min(unpredicted, key=len)}" if unpredicted else ""
+        return Verdict("error", training.summarize(problems, number) + mismatch)
     if ranks[0].float64 and (wide := training.against_float64(ranks[0].float64)):
         return Verdict("error", wide)
     return Verdict("clean", _what_matched(ranks[0].record, ranks[0].all_shards[REFERENCE]))

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from repros.base import files
 from repros.base.messages import IN_PLACE
 from repros.base.versions import OLDEST_TORCH_TO_EXPLAIN, within
 from repros.harness.case import Case, Fails, Variant
-from repros.harness.signatures import Crashes, NoGradient, Overwritten, Raises, Signature
+from repros.harness.signatures import Crashes, Overwritten, Raises, Signature
 from repros.suite.match import logs
 
 SIZE_LIMIT = 16 * files.MIB
 _SHORTEST_PHRASE = 20
-Matcher = Callable[[Signature, str, Overwritten | None], tuple[int, str] | None]
+# A score, and the reason for it.
 _SYMPTOM = 15, "a message that it can lead to"
+_WARNING = 24, "the same warning"  # it separates cases that go on to raise the same error
 _VIEWS = ("AsStrided", "T", "Transpose", "Permute", "View", "Slice", "Select", "Squeeze", "Unsqueeze", "ReshapeAlias")
 
 
@@ -34,7 +35,7 @@ def _family(error: Overwritten) -> str:
     """What kind of tensor a version error is about. Its exact shape, dtype and device say little."""
     if error.node is None and (len(error.shape) <= 1 or "Long" in str(error.dtype)):
         return "a buffer or a bias"
-    # Initialising a weight is a write. With no version to go by, a matrix's view is that which a Linear saves.
+    # Initialising a weight is a write. With no version to go by, a 2-D view is taken for a Linear's weight.
     was_written = len(error.shape) == 2 if error.expected is None else error.expected > 0
     if error.node is None or (error.node in _VIEWS and was_written):
         return "a weight"
@@ -55,24 +56,14 @@ def _shows(text: str, symptom: str | tuple[str, ...], log: str) -> bool:
     return len(symptom) >= _SHORTEST_PHRASE or bool(re.search(rf"{re.escape(symptom)}\b", log, re.IGNORECASE))
 
 
-def _same_warning(signature: Signature, text: str, seen: Overwritten | None) -> tuple[int, str] | None:
-    if isinstance(signature, NoGradient) and signature.warning and _has(text, signature.warning):
-        return 24, "the same warning"  # it separates cases that go on to raise the same error
-    return None
-
-
 def _same_error(signature: Signature, text: str, seen: Overwritten | None) -> tuple[int, str] | None:
     match signature:
         case Raises(text=phrase) if _has(text, phrase):
             return 20, "the same message"
         case Crashes(text=phrase) if phrase and _has(text, phrase):
-            return 20, "the same last words"
+            return 20, "the same output before a crash"
         case Overwritten() if seen is not None and _family(seen) == _family(signature):
-            alike = [
-                len(seen.shape) == len(signature.shape),
-                seen.shape == signature.shape,
-                seen.node == signature.node,
-            ]
+            alike = len(seen.shape) == len(signature.shape), seen.shape == signature.shape, seen.node == signature.node
             return 20 + sum(alike), f"the same message, also about {_family(seen)}"
         case Overwritten() if seen is not None:
             return 10 + (len(seen.shape) == len(signature.shape)), f"the same message, but about {_family(signature)}"
@@ -89,19 +80,18 @@ def _match(case: Case, variant: Variant, fails: Fails, like: tuple[int, str], to
     return Match(case, variant, score, reason, can_explain and not is_absent, is_absent)
 
 
-def _matches_in(
-    messages: Sequence[logs.Message], cases: Sequence[Case], matcher: Matcher, log: str, torch: str | None
-) -> Iterator[Match]:
-    for reading in (reading for message in messages for reading in message.readings):
+def _failures(cases: Sequence[Case]) -> Iterator[tuple[Case, Variant, Fails]]:
+    return ((case, variant, fails) for case in cases for variant in case.variants for fails in variant.fails)
+
+
+def _errors(message: logs.Message, cases: Sequence[Case], log: str, torch: str | None) -> Iterator[Match]:
+    for reading in message:
         text, seen = reading.lower(), Overwritten.parse(reading)
-        for case in cases:
-            for variant in case.variants:
-                for fails in variant.fails:
-                    if like := matcher(fails.signature, text, seen):
-                        yield _match(case, variant, fails, like, torch)
-            if matcher is _same_error and any(_shows(text, symptom, log) for symptom in case.symptoms):
-                reported = case.variant("reported")
-                yield from (_match(case, reported, fails, _SYMPTOM, torch) for fails in reported.fails)
+        for case, variant, fails in _failures(cases):
+            if like := _same_error(fails.signature, text, seen):
+                yield _match(case, variant, fails, like, torch)
+            if variant.name == "reported" and any(_shows(text, symptom, log) for symptom in case.symptoms):
+                yield _match(case, variant, fails, _SYMPTOM, torch)
 
 
 def _rank(match: Match) -> tuple[bool, int, bool, int, bool]:
@@ -113,12 +103,15 @@ def _rank(match: Match) -> tuple[bool, int, bool, int, bool]:
 def matches(log: str, cases: Sequence[Case]) -> list[Match]:
     """Each case's closest variant, best first. The last error that any case knows outranks all before it."""
     (whole, messages), torch = logs.read(log), logs.torch_version(log)
-    errors = [
-        found for each in (whole, *messages) if (found := list(_matches_in([each], cases, _same_error, log, torch)))
-    ]
+    errors = [found for each in (whole, *messages) if (found := list(_errors(each, cases, log, torch)))]
     last = errors[-1] if errors else []
-    warnings = list(_matches_in([whole, *messages], cases, _same_warning, log, torch))
-    text = " ".join(whole.readings).lower()
+    readings, text = [each.lower() for message in (whole, *messages) for each in message], " ".join(whole).lower()
+    warnings = [
+        _match(case, variant, fails, _WARNING, torch)
+        for case, variant, fails in _failures(cases)
+        if (silent := fails.signature.prediction) and silent.warning
+        if any(_has(each, silent.warning) for each in readings)
+    ]
     ranked = []
     for case in cases:
         is_current = not last or any(match.case is case for match in last)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from repros.base.text import printable
 
@@ -29,13 +28,8 @@ _PREFIX_CHARACTERS = 300
 _MESSAGE_LINES = 150  # enough for eight ranks that wrap the same message at once
 _MESSAGE_CHARACTERS = 2000
 _MOST_MESSAGES, _MOST_REPEATS = 50, 3
-
-
-@dataclass(frozen=True)
-class Message:
-    """Each possible reading, without white space. Only a match can tell which one stripped the right prefix."""
-
-    readings: tuple[str, ...]
+# Each possible reading, without white space. Only a match can tell which one stripped the right prefix.
+Message = tuple[str, ...]
 
 
 def squeezed(text: str) -> str:
@@ -97,7 +91,7 @@ def read(log: str) -> tuple[Message, list[Message]]:
     lines = printable(log.replace("\r\n", "\n").replace("\r", "\n")).split("\n")
     usual = _usual_prefix(lines)
     bare = (line[found.end() :] if (found := usual.match(line)) else line for line in lines)
-    whole = Message(tuple(dict.fromkeys([squeezed("".join(lines)), squeezed("".join(bare))])))
+    whole = tuple(dict.fromkeys([squeezed("".join(lines)), squeezed("".join(bare))]))
 
     messages: list[Message] = []
     taken: Counter[str] = Counter()
@@ -111,5 +105,5 @@ def read(log: str) -> tuple[Message, list[Message]]:
         if taken[first] < _MOST_REPEATS and taken[kind] < _MOST_MESSAGES:  # so that no flood crowds out the rest
             taken.update([first, kind])
             following = lines[number + 1 : number + _MESSAGE_LINES]
-            messages.append(Message(tuple(dict.fromkeys(_readings(lead, first, following)))))
+            messages.append(tuple(dict.fromkeys(_readings(lead, first, following))))
     return whole, messages[::-1]

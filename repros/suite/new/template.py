@@ -71,7 +71,7 @@ CASE = Case(
         ),
         fix(
             "out-of-place",
-            "The smallest change that mends it, and what that changes about training.",
+            "The smallest change that fixes it, and what that changes about training.",
             partial(train, activation=out_of_place),
             [PLAIN, FULL_REENTRANT],
         ),

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from packaging.version import InvalidVersion, Version
 
+from repros.base.text import count
 from repros.suite.results import Batch, Result
 
 SYMBOLS = {"surprise": "!", "reproduced": "●", "clean": "○", "skipped": "-", "untested": "?"}
@@ -78,16 +79,12 @@ class Grid:
         return f"{where}: {tally(results)}" + (f", {len(self.untested)} untested" if self.untested else "")
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
 def tally(results: Sequence[Result]) -> str:
     """Candidates are counted separately."""
     counted, candidates = ([each for each in results if each.candidate == apart] for apart in (False, True))
-    if counted and candidates:
-        return f"{_tally(counted)}; candidates: {_tally(candidates)}"
-    return f"candidates: {_tally(candidates)}" if candidates else _tally(counted)
+    if not candidates:
+        return _tally(counted)
+    return (f"{_tally(counted)}; " if counted else "") + f"candidates: {_tally(candidates)}"
 
 
 def _tally(results: Sequence[Result]) -> str:
@@ -110,9 +107,8 @@ def _reuse(batch: Batch) -> Iterator[str]:
 def _row(result: Result) -> str:
     """Fixes and controls share the row of `reported`; every other failure has its own. So do candidates."""
     has_own = result.role == "failure" and result.variant != "reported"
-    return (f"{result.case}:{result.variant}" if has_own else result.case) + (
-        " (candidate)" if result.candidate else ""
-    )
+    name = f"{result.case}:{result.variant}" if has_own else result.case
+    return f"{name} (candidate)" if result.candidate else name
 
 
 def _title(batch: Batch) -> str:
@@ -160,11 +156,9 @@ def _distinct_title(batch: Batch, batches: Sequence[Batch]) -> str:
 def arrange(batches: Iterable[Batch]) -> Grid:
     merged = _merged(batches)
     columns = [Column(_distinct_title(batch, merged), batch) for batch in merged]
-    rows: dict[str, list[Cell]] = {}
+    rows: dict[str, list[Cell]] = defaultdict(lambda: [Cell(column, []) for column in columns])
     for index, batch in enumerate(merged):
         for result in batch.results:
-            if _row(result) not in rows:
-                rows[_row(result)] = [Cell(column, []) for column in columns]
             rows[_row(result)][index].results.append(result)
     order = sorted(rows, key=lambda name: (all(cell.status != "surprise" for cell in rows[name]), name.split(":")))
     return Grid(columns, {name: rows[name] for name in order})

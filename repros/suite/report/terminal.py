@@ -43,18 +43,14 @@ def print_surprise(console: Console, result: Result, where: str = "") -> None:
 
 def _summary(results: Sequence[Result], role: str) -> Text:
     """How one case's variants of one role went, counted in setups."""
-    ran = [result for result in results if result.role == role and result.outcome != "skipped"]
-    expected = [result for result in ran if not result.surprise]
+    statuses = Counter(result.status for result in results if result.role == role)
+    reproduced, clean = statuses["reproduced"], statuses["clean"]
     if role == "failure":
-        outcomes = [result.outcome for result in expected]
-        parts = [Text(f"{outcomes.count(o)} {o}", STYLES[o]) for o in ("reproduced", "clean") if o in outcomes]
+        counts = [(reproduced, "reproduced", "reproduced"), (clean, "clean", "clean")]
     else:
-        parts = (
-            [Text(f"{len(expected)} {'verified' if role == 'fix' else 'held'}", STYLES["clean"])] if expected else []
-        )
-    if len(expected) < len(ran):
-        parts.append(Text(f"{len(ran) - len(expected)} SURPRISE", STYLES["surprise"]))
-    return Text(", ").join(parts) or Text("-", "dim")
+        counts = [(reproduced + clean, "verified" if role == "fix" else "held", "clean")]
+    counts.append((statuses["surprise"], "SURPRISE", "surprise"))
+    return Text(", ").join(Text(f"{n} {word}", STYLES[style]) for n, word, style in counts if n) or Text("-", "dim")
 
 
 def _case_label(result: Result) -> str:
@@ -70,12 +66,8 @@ def print_summary(console: Console, results: Sequence[Result]) -> None:
         of_case = list(group)
         summary.add_row(Text(case), *(_summary(of_case, role) for role in ("failure", "fix", "control")))
     console.print("", summary, "")
-    gone = dict.fromkeys(
-        r.case
-        for r in results
-        if (r.variant, r.outcome, r.expected) == ("reported", "clean", "clean") and not r.candidate
-    )
-    if gone:
+    reported = (result for result in results if result.variant == "reported" and not result.candidate)
+    if gone := dict.fromkeys(result.case for result in reported if result.status == "clean"):
         say(console, f"Reported failure not expected on this release: {', '.join(gone)}", "dim")
     for reason, times in Counter(result.detail for result in results if result.status == "skipped").items():
         say(console, f"{times} skipped: {reason}", "dim")
@@ -99,9 +91,7 @@ def print_grid(console: Console, grid: Grid) -> None:
             stop += 1
         part = table("", *(column.title for column in grid.columns[start:stop]))
         for name, cells in grid.rows.items():
-            symbols = (
-                Text(cell.symbol.translate(plain), STYLES[cell.status], justify="center") for cell in cells[start:stop]
-            )
+            symbols = (Text(c.symbol.translate(plain), STYLES[c.status], justify="center") for c in cells[start:stop])
             part.add_row(Text(one_line(name)), *symbols)
         console.print("", part)
         start = stop

@@ -25,7 +25,7 @@ def by_group(trials: Iterable[Trial]) -> list[Trial]:
     return sorted(trials, key=lambda trial: -trial.setup.ranks)
 
 
-class Suite:
+class Suite(contextlib.AbstractContextManager["Suite"]):
     """Runs trials on one device, one at a time. `slot` spreads parallel suites over the GPUs."""
 
     def __init__(
@@ -120,9 +120,6 @@ class Suite:
         worker, self._worker = self._worker, None
         if worker is not None:
             worker.close()
-
-    def __enter__(self) -> Suite:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

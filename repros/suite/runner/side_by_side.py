@@ -9,8 +9,7 @@ from collections.abc import Generator, Sequence
 from multiprocessing.connection import wait
 
 from repros.suite.catalog.trial import Trial
-from repros.suite.execution.machine import Machine
-from repros.suite.execution.placement import EXCLUSIVE_GPUS_PER_WORKER
+from repros.suite.execution.machine import EXCLUSIVE_GPUS_PER_WORKER, Machine
 from repros.suite.results import Result
 from repros.suite.runner import Suite, by_group
 from repros.suite.runner.worker_process import WorkerProcess
@@ -29,10 +28,6 @@ def workers_for(machine: Machine, trials: Sequence[Trial], asked: int | None) ->
     return min(workers, machine.room_for_workers())
 
 
-def _has_slow_imports(trial: Trial) -> bool:
-    return bool(trial.libraries) or trial.setup.compile != "none"
-
-
 def _wait_for_any(workers: Sequence[WorkerProcess]) -> list[WorkerProcess]:
     """Those that have replied, or are out of time."""
     seconds = min(worker.deadline for worker in workers) - time.monotonic()
@@ -44,12 +39,12 @@ def run_side_by_side(suite: Suite, trials: Sequence[Trial], workers: int) -> Gen
     """Each result as it arrives, with its trial's position. Closing this ends the workers that it added.
 
     Importing libraries and the compiler takes seconds. The first worker does that and starts with the trials that need
-    them, while the others already run trials from the other end of the queue.
+    them, while the others already run trials from the other end of the queue. The compiled trials come first of all,
+    since each worker that takes one pays for a first compilation.
     """
-    positions = {id(trial): position for position, trial in enumerate(trials)}
-    heavy = [trial for trial in trials if _has_slow_imports(trial)]
-    light = [trial for trial in trials if not _has_slow_imports(trial)]
-    queue = deque([*reversed(by_group(heavy)), *by_group(light)])
+    heavy = sorted((t for t in trials if t.libraries or t.compiles), key=lambda t: (not t.compiles, t.setup.ranks))
+    light = by_group(t for t in trials if not (t.libraries or t.compiles))
+    queue, positions = deque([*heavy, *light]), {id(trial): position for position, trial in enumerate(trials)}
 
     def work_through(each: Suite) -> _Work:
         while queue:

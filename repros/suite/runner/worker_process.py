@@ -36,7 +36,7 @@ class WorkerProcess:
 
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="repros-"))
-        self.connection, self._theirs = Pipe()
+        self.connection, self._worker_end = Pipe()
         self.deadline = 0.0  # for the answer to the last request
         self._log = self.folder / "worker.log"
         self._log.touch()
@@ -44,17 +44,17 @@ class WorkerProcess:
         self._pid: int | None = None
 
     def start(self, python: str | Path, variables: Mapping[str, str]) -> None:
-        socket = self._theirs.fileno()
+        socket = self._worker_end.fileno()
         command = [*interpreters.command(python, "repros.suite.worker.serve"), str(socket), str(self.folder)]
-        with self._theirs, self._log.open("wb") as log:
+        with self._worker_end, self._log.open("wb") as log:
             self._process = processes.start(command, {**variables, **_WORKER_VARIABLES}, log, pass_fds=[socket])
         self._pid = self._process.pid
 
     def start_as_fork_of(self, other: WorkerProcess) -> None:
         """Share an idle worker's imports, and most of its memory."""
         other.send(Fork(str(self.folder), str(self._log)))
-        with self._theirs, contextlib.suppress(OSError):  # `receive` reports it
-            reduction.send_handle(other.connection, self._theirs.fileno(), other._pid)
+        with self._worker_end, contextlib.suppress(OSError):  # `receive` reports it
+            reduction.send_handle(other.connection, self._worker_end.fileno(), other._pid)
         self.deadline = other.deadline
         self._pid = self.receive(int)
 

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from repros.harness.case import Fails
+from repros.harness.signatures import Crashes, Hangs, Signature
 from repros.suite.execution.forks import CallResult
 from repros.suite.judging.verdict import Verdict
-from repros.suite.worker.training_locks import TrainingLocks
+from repros.suite.worker.rank import has_trained
 
 
 @dataclass(frozen=True)
 class HangsAndCrashes:
     path: str  # of the case file
     text: str
-    failures: Sequence[Fails]
-    locks: TrainingLocks
+    signatures: Sequence[Signature]
+    folder: Path  # the trial's
 
     def _line(self, call: CallResult) -> tuple[int, str]:
         """The number and the text of the innermost line in the case file."""
@@ -30,35 +31,33 @@ class HangsAndCrashes:
 
     def _still_training(self, calls: Sequence[CallResult]) -> dict[int, CallResult]:
         unreported = {rank: each for rank, each in enumerate(calls) if each.status != "finished"}
-        return {rank: each for rank, each in unreported.items() if not self.locks.has_finished(rank)}
+        return {rank: each for rank, each in unreported.items() if not has_trained(self.folder, rank)}
 
     def is_expected_hang(self, calls: Sequence[CallResult]) -> bool:
         if any(each.status == "finished" and each.value.record.raised for each in calls):
             return False
         training = self._still_training(calls)
         waits = {rank: self._line(training[rank])[1] if rank in training else None for rank in range(len(calls))}
-        return any(fails.signature.is_hang(waits) for fails in self.failures)
-
-    def _rank_places(self, calls: Sequence[CallResult]) -> str:
-        training = self._still_training(calls)
-        return "; ".join(
-            f"rank {rank} is {self._place(training[rank])}" if rank in training else f"rank {rank} has finished"
-            for rank in range(len(calls))
-        )
+        return any(isinstance(each, Hangs) and each.is_hang(waits) for each in self.signatures)
 
     def _death(self, rank: int, call: CallResult) -> Verdict:
         detail = f"rank {rank} {call.detail}" + (f", {self._place(call)}" if call.frames else "")
-        if self.locks.has_finished(rank):
+        if has_trained(self.folder, rank):
             return Verdict("error", f"{detail}, after its training", call.log)
-        fits = any(fails.signature.is_crash(call.code, self._line(call)[1], call.log) for fails in self.failures)
+        line = self._line(call)[1]
+        fits = any(isinstance(each, Crashes) and each.is_crash(call.code, line, call.log) for each in self.signatures)
         return Verdict("reproduced" if fits else "error", detail, call.log)
 
     def _hang(self, calls: Sequence[CallResult], waiting: dict[int, CallResult]) -> Verdict:
         training = self._still_training(calls)
+        places = "; ".join(
+            f"rank {rank} is {self._place(training[rank])}" if rank in training else f"rank {rank} has finished"
+            for rank in range(len(calls))
+        )
         rank, call = next(iter((training or waiting).items()))
         if call.status == "hung":  # only ever if `is_expected_hang`
-            return Verdict("reproduced", f"a hang: {self._rank_places(calls)}", call.log)
-        where = self._rank_places(calls) if training else f"after its training, {self._place(call)}"
+            return Verdict("reproduced", f"a hang: {places}", call.log)
+        where = places if training else f"after its training, {self._place(call)}"
         return Verdict("error", f"rank {rank} {call.detail} ({where})", call.log)
 
     def verdict(self, calls: Sequence[CallResult]) -> Verdict | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,9 +17,8 @@ from repros.suite.catalog import declaration
 from repros.suite.catalog.trial import Trial
 from repros.suite.execution.rank import RankSpec
 from repros.suite.judging.records import Raised, TrainingRecord
-from repros.suite.judging.references import RankResult, RankRunner
+from repros.suite.judging.references import RankResult, run_with_references
 from repros.suite.protocol import RunTrial
-from repros.suite.worker.training_locks import TrainingLocks
 
 
 @contextlib.contextmanager
@@ -39,10 +39,25 @@ def findings_in(folder: Path) -> list[dict[str, Any]]:
     return [finding for path in sorted(folder.glob("rank*.json")) for finding in json.loads(path.read_bytes())]
 
 
+def has_trained(folder: Path, rank: int) -> bool:
+    """From then on a rank runs only our code, so a hang or a crash is not the case's failure."""
+    return (folder / f"trained{rank}").exists()
+
+
 def run_rank(request: RunTrial, failures: Sequence[int], folder: Path, spec: RankSpec) -> RankResult:
     """`failures` are positions in the variant's `fails`, since only a rank imports the functions that those name."""
-    locks = TrainingLocks(folder)
-    with locks.training(spec.rank):
+
+    def when_trained() -> None:
+        """Sleep until no peer is training: gathering a shard must not meet one of the case's collectives."""
+        training.close()
+        (folder / f"trained{spec.rank}").touch()
+        for path in folder.glob("training*"):
+            with path.open() as peer:
+                fcntl.flock(peer, fcntl.LOCK_SH)
+
+    with (folder / f"training{spec.rank}").open("w") as lock, contextlib.ExitStack() as training:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        training.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # a data loader's worker may hold the file open
         try:
             case = declaration.imported(catalog.parse(Path(request.path), request.text).source)
             trial = Trial(Path(request.path), case, case.variant(request.variant), request.setup)
@@ -51,10 +66,7 @@ def run_rank(request: RunTrial, failures: Sequence[int], folder: Path, spec: Ran
             # Under another type, so that it can never match the case's own failure.
             raised = replace(Raised.of(error), types=(f"{type(error).__name__} before training",))
             return RankResult(TrainingRecord(raised))
-        runner = RankRunner(trial, spec.device, spec.rank)
-        with _explained(folder / f"rank{spec.rank:03}.json") if request.explain else contextlib.nullcontext():
-            record = runner.train()
-    if not isinstance(record, TrainingRecord):
-        locks.finish(spec.rank)
-        record = record()
-    return runner.with_references(record, [trial.variant.fails[position] for position in failures])
+        if request.explain:
+            training.enter_context(_explained(folder / f"rank{spec.rank:03}.json"))
+        expected = [trial.variant.fails[position] for position in failures]
+        return run_with_references(trial, spec.device, spec.rank, expected, when_trained)

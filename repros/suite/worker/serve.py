@@ -67,19 +67,16 @@ class _Worker:
         with contextlib.closing(Forks(self._folder, self._caller)) as forks:
             forks.send([partial(probe, request.device)])
             (call,) = forks.collect(_PROBE_SECONDS)
-        return (
-            NoAnswer(f"The process that looked for a device {call.detail}\n{call.log}") if call.failed else call.value
-        )
+        return NoAnswer(f"The search for a device {call.detail}\n{call.log}") if call.failed else call.value
 
-    def _preload(self, request: Preload, ours: Sequence[str] = ()) -> None:
+    def _preload(self, request: Preload, explainer: Sequence[str] = ()) -> None:
         if request.gpus:
             # Some libraries ask CUDA for its devices on import, and no later fork could then use one. So each rank
             # imports those. The compiler of torch 2.3 asks too, wherever NVML cannot say, and gets the probe's answer.
             with mock.patch.object(torch._C, "_cuda_getDeviceCount", lambda: request.gpus):
-                preload([*_LAZY, *ours])
+                preload([*_LAZY, *explainer])
             return
-        wrappers = [*(_COMPILER if request.compiles else ()), *(["torch.distributed.fsdp"] if request.shards else ())]
-        if preload([*_LAZY, *ours, *request.libraries, *wrappers]):
+        if preload([*_LAZY, *explainer, *request.libraries, *(_COMPILER if request.compiles else ())]):
             self._ranks.close()  # with no CUDA context to lose, a new fork is cheaper than the import
 
     def _run(self, request: RunTrial) -> Result:

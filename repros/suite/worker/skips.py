@@ -9,7 +9,6 @@ from repros.base.versions import within
 from repros.compat import torch_since
 from repros.suite.catalog.trial import Trial
 from repros.suite.execution.machine import Machine
-from repros.suite.execution.placement import place
 
 
 def unmet_needs(trial: Trial, machine: Machine, packages: Mapping[str, str]) -> Iterator[str]:
@@ -23,17 +22,17 @@ def unmet_needs(trial: Trial, machine: Machine, packages: Mapping[str, str]) -> 
     for is_used, since, feature in (
         (setup.fsdp, "2.6", "FSDP2"),
         (setup.fsdp and on_cpu, "2.9", "FSDP2 on the CPU"),  # 2.7 and 2.8 run, but sum what they should average
-        (setup.compile != "none", "2.1", "torch.compile"),
+        (trial.compiles, "2.1", "torch.compile"),
         (setup.scaler and on_cpu, "2.3", "GradScaler on the CPU"),
         (setup.dtype == "float16" and on_cpu, "2.2", "float16 on the CPU"),
     ):
         if is_used and not torch_since(since):
             yield f"torch {since} or later for {feature}"
-    if setup.compile != "none" and not importlib.import_module("torch._dynamo").is_dynamo_supported():
+    if trial.compiles and not importlib.import_module("torch._dynamo").is_dynamo_supported():
         yield "a Python that this release's torch.compile supports"
     if setup.dtype == "bfloat16" and not machine.bfloat16:
         yield "a GPU with bfloat16"
     if machine.exclusive and setup.ranks > machine.gpus:
         yield f"{setup.ranks} GPUs, because one in exclusive-process mode takes a single rank"
-    if setup.fsdp and not on_cpu and place(setup.ranks, machine.gpus, mig=machine.mig).backend != "nccl":
+    if setup.fsdp and not on_cpu and machine.place(setup.ranks).backend != "nccl":
         yield f"{setup.ranks} whole GPUs, because FSDP2 on CUDA is made for NCCL"

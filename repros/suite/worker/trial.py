@@ -15,7 +15,6 @@ from repros.harness.case import Fails
 from repros.harness.signatures import Hangs
 from repros.suite.catalog.trial import Trial
 from repros.suite.execution.forks import CallResult, ExpectedHang
-from repros.suite.execution.placement import place
 from repros.suite.execution.ranks import Ranks
 from repros.suite.judging.verdict import Verdict, judge
 from repros.suite.protocol import RunTrial
@@ -23,7 +22,6 @@ from repros.suite.results import Result
 from repros.suite.worker.hangs_and_crashes import HangsAndCrashes
 from repros.suite.worker.rank import findings_in, run_rank
 from repros.suite.worker.skips import unmet_needs
-from repros.suite.worker.training_locks import TrainingLocks
 
 _HANG_SECONDS = 1.0
 _EXPLAINED_HANG_SECONDS = 2.5  # `explain` compares the ranks once they have been quiet for a second
@@ -39,18 +37,10 @@ def _errors(calls: Sequence[CallResult]) -> Iterable[tuple[str, str]]:
             yield from ((run.raised.message, run.raised.traceback) for run in runs if run and run.raised)
 
 
-def _no_answer(calls: Sequence[CallResult]) -> Verdict | None:
-    for message, traceback in _errors(calls):
-        if cause := machine_trouble(f"{message}\n{traceback}"):  # a library may wrap the error in its own
-            return Verdict("skipped", f"no answer: {cause}", traceback)
-    return None
-
-
 def _run(trial: Trial, request: RunTrial, ranks: Ranks, failures: Sequence[Fails], folder: Path) -> tuple[Verdict, str]:
     """The verdict, and the backend. Any of `failures` counts as reproduced."""
-    machine, hang = request.machine, None
-    unfinished = HangsAndCrashes(request.path, request.text, failures, TrainingLocks(folder))
-    placement = place(trial.setup.ranks, machine.gpus, request.slot, machine.exclusive, machine.mig)
+    unfinished = HangsAndCrashes(request.path, request.text, [fails.signature for fails in failures], folder)
+    placement, hang = request.machine.place(trial.setup.ranks, request.slot), None
     if any(isinstance(fails.signature, Hangs) for fails in failures):
         hang = ExpectedHang(_EXPLAINED_HANG_SECONDS if request.explain else _HANG_SECONDS, unfinished.is_expected_hang)
         placement = replace(placement, backend=placement.backend and "gloo")  # a rank that waits for NCCL spins
@@ -64,9 +54,11 @@ def _run(trial: Trial, request: RunTrial, ranks: Ranks, failures: Sequence[Fails
         is_fatal=lambda rank: rank.has_unexpected_error,
         hang=hang,
     )
+    for message, traceback in _errors(calls):
+        if cause := machine_trouble(f"{message}\n{traceback}"):  # a library may wrap the error in its own
+            return Verdict("skipped", f"no answer: {cause}", traceback), placement.backend
     finished = [call.value for call in calls if call.status == "finished"]
-    verdict = _no_answer(calls) or unfinished.verdict(calls) or judge(failures, trial.setup, finished)
-    return verdict, placement.backend or ""
+    return unfinished.verdict(calls) or judge(failures, trial.setup, finished), placement.backend
 
 
 def run_trial(trial: Trial, request: RunTrial, ranks: Ranks) -> Result:
