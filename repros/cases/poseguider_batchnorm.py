@@ -41,7 +41,7 @@ VIEWS = (2, 2, 3, 32, 32)  # two views of a batch of images
 
 
 class PoseGuider(nn.Module):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, act: type[nn.Module] = nn.ReLU) -> None:
         super().__init__()
         self.checkpoint = run.checkpoint
         self.stages = nn.Sequential()
@@ -49,7 +49,7 @@ class PoseGuider(nn.Module):
         for stage in range(1, 9):
             kernel, stride = (4, 2) if stage in (2, 4, 6) else (3, 1)
             convolution = nn.Conv2d(widths[stage - 1], widths[stage], kernel, stride, padding=1)
-            self.stages.add_module(str(stage), nn.Sequential(convolution, nn.BatchNorm2d(widths[stage]), nn.ReLU()))
+            self.stages.add_module(str(stage), nn.Sequential(convolution, nn.BatchNorm2d(widths[stage]), act()))
         # The original starts this at zero, which would make every gradient above it zero too.
         self.projection = nn.Conv2d(128, 4, 1)
         self.scale = nn.Parameter(torch.full((1,), 2.0))
@@ -71,7 +71,8 @@ def in_eval_mode(run: Run) -> nn.Module:
 
 
 def with_sync_batchnorm(run: Run) -> nn.Module:
-    return nn.SyncBatchNorm.convert_sync_batchnorm(PoseGuider(run))
+    """With a smooth activation: its reference rounds differently, and one ReLU that flips moves a gradient by 0.6%."""
+    return nn.SyncBatchNorm.convert_sync_batchnorm(PoseGuider(run, nn.SiLU))
 
 
 def resnet(run: Run) -> nn.Module:
@@ -132,7 +133,7 @@ def statistics_over_both_views(run: Run) -> None:
 
 def statistics_over_all_ranks(run: Run) -> None:
     """What SyncBatchNorm computes: each view normalised over every rank's images."""
-    model = run.prepare(PoseGuider(run))
+    model = run.prepare(PoseGuider(run, nn.SiLU))
     guidance = two_forwards(model, torch.cat(list(run.batches(*VIEWS)), dim=1))
     per_rank = guidance.unflatten(0, (2, len(run.shards), -1)).unbind(1)
     run.backward(torch.stack([denoising_loss(run, each.flatten(0, 1)) for each in per_rank]).sum())
