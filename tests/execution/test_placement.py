@@ -34,11 +34,11 @@ def host(monkeypatch):
     ],
 )
 def test_placement(ranks, gpus, slot, placement):
-    assert with_gpus([80] * gpus).place(ranks, slot) == placement
+    assert with_gpus([80] * gpus, whole_gpus=gpus).place(ranks, slot) == placement
 
 
 def test_mig_slices_get_gloo():
-    assert with_gpus([10, 10], mig=True).place(2) == Placement("gloo", ("cuda:0", "cuda:1"))
+    assert with_gpus([10, 10], whole_gpus=0).place(2) == Placement("gloo", ("cuda:0", "cuda:1"))
 
 
 @pytest.mark.parametrize(

@@ -24,25 +24,15 @@ def gpu_count() -> int:
     return int(torch._C._cuda_getDeviceCount()) if torch.cuda.is_available() else 0  # NVML counts too many under MIG
 
 
-def is_mig() -> bool:
-    return "MIG" in str([os.getenv("CUDA_VISIBLE_DEVICES"), *map(torch.cuda.get_device_name, range(gpu_count()))])
+def whole_gpus() -> int:  # NCCL needs one for each rank, and refuses MIG slices
+    names = [os.getenv("CUDA_VISIBLE_DEVICES"), *map(torch.cuda.get_device_name, range(gpu_count()))]
+    return 0 if "MIG" in str(names) else gpu_count()
 
 
-def use_device(name: str) -> torch.device:
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False  # so that tolerances stay tight
-    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
-    if name != "cpu":
-        torch.cuda.set_device(torch.device(name))
-    return torch.device(name)
-
-
-def join_group(path: str, rank: int, ranks: int, device: torch.device, backend: str) -> Any:
-    store = torch.distributed.FileStore(path, ranks)
-    # From torch 2.15 an unbound NCCL group picks its GPU by rank, whatever was set.
+def bound_to(device: torch.device, backend: str) -> dict[str, Any]:
+    """For `init_process_group`. From torch 2.15 an unbound NCCL group picks its GPU by rank, whatever was set."""
     can_bind = backend == "nccl" and hasattr(torch.distributed.ProcessGroup, "bound_device_id")
-    options: Any = {"device_id": device} if can_bind else {}
-    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, **options)
-    return store
+    return {"device_id": device} if can_bind else {}
 
 
 def probe(device: str) -> Machine | NoAnswer:
@@ -77,5 +67,5 @@ def probe(device: str) -> Machine | NoAnswer:
         free_memory,
         bfloat16=all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in gpus),
         exclusive=any(gpu.exclusive for gpu in visible_gpus()),
-        mig=is_mig(),
+        whole_gpus=whole_gpus(),
     )

@@ -14,10 +14,6 @@ WORKERS_PER_GPU = 4  # beyond this, processes mostly wait for their time slice
 EXCLUSIVE_GPUS_PER_WORKER = 2  # one for each rank
 
 
-def backend_for(ranks: int, gpus: int, mig: bool) -> str:
-    return "nccl" if ranks <= gpus and not mig else "gloo"  # NCCL needs a whole GPU for each rank, not a MIG slice
-
-
 @dataclass(frozen=True)
 class Placement:
     backend: str  # empty without DDP
@@ -33,7 +29,7 @@ class Machine:
     free_gpu_memory: list[int] = field(default_factory=list)
     bfloat16: bool = True
     exclusive: bool = False  # a GPU takes one process at a time
-    mig: bool = False
+    whole_gpus: int = 0  # those that NCCL can use
 
     @property
     def gpus(self) -> int:
@@ -43,7 +39,8 @@ class Machine:
         """Worker `slot` starts on a GPU of its own. Indices count within CUDA_VISIBLE_DEVICES."""
         first = slot * EXCLUSIVE_GPUS_PER_WORKER if self.exclusive else slot
         devices = (f"cuda:{(first + rank) % self.gpus}" if self.gpus else "cpu" for rank in range(max(1, ranks)))
-        return Placement(backend_for(ranks, self.gpus, self.mig) if ranks else "", tuple(devices))
+        backend = "nccl" if ranks <= self.whole_gpus else "gloo"
+        return Placement(backend if ranks else "", tuple(devices))
 
     def room_for_workers(self) -> int:
         """The number for `-n auto`. Workers are spread evenly over the GPUs, so the fullest GPU sets the limit."""

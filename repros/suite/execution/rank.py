@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from repros.base.files import MIB
-from repros.suite.execution.devices import join_group, use_device
+from repros.suite.execution.devices import bound_to
 from repros.suite.execution.machine import Placement
 from repros.suite.execution.snapshot import Snapshot
 
@@ -38,8 +38,11 @@ class RankSpec:
 
     def join(self) -> None:
         """Join the group, unless this rank is still in it."""
-        if self.placement.backend and _process.group is None:
-            join_group(str(self.store), self.rank, len(self.placement.devices), self.device, self.placement.backend)
+        backend, size = self.placement.backend, len(self.placement.devices)
+        if backend and _process.group is None:
+            store = dist.FileStore(str(self.store), size)
+            bound = bound_to(self.device, backend)
+            dist.init_process_group(backend, store=store, rank=self.rank, world_size=size, **bound)
             _process.group = dist.group.WORLD
 
 
@@ -71,7 +74,11 @@ def _resident_memory() -> int:
 
 
 def run_task(task: Callable[[RankSpec], object], spec: RankSpec, modules: Sequence[str], keep: bool) -> object:
-    use_device(str(spec.device))
+    # With no TF32 and a repeatable cuDNN, tolerances can stay tight on a GPU.
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+    if spec.device.type == "cuda":
+        torch.cuda.set_device(spec.device)
     if keep:
         preload(modules)  # ahead of the snapshot: what an import sets up has to stay
         if _process.snapshot is None or _process.snapshot.is_outdated:

@@ -11,14 +11,15 @@ from torch import nn
 
 from repros.harness.run import Run
 from repros.harness.setups import AS_REFERENCE
-from repros.suite.execution.devices import gpu_count, is_mig, join_group, use_device
-from repros.suite.execution.machine import backend_for
+from repros.suite.execution.devices import bound_to, gpu_count, whole_gpus
 from repros.suite.judging.differences import wrong_values
 from repros.suite.judging.measures import difference, floor_among, portable, size
 
 
 def device_of_rank(rank: int) -> torch.device:
-    return use_device(f"cuda:{rank % gpu_count()}" if gpu_count() else "cpu")
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.deterministic = True
+    return torch.device(f"cuda:{rank % gpu_count()}" if gpu_count() else "cpu")
 
 
 def require_gpu() -> None:
@@ -28,8 +29,11 @@ def require_gpu() -> None:
 
 @contextlib.contextmanager
 def in_process_group(rank: int, ranks: int, folder: str, device: torch.device, backend: str = "") -> Iterator[None]:
-    backend = backend or backend_for(ranks, gpu_count(), is_mig())
-    store = join_group(f"{folder}/store", rank, ranks, device, backend)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    backend = backend or ("nccl" if ranks <= whole_gpus() else "gloo")
+    store = torch.distributed.FileStore(f"{folder}/store", ranks)
+    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, **bound_to(device, backend))
     yield
     store.set(f"done{rank}", "yes")  # a barrier could meet a collective that another rank is stuck in
     store.wait([f"done{each}" for each in range(ranks)])
