@@ -48,9 +48,10 @@ class CaseSummary:
     @cached_property
     def _results(self) -> list[Result]:
         """Read only once the last test has ended."""
+        if not (records := sorted((name, each["result"]) for name, each in self._records.items() if "result" in each)):
+            return []  # before the import, which a pytest that ran no case should not pay for
         from repros.suite.report.result_file import parse_result
 
-        records = sorted((name, each["result"]) for name, each in self._records.items() if "result" in each)
         return [parse_result(result | {"earlier_attempts": self._earlier[name]}) for name, result in records]
 
     def _gathered(self, key: str) -> list[Any]:
@@ -68,7 +69,7 @@ class CaseSummary:
                 say(describe(finding))
         if self._gathered("unexplained"):
             say(f"repros: causes not checked, as explain needs torch {OLDEST_TORCH_TO_EXPLAIN}")
-        notices = [notice for result in self._results for notice in result.notices] if self._records else []
+        notices = [notice for result in self._results for notice in result.notices]
         for notice in dict.fromkeys([*self._gathered("leak"), *notices]):  # a run under `explain` may leak too
             say(f"repros: {printable(notice)}", yellow=True)
         for cause, tests in Counter(self._gathered("unanswered")).items():
@@ -77,13 +78,13 @@ class CaseSummary:
             cases = self._given.repros_cases
             what = "every case was skipped, so none" if cases else "everything was skipped, so nothing"
             say(f"repros: {what} was tested", red=True)
-        if self._json and not self._gathered("result") and not self._given.collectonly:
+        if self._json and not self._results and not self._given.collectonly:
             say(f"repros: no case ran, so {printable(str(self._json))} was not written", yellow=True)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if session.exitstatus == 0 and (self._gathered("unanswered") or self._skipped_all):
             session.exitstatus = NoAnswer.exit_code
-        if self._json and self._gathered("result"):
+        if self._json and self._results:
             from repros.suite.report import result_file
             from repros.suite.results import Batch
 
