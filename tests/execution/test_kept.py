@@ -141,6 +141,14 @@ def test_the_first_worker_starts_with_the_slow_imports_and_the_others_with_the_r
     assert not any(result.surprise for result in results.values())
 
 
+def test_the_last_few_trials_with_slow_imports_are_left_to_the_first_worker(cpu_suite, monkeypatch):
+    used, running = [], Suite.running
+    monkeypatch.setattr(Suite, "running", lambda suite, each: used.append(suite) or running(suite, each))
+    with cpu_suite.fork(slot=0) as suite:
+        results = dict(run_side_by_side(suite, catalog.select(["uniformer-dpe:native-scaler"]), workers=2))
+    assert (used, [result.outcome for result in results.values()]) == ([suite] * 2, ["reproduced"] * 2)
+
+
 def test_auto_keeps_ranks_for_built_in_cases_alone(cpu_suite):
     built_in = catalog.select_variant("inplace-activation")[0]
     asks = replace(built_in, variant=replace(built_in.variant, fresh=True))

@@ -15,6 +15,7 @@ from repros.suite.runner import Suite, by_group
 from repros.suite.runner.worker_process import WorkerProcess
 
 MOST_WORKERS = 8  # for `auto`. Each further one costs memory, and spends longer warming up than working
+TRIALS_PER_IMPORT = 10  # about as many built-in trials run in the time that libraries and the compiler take to import
 _Work = Generator[WorkerProcess | tuple[int, Result], None, None]  # a worker to wait for, or a result
 
 
@@ -26,6 +27,10 @@ def workers_for(machine: Machine, trials: Sequence[Trial], asked: int | None) ->
     if any(trial.setup.ranks > EXCLUSIVE_GPUS_PER_WORKER for trial in trials):
         return 1
     return min(workers, machine.room_for_workers())
+
+
+def _has_slow_imports(trial: Trial) -> bool:
+    return bool(trial.libraries) or trial.compiles
 
 
 def _wait_for_any(workers: Sequence[WorkerProcess]) -> list[WorkerProcess]:
@@ -42,12 +47,15 @@ def run_side_by_side(suite: Suite, trials: Sequence[Trial], workers: int) -> Gen
     them, while the others already run trials from the other end of the queue. The compiled trials come first of all,
     since each worker that takes one pays for a first compilation.
     """
-    heavy = sorted((t for t in trials if t.libraries or t.compiles), key=lambda t: (not t.compiles, t.setup.ranks))
-    light = by_group(t for t in trials if not (t.libraries or t.compiles))
+    heavy = sorted((t for t in trials if _has_slow_imports(t)), key=lambda t: (not t.compiles, t.setup.ranks))
+    light = by_group(t for t in trials if not _has_slow_imports(t))
     queue, positions = deque([*heavy, *light]), {id(trial): position for position, trial in enumerate(trials)}
 
     def work_through(each: Suite) -> _Work:
         while queue:
+            is_near_end = len(queue) <= TRIALS_PER_IMPORT and queue[-1].is_built_in
+            if each is not suite and is_near_end and _has_slow_imports(queue[-1]):
+                return  # the first worker will be done before this one could import
             trial = queue.popleft() if each is suite else queue.pop()
             for step in each.running(trial):
                 yield (positions[id(trial)], step) if isinstance(step, Result) else step
