@@ -80,10 +80,13 @@ class Collectives:
     """The kernels lie on BackendSelect, which every thread has on, and stay for good."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._handlers = runtime, runtime.handlers[Collective]
+        self._runtime = runtime
         self._library: Any = None
         self._patcher: Patcher | None = None  # while the source is installed
         self._has_patched_ddp = self._sees_waits = False
+
+    def _is_wanted(self) -> bool:
+        return bool(self._runtime.handlers[Collective] or self._runtime.handlers[Waited])
 
     def _register(self) -> None:
         self._library = _C._dispatch_library("IMPL", "c10d", "")
@@ -101,7 +104,7 @@ class Collectives:
         with _C.DisableTorchFunction():
             tensors = tensors_in(args)
             key = _device_key(tensors)
-            if self._handlers and key != "Meta" and (patcher := self._patcher):
+            if self._is_wanted() and key != "Meta" and (patcher := self._patcher):
                 patcher.guard(self._tell)(patcher, family, args, None if root is None else args[root])
             if _C._dispatch_has_kernel_for_dispatch_key(name, key):
                 return overload[1](_C._dispatch_key_parse(key), *args, **kwargs)
@@ -146,7 +149,7 @@ class Collectives:
         if not self._has_patched_ddp:
             self._has_patched_ddp = True
             ddp.install(self._runtime, patcher)
-        if self._library is None and self._handlers:
+        if self._library is None and self._is_wanted():
             self._register()
         # A launcher's store outlives a group, and keeps what was put there.
         name = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}.{next(_worlds) if is_new else 0}"

@@ -14,7 +14,7 @@ from torch import Tensor
 from repros.watch import compat, keys, operators, wrapped_numbers
 from repros.watch.events import Operation, Write
 from repros.watch.graph import next_node_number
-from repros.watch.memory import outside_transforms
+from repros.watch.memory import outside_transforms, unobserved
 from repros.watch.observers import Call, Patcher, relay
 from repros.watch.operators import Operator, tensors_in
 from repros.watch.recorder import Begun, FlowRecorder
@@ -31,6 +31,18 @@ _Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 def _without(tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
     return [tensor for tensor in tensors if not any(tensor is each for each in others)] if others else tensors
+
+
+def _try_unguarded_calls() -> None:
+    """What kernels and hooks call outside a guard. If torch has changed one, the watch had better not start."""
+    operator = operators.describe(_C._get_schema("aten::mul_", "Tensor"))
+    with unobserved():
+        tensor = torch.ones(1, device="cpu")
+        operator.function_for([tensor, 1])(tensor, 1)
+        wrapped_numbers.call(operator.schema, tensor, 1)
+        compat.dispatch_key_of(tensor.device)
+        torch.UntypedStorage._free_weak_ref(tensor.untyped_storage()._weak_ref())
+    _C._get_tracing_state()
 
 
 class _PerThread(threading.local):
@@ -56,7 +68,7 @@ class Dispatch:
 
     def install(self, patcher: Patcher) -> None:
         keys.prepare()
-        wrapped_numbers.prepare()
+        _try_unguarded_calls()
         names = set(_C._dispatch_get_all_op_names())
         if new := names - self._known:
             self._learn([schema for schema in _C._jit_get_all_schemas() if operators.full_name(schema) in new])

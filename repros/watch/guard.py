@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import signal
 import traceback
 from collections.abc import Callable
@@ -19,7 +20,8 @@ def _is_handling_a_signal(frame: FrameType) -> bool:
     """A handler is given the frame that it interrupts. It may have dropped that, or else have unregistered itself."""
     if str(frame.f_globals.get("__name__")).startswith("repros."):
         return False
-    given = (each for value in frame.f_locals.values() for each in (value if type(value) is tuple else [value]))
+    names, rest, _, values = inspect.getargvalues(frame)
+    given = [*map(values.get, names), *(more if type(more := values.get(rest or "")) is tuple else ())]
     handlers = map(signal.getsignal, signal.valid_signals())
     return any(each is frame.f_back for each in given) or any(
         getattr(handler, "__code__", None) is frame.f_code for handler in handlers

@@ -37,17 +37,21 @@ class unobserved:
     def __enter__(self) -> None:
         self._had_grad, self._guards = torch.is_grad_enabled(), list[Any]()
         _thread.open.append(self)
-        hiding = _C._ExcludeDispatchKeyGuard(keys.BOTH)
-        for guard in (_C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch(), hiding):
-            self._guards.append(guard)
-            guard.__enter__()
-        _C._set_grad_enabled(False)
+        try:
+            hiding = _C._ExcludeDispatchKeyGuard(keys.BOTH)
+            for guard in (_C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch(), hiding):
+                self._guards.append(guard)
+                guard.__enter__()
+            _C._set_grad_enabled(False)
+        except BaseException:
+            self.__exit__()
+            raise
 
     def __exit__(self, *_: Any) -> None:
         if self in _thread.open:
-            _C._set_grad_enabled(self._had_grad)
             while self._guards:
                 self._guards.pop().__exit__(None, None, None)
+            _C._set_grad_enabled(self._had_grad)
             _thread.open.remove(self)
 
     @staticmethod
