@@ -204,6 +204,13 @@ class BackwardEnd:
 
 
 @dataclass(slots=True)
+class TracedBackwardFailed:
+    """Under a tracer or the compiler, where there is no other event. Use no tensor."""
+
+    error: BaseException
+
+
+@dataclass(slots=True)
 class WorldStart:
     """There is a default process group."""
 

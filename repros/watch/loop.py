@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from repros.watch import compat, keys
+from repros.watch import compat, events, keys
 from repros.watch.blocks import Block
 from repros.watch.dispatch import Dispatch
-from repros.watch.events import BackwardEnd, BackwardStart, OptimizerBuilt, OptimizerStep, OptimizerStepped, StepEnd
 from repros.watch.graph import mark_new_nodes, next_node_number, nodes_from, number_of
 from repros.watch.hooks import Hooks
 from repros.watch.memory import is_traced
@@ -88,7 +87,7 @@ class Loop:
         constructors = {getattr(vars(each).get("__init__"), "__code__", None) for each in type(optimizer).__mro__}
         while frame and frame.f_code in constructors:  # to the line that asked, even if the class is the user's own
             frame = frame.f_back
-        runtime.emit(OptimizerBuilt(optimizer, runtime.here(frame)))
+        runtime.emit(events.OptimizerBuilt(optimizer, runtime.here(frame)))
         if not in_backward():
             runtime.closely.start_anew()
             self._dispatch.set_keys()
@@ -113,10 +112,11 @@ class Loop:
     def _backward(self, call: Call) -> None:
         runtime, roots = self._runtime, call.argument(0, "tensors")
         if runtime.is_tracing() or any(isinstance(each, Tensor) and is_traced(each) for each in roots):
+            call.afterwards.append(partial(self._traced_backward_ended, call))
             return
         inside, blocks = (torch._C._current_autograd_node(), []) if in_backward() else (None, runtime.own_blocks())
         keeps_graph, accumulates = bool(call.argument(2, "keep_graph")), bool(call.argument(6, "accumulate_grad"))
-        start = BackwardStart(roots, inside, keeps_graph, runtime.here(), accumulates, next_node_number())
+        start = events.BackwardStart(roots, inside, keeps_graph, runtime.here(), accumulates, next_node_number())
         if blocks:
             self._note_older_graph(roots)
             runtime.can_use_tensors()  # for its note
@@ -134,11 +134,16 @@ class Loop:
         call.afterwards.append(keys.restorer())
         self._dispatch.set_keys(starts_backward=True)
 
-    def _backward_ended(self, call: Call, start: BackwardStart, blocks: list[Block]) -> None:
+    def _traced_backward_ended(self, call: Call) -> None:
+        if call.error is not None:
+            for handler in self._runtime.handlers[events.TracedBackwardFailed]:
+                handler(events.TracedBackwardFailed(call.error))
+
+    def _backward_ended(self, call: Call, start: events.BackwardStart, blocks: list[Block]) -> None:
         runtime = self._runtime
         if call.error is None and call.argument(3, "create_graph") and runtime.closely.is_on:
             mark_new_nodes(start.roots, call.argument(1, "grad_tensors"), call.result, start.site)
-        runtime.emit(BackwardEnd(start, call.error, call.result or ()))
+        runtime.emit(events.BackwardEnd(start, call.error, call.result or ()))
         if not blocks:
             return
         if call.error is not None:
@@ -153,7 +158,7 @@ class Loop:
 
     def _end_step(self) -> None:
         runtime, self._backwards = self._runtime, 0
-        runtime.emit(StepEnd())
+        runtime.emit(events.StepEnd())
         runtime.reads.flush()
         runtime.flow.age()
         runtime.closely.step_ended()
@@ -166,7 +171,7 @@ class Loop:
             block.steps.has_optimizer = False
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
-        self._runtime.emit(OptimizerStep(optimizer))
+        self._runtime.emit(events.OptimizerStep(optimizer))
         # Its many writes mostly come when nothing is saved. If it has a closure, the first save ends the skipping.
         if not self._hooks.holds_anything and not in_backward():
             self._dispatch.skip_writes(True)
@@ -174,7 +179,7 @@ class Loop:
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         if not in_backward() and not self._runtime.is_tracing():
             self._dispatch.skip_writes(False)
-            self._runtime.emit(OptimizerStepped(optimizer))
+            self._runtime.emit(events.OptimizerStepped(optimizer))
             if threading.get_ident() not in self.scaling:
                 self.stepped()
 

@@ -7,6 +7,7 @@ import types
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from repros.explainer import Explanation
@@ -40,6 +41,8 @@ def everything():
     model.load_state_dict(model.state_dict())
     torch.ones(2).untyped_storage().resize_(0)
     torch.ones(2).data_ptr()
+    with pytest.raises(RuntimeError, match="inplace"):
+        make_fx(lambda x: torch.autograd.grad(x.exp().add_(1), x))(leaf(1))
     dist.destroy_process_group()
     return scheduler
 

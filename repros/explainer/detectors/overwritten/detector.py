@@ -67,6 +67,7 @@ class Detector:
         on(events.CheckpointEnd, self._checkpoint_end)
         on(events.BackwardStart, self._backward_start)
         on(events.BackwardEnd, self._backward_end)
+        on(events.TracedBackwardFailed, self._traced_backward_failed)
         on(events.StepEnd, self._step_end)
         on(events.Closing, lambda _: self._checks.ask())
 
@@ -206,10 +207,14 @@ class Detector:
             return
         self._thread.replay = None
         if isinstance(end.error, RuntimeError) and IN_PLACE in str(end.error) and stale_reads == self._stale_reads:
-            wording.report_unwatched(Reporter(self._watch))
+            wording.report_unwatched(Reporter(self._watch), "out of view")
         if self._checks.are_pressing or end.error is not None:
             self._checks.ask()
             self._watch.read_now()
+
+    def _traced_backward_failed(self, event: events.TracedBackwardFailed) -> None:
+        if IN_PLACE in str(event.error):
+            wording.report_unwatched(Reporter(self._watch), "traced")
 
     def _step_end(self, _: events.StepEnd) -> None:
         self._checks.ask()

@@ -43,6 +43,16 @@ _GUIDES = {
         "Give the kernel a clone or a new tensor to write to.",
         "inplace-activation",
     ),
+    "out of view": (
+        "Cannot tell: the tensor was saved out of view, before explain began or on an older thread.",
+        "Put the forward inside `with repros.explain():` too, or run the script with `repros explain`.",
+        "inplace-activation",
+    ),
+    "traced": (
+        "Cannot tell which lines: torch.compile or a tracer met the fault as it traced the backward.",
+        "Run it once without torch.compile or the tracer, to get both lines.",
+        "inplace-activation",
+    ),
     "unseen": (
         "Cannot tell which line wrote it: no operator in view did. Compiled code, a kernel or NumPy array that "
         "writes through a raw pointer, or a thread that began before explain did can all do that. So can many lines "
@@ -130,10 +140,7 @@ def report(
     reporter.report(finding)
 
 
-def report_unwatched(reporter: Reporter) -> None:
+def report_unwatched(reporter: Reporter, why: str) -> None:
     """Autograd's own check failed, on a tensor that our hooks never saw."""
-    cause = "Cannot tell: the tensor was saved out of view, before explain began or on an older thread."
-    advice = "Put the forward inside `with repros.explain():` too, or run the script with `repros explain`."
-    reporter.report(
-        Overwritten(silent=False, saved=None, write=None, cause=cause, advice=advice, case="inplace-activation")
-    )
+    cause, advice, case = _GUIDES[why]
+    reporter.report(Overwritten(silent=False, saved=None, write=None, cause=cause, advice=advice, case=case))
