@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from repros.watch import compat, modules
 from repros.watch.memory import Span, key_of, parts_of, unobserved
 from repros.watch.sites import Site
-from repros.watch.weak import Ref
 
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 _KERNELS_GET_COPIES = not compat.torch_since("2.5")  # seen in 2.1 and 2.2, and not in 2.5
@@ -83,10 +82,10 @@ def names_of(ids: Collection[int | None]) -> list[str]:
     return [each.name for key, each in named_parameters().items() if key in ids] if ids else []
 
 
-def buffers_by_key() -> dict[int, tuple[Ref[nn.Module], str]]:
+def buffers_by_key() -> dict[int, tuple[nn.Module, str]]:
     """Each one's module and attribute, by its storage's key."""
     owned = ((module, name, each) for _, module in _named_modules() for name, each in module._buffers.items())
-    return {key_of(each): (modules.reference_to(module), name) for module, name, each in owned if type(each) is Tensor}
+    return {key_of(each): (module, name) for module, name, each in owned if type(each) is Tensor}
 
 
 class ParameterIds:

@@ -180,3 +180,8 @@ def test_a_function_that_is_compiled_in_its_first_run_is_sound():
     compiled = torch.compile(layers, backend="aot_eager")
     explanation = watch(fit, layers.parameters(), lambda _: checkpoint(compiled, leaf(3, 4), use_reentrant=True).sum())
     assert (explanation.findings, explanation.warnings, explanation.failure) == ([], [], None), str(explanation)
+
+
+def test_a_layer_that_is_gone_by_the_end_of_the_step_still_gets_its_warning():
+    explanation = watch(lambda: checkpoint(nn.BatchNorm1d(2), leaf(4, 2), use_reentrant=False).sum().backward())
+    assert [each["case"] for each in explanation.warnings] == ["batchnorm-stats-twice"]

@@ -12,24 +12,27 @@ from torch import nn
 from repros.explainer.detectors.recompute_differs import wording
 from repros.explainer.detectors.recompute_differs.transcript import Samples, apart, samples_of
 from repros.explainer.reporter import Reporter
-from repros.watch.api import Ref, Site, Watch, buffers_by_key, events, held_by, key_of, path_of, reference_to
+from repros.watch.api import Site, Watch, buffers_by_key, events, held_by, key_of, path_of
 
 _TOLERANCE = 1e-5
-Buffer = tuple[Ref[nn.Module], str]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """As a key it goes by its module's id, since a module may have its own `__eq__`."""
+
+    module: nn.Module = field(compare=False)
+    module_id: int
+    name: str
+
+    def samples(self) -> Samples:
+        return [] if (tensor := held_by(self.module, self.name)) is None else samples_of([tensor])
 
 
 @dataclass
 class _Run:
     is_recomputing: bool = False
     changes: dict[Buffer, list[Samples]] = field(default_factory=dict)  # in the forward: before, and after
-
-
-def _held(buffer: Buffer) -> Any:
-    return None if (module := buffer[0]()) is None else held_by(module, buffer[1])
-
-
-def _now(buffer: Buffer) -> Samples:
-    return [] if (tensor := _held(buffer)) is None else samples_of([tensor])
 
 
 def _is_allowed_for(module: Any, name: str) -> bool:
@@ -50,7 +53,7 @@ def _is_round(number: float, digits: int) -> bool:
 class Buffers:
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
-        self._by_key: dict[int, Buffer] | None = None  # for this step
+        self._by_key: dict[int, tuple[nn.Module, str]] | None = None  # for this step
         self._again: dict[Buffer, tuple[list[Samples], Site | None, Site | None]] = {}
         on = watch.on
         on(events.CheckpointStart, self._checkpoint_start)
@@ -68,32 +71,32 @@ class Buffers:
     def _checkpoint_end(self, end: events.CheckpointEnd) -> None:
         if not end.recomputing and (run := end.checkpoint.attached.get(self)):
             for buffer, samples in run.changes.items():
-                samples.append(_now(buffer))
+                samples.append(buffer.samples())
 
     def _write(self, write: events.Write) -> None:
         if self._watch.checkpoints and self in self._watch.checkpoints[-1].attached:
             if self._by_key is None:
                 self._by_key = buffers_by_key()
             for target in write.targets:
-                buffer = self._by_key.get(key_of(target))
-                if buffer and (held := _held(buffer)) is not None and key_of(held) == key_of(target):
-                    self._changing(buffer)
+                owner = self._by_key.get(key_of(target))
+                if owner and (held := held_by(*owner)) is not None and key_of(held) == key_of(target):
+                    self._changing(*owner)
 
     def _registration(self, event: events.Registration) -> None:
         is_tensor = not isinstance(event.value, nn.Module | nn.Parameter)
         if is_tensor and self._watch.checkpoints and self in self._watch.checkpoints[-1].attached:
-            self._changing((reference_to(event.module), event.name))
+            self._changing(event.module, event.name)
 
-    def _changing(self, buffer: Buffer) -> None:
-        checkpoint = self._watch.checkpoints[-1]
+    def _changing(self, module: nn.Module, name: str) -> None:
+        checkpoint, buffer = self._watch.checkpoints[-1], Buffer(module, id(module), name)
         run = checkpoint.attached[self]
-        if _is_allowed_for(buffer[0](), buffer[1]) or not self._watch.can_use_tensors():
+        if _is_allowed_for(module, name) or not self._watch.can_use_tensors():
             return
         if not run.is_recomputing:
             if buffer not in run.changes:
-                run.changes[buffer] = [_now(buffer)]
+                run.changes[buffer] = [buffer.samples()]
         elif len(run.changes.get(buffer, ())) == 2 and buffer not in self._again:
-            self._again[buffer] = [*run.changes[buffer], _now(buffer)], self._watch.here(), checkpoint.site
+            self._again[buffer] = [*run.changes[buffer], buffer.samples()], self._watch.here(), checkpoint.site
 
     def _backward_end(self, end: events.BackwardEnd) -> None:
         """Only now, because the job may put the values back after the recomputation."""
@@ -101,16 +104,11 @@ class Buffers:
             return
         again, self._again, self._by_key = self._again, {}, None
         for buffer, ((before, after, before_again), site, checkpoint) in again.items():
-            flags = apart(before, after, _TOLERANCE) + apart(before_again, _now(buffer), _TOLERANCE)
+            flags = apart(before, after, _TOLERANCE) + apart(before_again, buffer.samples(), _TOLERANCE)
             self._watch.read_later(flags, partial(_judge, Reporter(self._watch), buffer, site, checkpoint))
 
 
 def _judge(reporter: Reporter, buffer: Buffer, site: Site | None, checkpoint: Site | None, flags: list[float]) -> None:
     is_twice = len(flags) == 2 and all(flags)
-    if (
-        is_twice
-        and (module := buffer[0]()) is not None
-        and reporter.is_new(Buffers, checkpoint)
-        and not reporter.has_blamed(site)
-    ):
-        reporter.report(wording.of_buffer(f"{path_of(module)}.{buffer[1]}", site, checkpoint))
+    if is_twice and reporter.is_new(Buffers, checkpoint) and not reporter.has_blamed(site):
+        reporter.report(wording.of_buffer(f"{path_of(buffer.module)}.{buffer.name}", site, checkpoint))
