@@ -6,10 +6,12 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from repros.watch import compat, keys, operators, wrapped_numbers
 from repros.watch.events import Operation, Write
@@ -45,6 +47,15 @@ def _try_unguarded_calls() -> None:
     _C._get_tracing_state()
 
 
+def _call(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType | None) -> Any:
+    """`__torch_function__` must not see the call a second time. Otherwise it stays on, as custom operators need."""
+    given = args if args and not (kwargs or operator.takes_lists) else [None, *tensors_in([*args, *kwargs.values()])]
+    if has_torch_function(given):
+        with _no_torch_function():
+            return relay(caller)(operator.function_for(args), args, kwargs)
+    return relay(caller)(operator.function_for(args), args, kwargs)
+
+
 class _PerThread(threading.local):
     watchers: Sequence[Callable[[Operation], object]] = ()  # of the checkpoints that are running
     writing: Write | None = None
@@ -68,7 +79,10 @@ class Dispatch:
 
     def install(self, patcher: Patcher) -> None:
         keys.prepare()
-        _try_unguarded_calls()
+        try:
+            _try_unguarded_calls()
+        finally:
+            unobserved.end_all()
         names = set(_C._dispatch_get_all_op_names())
         if new := names - self._known:
             self._learn([schema for schema in _C._jit_get_all_schemas() if operators.full_name(schema) in new])
@@ -169,26 +183,30 @@ class Dispatch:
 
     @compat.never_compile
     def _write(self, operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
-        with _excluding(_WRITES), _no_torch_function():
-            thread, write = self.thread, self._tell_of_write(operator, (args, kwargs))
+        with _excluding(_WRITES):
+            with _no_torch_function():
+                thread, write = self.thread, self._tell_of_write(operator, (args, kwargs))
             outer, thread.writing = thread.writing, write
             try:
-                return relay(sys._getframe().f_back)(operator.function_for(args), args, kwargs)
+                return _call(operator, args, kwargs, sys._getframe().f_back)
             finally:
                 thread.writing = outer
                 for finish in write.afterwards if write else ():
-                    finish()
+                    with _no_torch_function():
+                        finish()
 
     @compat.never_compile
     def _run(self, operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
         # A pure operator's inner writes fill only new tensors.
-        with _excluding(keys.BOTH if operator.is_pure else _OPERATIONS), _no_torch_function():
-            result, begun = None, self._before(operator, (args, kwargs))
+        with _excluding(keys.BOTH if operator.is_pure else _OPERATIONS):
+            with _no_torch_function():
+                result, begun = None, self._before(operator, (args, kwargs))
             try:
-                result = relay(sys._getframe().f_back)(operator.function_for(args), args, kwargs)
+                result = _call(operator, args, kwargs, sys._getframe().f_back)
                 return result
             finally:
-                self._after(operator, (args, kwargs), begun, result)
+                with _no_torch_function():
+                    self._after(operator, (args, kwargs), begun, result)
 
     @compat.never_compile
     def _detach(self, operator: Operator, tensor: Tensor) -> Tensor:

@@ -38,13 +38,14 @@ class Saved:
 
     __slots__ = (
         *("__weakref__", "attached", "hooks", "is_from_forward", "kept", "made_by"),
-        *("node_number", "recomputed", "site", "token", "version"),
+        *("node_number", "recomputed", "required_grad", "site", "token", "version"),
     )
 
     def __init__(self, site: Site | None, node_number: int, hooks: Literal["user", "checkpoint"] | None) -> None:
         self.site, self.node_number, self.hooks = site, node_number, hooks
         self.kept: Tensor | None = None  # what autograd would hold, and check the version of. Under hooks there is none
         self.version = 0
+        self.required_grad: bool | None = None  # if it is kept as it is
         self.made_by: str | None = None  # the node's name, if it is that node's own output
         self.is_from_forward = False  # in backward, a device's thread has node numbers of its own
         self.attached: Attached = {}

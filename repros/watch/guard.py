@@ -2,36 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
-import signal
-import traceback
 from collections.abc import Callable
 from functools import partial
-from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
 from repros.watch import compat, memory
+from repros.watch.interruptions import is_the_jobs, last_line
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-
-
-def _is_handling_a_signal(frame: FrameType) -> bool:
-    """A handler is given the frame that it interrupts. It may have dropped that, or else have unregistered itself."""
-    if str(frame.f_globals.get("__name__")).startswith("repros."):
-        return False
-    names, rest, _, values = inspect.getargvalues(frame)
-    given = [*map(values.get, names), *(more if type(more := values.get(rest or "")) is tuple else ())]
-    handlers = map(signal.getsignal, signal.valid_signals())
-    return any(each is frame.f_back for each in given) or any(
-        getattr(handler, "__code__", None) is frame.f_code for handler in handlers
-    )
-
-
-def is_the_jobs(error: BaseException) -> bool:
-    """Whether it only passes through our code: Ctrl-C, or whatever else a signal handler raised there."""
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    return not isinstance(error, Exception) or any(map(_is_handling_a_signal, frames))
 
 
 def _call(guard: Guard, always: bool, function: Callable[..., Any], /, *args: Any) -> Any:
@@ -42,7 +21,7 @@ def _call(guard: Guard, always: bool, function: Callable[..., Any], /, *args: An
             if is_the_jobs(error):
                 memory.unobserved.end_all()
                 raise
-            guard.fail(traceback.format_exception_only(error)[-1].strip())
+            guard.fail(last_line(error))
     return None
 
 

@@ -19,6 +19,7 @@ from typing import Any, Literal
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
 
 from repros.watch import compat, graph, keys
@@ -34,6 +35,11 @@ _C: Any = torch._C
 _no_torch_function = _C.DisableTorchFunction
 _CHECKPOINT_GLOBALS = vars(torch.utils.checkpoint)
 _TO_SAVE = "_repros_to_save"  # on a custom Function's ctx: the ids of the tensors that it has yet to save
+_HAS_OUTPUT = "repros.output"  # in a node's metadata: it has saved the output of its in-place operator
+_FLAG_CHANGED = (
+    "A saved tensor's requires_grad changed ahead of a backward with create_graph. Under saved-tensor hooks, and so "
+    "under the watch, second derivatives go by the earlier setting."
+)
 Pack = Callable[[Tensor], Any]
 Unpack = Callable[[Any], Tensor]
 
@@ -44,7 +50,11 @@ def _is_own_output(node: Any, tensor: Tensor, newest: int) -> bool:
     if id(tensor) in announced:
         announced.remove(id(tensor))
         return True
-    return graph.number_of(node) == newest
+    # A tangent's nodes come between a node and the saving of its output. So do those of an in-place foreach operator.
+    is_own = graph.number_of(node) == newest or forward_ad._current_level >= 0
+    if tensor._version and hasattr(type(node), "_raw_saved_result") and _HAS_OUTPUT not in node.metadata:
+        is_own = node.metadata[_HAS_OUTPUT] = True
+    return is_own
 
 
 def _saves_inputs(caller: FrameType | None) -> bool:
@@ -126,10 +136,10 @@ class Hooks:
         if runtime.is_tracing():
             return None
         saved, node = self._record(None, caller), graph.history_of(tensor)
-        saved.kept, saved.version = tensor, tensor._version
+        saved.kept, saved.version, saved.required_grad = tensor, tensor._version, tensor.requires_grad
         # A node that held its own output would never be freed.
         if node and _is_own_output(node, tensor, saved.node_number) and not _saves_inputs(caller):
-            saved.kept, saved.made_by = _detached(tensor), node.name()
+            saved.kept, saved.made_by, saved.required_grad = _detached(tensor), node.name(), None
         if self._on_save:
             save = Save(saved, tensor, self._dispatch.thread.writing, runtime.checkpoints.all)
             for handler in self._on_save:
@@ -144,6 +154,8 @@ class Hooks:
             return
         if saved.is_from_forward and (caller := runtime.backwards.caller()):
             caller.start.read[saved.node_number] = saved.site
+        if saved.required_grad not in (None, tensor.requires_grad) and torch.is_grad_enabled():
+            runtime.note(_FLAG_CHANGED)
         if self._on_read:
             read = Read(saved, tensor, stale, bool(self.thread.unpacking))
             for handler in self._on_read:

@@ -29,7 +29,7 @@ _OUT_OF_VIEW = (
 )
 _CALLS_HOOKS = Optimizer.profile_hook_step(lambda: None).__code__
 _MOST_BACKWARDS = 64  # between two StepEnds: an optimizer may be built, and then never step
-_TRACES_UNPACK_HOOKS = compat.torch_since("2.7")  # of compiled autograd
+_SHOWS_COMPILED_AUTOGRAD, _TRACES_UNPACK_HOOKS = compat.torch_since("2.2"), compat.torch_since("2.7")
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
@@ -101,7 +101,7 @@ class Loop:
 
     def _compiles_backward(self, call: Call, roots: Sequence[Any]) -> bool:
         compiled_autograd = sys.modules.get("torch._dynamo.compiled_autograd")
-        if compiled_autograd is None or not compiled_autograd.compiled_autograd_enabled:
+        if compiled_autograd is None or not _SHOWS_COMPILED_AUTOGRAD or not compiled_autograd.compiled_autograd_enabled:
             return False
         self._runtime.note(COMPILED)
         # It would compile our hooks without their version check. If that is going to fail, let it fail uncompiled.

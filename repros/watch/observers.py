@@ -130,28 +130,41 @@ def as_hook(handler: Callable[..., object], guard: Guard, when_compiled: Callabl
     return hook
 
 
-class _OnInstances:
-    """Asked of the class, it gives the original, by which `__torch_function__` tables, pickle and Dynamo know it."""
+class _PassesForOriginal:
+    """`__torch_function__` tables and Dynamo compare what they find on a class with what they know."""
 
-    def __init__(self, original: Any, get: Any) -> None:
-        self._original, self._get = original, get
+    __wrapped__: Any
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+
+class _Callable(_PassesForOriginal, functools.partial[Any]):
+    """For a tensor's method, or a built-in function, which unlike a Python one does not bind to an instance."""
 
     def __get__(self, instance: object, kind: type | None = None) -> Any:
-        return self._original if instance is None else MethodType(self._get, instance)
+        binds = instance is not None and hasattr(self.__wrapped__, "__get__")
+        return MethodType(self.func, instance) if binds else self
+
+    def __reduce__(self) -> str:
+        return str(vars(self)["__qualname__"])
 
 
-class _Attribute(_OnInstances):
+class _Attribute(_PassesForOriginal):
     def __init__(self, original: Any, get: Any, set_: Any) -> None:
-        self._original, self._get, self._set = original, get, set_
+        self.__wrapped__, self._get, self._set = original, get, set_
 
     def __get__(self, instance: object, kind: type | None = None) -> Any:
-        return self._original if instance is None else self._get(instance)
+        return self.__wrapped__ if instance is None else self._get(instance)
 
     def __set__(self, instance: object, value: object) -> None:
         self._set(instance, value)
 
 
-for _method in (_OnInstances.__get__, _Attribute.__get__, _Attribute.__set__):
+for _method in (_Callable.__get__, _Attribute.__get__, _Attribute.__set__):
     compat.skip_frames_of(_method.__code__)
 
 
@@ -170,14 +183,14 @@ class Patcher:
     def observe(self, owner: Any, name: str, observer: Observer, when: Callable[[], object] | None = None) -> None:
         original, found = getattr(owner, name), inspect.getattr_static(owner, name)
         stand_in: Any = functools.update_wrapper(observed(original, observer, self.guard, when), original)
-        if owner is torch.Tensor and not isinstance(found, staticmethod) and name != "__new__":
-            stand_in = _OnInstances(original, stand_in)
-        elif isinstance(owner, ModuleType):  # pickle finds a function by these
+        is_static = isinstance(found, staticmethod) or name == "__new__"
+        if not is_static and (owner is torch.Tensor or inspect.isbuiltin(original)):
+            stand_in = functools.update_wrapper(_Callable(stand_in), original)
+        if isinstance(owner, ModuleType):  # pickle finds a function by these
             stand_in.__module__, stand_in.__qualname__ = owner.__name__, name
         else:
             stand_in.__module__, stand_in.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
-            stand_in = staticmethod(stand_in) if isinstance(found, staticmethod) or name == "__new__" else stand_in
-        self.replace(owner, name, stand_in)
+        self.replace(owner, name, staticmethod(stand_in) if is_static else stand_in)
 
     def observe_attribute(
         self, owner: Any, name: str, on_get: Observer, on_set: Observer | None, when: Callable[[], object] | None = None

@@ -69,6 +69,11 @@ class Operator:
         return torch.Tag.nondeterministic_seeded in self._overload[2]
 
     @functools.cached_property
+    def takes_lists(self) -> bool:
+        """Of tensors."""
+        return any("List[" in (kind := str(each.type)) and "Tensor" in kind for each in self.schema.arguments)
+
+    @functools.cached_property
     def _writes_only_self(self) -> bool:
         return self.written == {"self": 0}
 

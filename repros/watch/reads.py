@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from repros.watch import values
-from repros.watch.guard import is_the_jobs
+from repros.watch.interruptions import is_the_jobs
 from repros.watch.memory import unobserved
 
 OnRead = Callable[[list[float]], object]

@@ -58,7 +58,7 @@ class FlowRecorder:
 
     def after(self, operator: Operator, begun: Begun, outputs: list[Tensor]) -> None:
         site, sources, first_node = begun
-        if not outputs and operator.name.startswith("aten._local_scalar_dense"):
+        if sources and not outputs and operator.name.startswith("aten._local_scalar_dense"):
             self._flow.exits.append(self._made("item", site, sources, None, self._context()))
         if operator.only_allocates:  # a kernel that we cannot see may fill it
             return

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from repros.watch import self_test
 from repros.watch.blocks import Block
+from repros.watch.interruptions import is_the_jobs, last_line
 
 if TYPE_CHECKING:
     from repros.watch.session import Session
@@ -37,13 +37,18 @@ def _failure_told(block: Block, what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        block.broke(f"{what}: {traceback.format_exception_only(error)[-1].strip()}")
+        if is_the_jobs(error):
+            raise
+        block.broke(f"{what}: {last_line(error)}")
 
 
 def keep_patches(stack: contextlib.ExitStack) -> None:
     """Until `stack` is closed. They watch nothing while no block is open."""
-    with contextlib.suppress(Exception):  # a block will try again, and tell
+    try:
         stack.enter_context(session().patches.held())
+    except Exception as error:  # a block will try again, and tell
+        if is_the_jobs(error):
+            raise
 
 
 @contextlib.contextmanager

@@ -30,6 +30,7 @@ _push, _pop = _autograd._push_saved_tensors_default_hooks, _autograd._pop_saved_
 _are_hooks_allowed = _autograd._saved_tensors_hooks_is_enabled
 _CHECKPOINT = inspect.unwrap(torch.utils.checkpoint.checkpoint).__code__
 _TRANSFORMED = "A torch.func transform ran. It refuses saved-tensor hooks, so what it saved was not watched."
+_GRAPH_HOOKS = "Saved-tensor hooks that are fx graphs were in force, and what they saved was not watched."
 _EARLIER_HOOKS = (
     "Saved-tensor hooks began before the watch, and this torch cannot show them, so what was saved was not watched. "
     "Enter explain() first."
@@ -159,7 +160,9 @@ class Threads:
         self._end_if_outlived()
         if runtime.blocks or runtime.thread.is_watched:
             call.on_return(partial(self._thread.pushed.append, pushed := _Pushed(call.args)))
-            if not runtime.thread.is_under_a_tracer:
+            if isinstance(call.args[0], torch.fx.GraphModule):  # the compiler inlines these, unless they are wrapped
+                runtime.note(_GRAPH_HOOKS)
+            elif not runtime.thread.is_under_a_tracer:
                 runtime.guard(self._wrap)(call, pushed)
 
     def _wrap(self, call: Call, pushed: _Pushed) -> None:
@@ -187,14 +190,18 @@ class Threads:
 
     def _handed_over(self, work: Callable[..., Any]) -> Any:
         runtime = self._runtime
+        if self._dispatch.thread.skips_writes:  # the other thread may save
+            self._dispatch.skip_writes(False)
         blocks = runtime.own_blocks() if runtime.thread.blocks or in_backward() else []
         return observed(work, lambda call: call.enter(self.watched(blocks, may_outlive=True)), runtime.guard)
 
     def _starting(self, call: Call) -> None:
         thread = call.args[0]
+        own = {name: value for name, value in vars(thread).items() if name == "run"}
 
         def run_once(run: Callable[[], None]) -> None:
             vars(thread).pop("run", None)
+            vars(thread).update(own)
             run()
 
         if not self._thread.is_submitting:

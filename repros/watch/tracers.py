@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from functools import partial
 from typing import Any
 
@@ -18,11 +19,11 @@ def _tracing(runtime: Runtime, threads: Threads, call: Call) -> None:
     """make_fx, torch.export and AOTAutograd all come here. With hooks on, they would record another backward."""
     if runtime.thread.is_under_a_tracer:
         return
-    if sites.is_in_the_compiler():
-        runtime.note(COMPILED)
-    elif any(each.__name__ == "PythonKeyTracer" for each in type(call.args[0]).__mro__):  # the others run no operators
-        runtime.note(TRACED)
-    threads.step_aside(call.afterwards)
+    is_compiling, proxies = sites.is_in_the_compiler(), sys.modules.get("torch.fx.experimental.proxy_tensor")
+    # The other tracers, such as symbolic_trace's, record no real operators.
+    if is_compiling or (proxies and isinstance(call.args[0], proxies.PythonKeyTracer)):
+        runtime.note(COMPILED if is_compiling else TRACED)
+        threads.step_aside(call.afterwards)
 
 
 def _compiling(runtime: Runtime, dispatch: Dispatch, call: Call) -> None:

@@ -85,7 +85,7 @@ PARTS = [
     (sites, "locate"),
     (hooks.Hooks, "_record"),
     (loop.Loop, "_end_step"),
-    (loop, "BackwardStart"),
+    (loop, "Caller"),
     (raw_memory, "AddressTaken"),
     (raw_memory.RawMemory, "install"),
 ]
@@ -119,3 +119,17 @@ def test_what_a_signal_handler_raises_inside_our_code_is_the_jobs(error, with_de
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert_marked(explanation.findings, silent=True)
+
+
+def test_so_is_what_it_raises_as_the_watch_starts(monkeypatch):
+    def on_signal(*_):
+        raise TimeoutError
+
+    monkeypatch.setattr(loop.Loop, "install", lambda *_: signal.raise_signal(signal.SIGUSR1))
+    before = signal.signal(signal.SIGUSR1, on_signal)
+    try:
+        with pytest.raises(TimeoutError), repros.explain(quiet=True):
+            pass
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert "data" not in vars(torch.Tensor) and torch.is_grad_enabled()
