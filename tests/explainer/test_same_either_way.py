@@ -126,6 +126,8 @@ def test_random_programs_give_the_same_values_errors_and_warnings(seeds, warn_al
                 outcomes.append(run(seed))
         plain, watched = outcomes
         for ours, theirs in zip(watched[0], plain[0], strict=True):
+            if "of AsStrided" in str(ours[1]):  # of an in-place operator on a view, only torch can see the node's name
+                ours, theirs = (re.sub(r"output 0 of \w+", "", str(each)) for each in (ours, theirs))
             assert ours == theirs, f"seed {seed}"
         assert watched[1:] == plain[1:], f"seed {seed}"
         seen.update("raised" if error else "warned" if caught else "ran" for _, error, caught in plain[0])
