@@ -21,12 +21,30 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint_sequential
 
 import repros
+from repros.explainer.settings import Settings
+from repros.explainer.watching import ExplainedBlock
+from repros.watch import start
+from repros.watch.api import Watch, events
 from repros.watch.blocks import FIRST_STEPS
 
 Step = Callable[[], None]
+
+
+def subscribe_and_do_nothing(watch: Watch) -> None:
+    for kind in (events.Save, events.Write):
+        watch.on(kind, id)
+    watch.on(events.CheckpointStart, lambda run: run.recomputing or watch.in_checkpoint(run, id))
+
+
+def floor() -> contextlib.AbstractContextManager[Any]:
+    """No detector: only what it costs to hear of each save, each write, and each operator of a checkpoint's forward."""
+    return start.watching(ExplainedBlock(repros.Explanation(), Settings(())), {"floor": subscribe_and_do_nothing})
+
+
 WATCHERS: dict[str, Callable[[], contextlib.AbstractContextManager[Any]]] = {
     "plain": contextlib.nullcontext,
     "explain": partial(repros.explain, quiet=True),
+    "floor": floor,
     "closely": partial(repros.explain, quiet=True, closely="all"),
     "anomaly": torch.autograd.detect_anomaly,
 }
@@ -88,7 +106,9 @@ def step_time(table: Table, name: str, step: Step, aim: float, device: torch.dev
     plain = times.pop("plain")
     ratios = {watcher: statistics.median(map(operator.truediv, each, plain)) for watcher, each in times.items()}
     explain, anomaly = ratios["explain"], ratios["anomaly"]
-    baseline = f"plain {statistics.median(plain) * 1000:.0f} ms; anomaly mode {anomaly:.2f}x"
+    baseline = (
+        f"plain {statistics.median(plain) * 1000:.0f} ms; floor {ratios['floor']:.2f}x; anomaly mode {anomaly:.2f}x"
+    )
     met = explain < anomaly and explain <= aim
     table.row(f"A step of {name}", f"{explain:.2f}x", baseline, f"below anomaly mode, and {aim}x", met)
     if closely:

@@ -6,15 +6,17 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import has_torch_function
 
 from repros.watch import compat, keys, operators, wrapped_numbers
 from repros.watch.events import Operation, Write
+from repros.watch.gradient_hooks import GradientHooks
 from repros.watch.graph import next_node_number
 from repros.watch.memory import outside_transforms, unobserved
 from repros.watch.observers import Call, Patcher, relay
@@ -26,7 +28,7 @@ from repros.watch.runtime import Runtime
 _C: Any = torch._C
 _excluding, _no_torch_function = _C._ExcludeDispatchKeyGuard, _C.DisableTorchFunction
 _WRITES, _OPERATIONS = _C.DispatchKeySet(keys.WRITES), _C.DispatchKeySet(keys.OPERATIONS)
-_is_transforming = _C._are_functorch_transforms_active
+_is_transforming, _jit_tracing_state = _C._are_functorch_transforms_active, _C._get_tracing_state
 _DETACH = "aten::detach"
 _Arguments = tuple[Sequence[Any], dict[str, Any]]
 
@@ -44,7 +46,7 @@ def _try_unguarded_calls() -> None:
         wrapped_numbers.call(operator.schema, tensor, 1)
         compat.dispatch_key_of(tensor.device)
         torch.UntypedStorage._free_weak_ref(tensor.untyped_storage()._weak_ref())
-    _C._get_tracing_state()
+    _jit_tracing_state()
 
 
 def _call(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType | None) -> Any:
@@ -68,8 +70,9 @@ class Dispatch:
     def __init__(self, runtime: Runtime, recorder: FlowRecorder) -> None:
         self._runtime, self._recorder, self._closely = runtime, recorder, runtime.closely
         self._on_write, self._on_operation = runtime.handlers[Write], runtime.handlers[Operation]
-        self.thread = _PerThread()
+        self.thread, self.gradient_hooks = _PerThread(), GradientHooks()
         self.has_compiled = False  # compiled code is guarded by the keys, so from then on they change less often
+        self.engine_caller: CodeType | None = None  # of the frame that calls autograd's engine
         self._lock = threading.RLock()
         self._known = {wrapped_numbers.NAME}
         self._for_operations: list[Operator] = []  # these kernels wait until they are first needed
@@ -87,6 +90,9 @@ class Dispatch:
         if new := names - self._known:
             self._learn([schema for schema in _C._jit_get_all_schemas() if operators.full_name(schema) in new])
             self._known |= names
+        self.gradient_hooks.install(patcher)
+        for name in {"apply", "apply_boxed"} & vars(BackwardCFunction).keys():  # the engine puts the keys back
+            patcher.observe(BackwardCFunction, name, lambda _: self.set_keys())
         patcher.observe(torch._ops.OpOverloadPacket, "__init__", self._learn_later_operator)
         for name in ("__new__", "_make_subclass"):
             Patcher(patcher.stack, self._runtime.upkeep).observe(Tensor, name, self._making_a_subclass)
@@ -131,7 +137,7 @@ class Dispatch:
         in_checkpoint, is_backward = bool(runtime.checkpoints.all), starts_backward or in_backward()
         writes = self._on_write and (is_backward or runtime.thread.is_watched) and not thread.skips_writes
         if starts_backward:  # built-in nodes run at full speed
-            operations = bool(self._on_operation)
+            writes, operations = writes and self.gradient_hooks.may_exist, bool(self._on_operation)
         elif in_checkpoint:
             operations = bool(self._on_operation or thread.watchers or self._closely.is_on or self.has_compiled)
         else:
@@ -149,7 +155,7 @@ class Dispatch:
     def _begin_write(self, operator: Operator, call: _Arguments) -> Write | None:
         if not self._on_write:  # the watch has ended, on another thread
             keys.switch(keys.WRITES, False)
-        if self._runtime.is_tracing():
+        if _jit_tracing_state() and self._runtime.is_tracing():  # under other tracers the keys are off
             return None
         write = Write(operator, operator.targets(*call), next_node_number(), [], call)
         if _is_transforming():
@@ -173,7 +179,7 @@ class Dispatch:
             outputs = targets + _without(outputs, targets)
         if begun:
             self._recorder.after(operator, begun, outputs)
-        if (watchers := [*self.thread.watchers, *self._on_operation]) and not self._runtime.is_tracing():
+        if (watchers := [*self.thread.watchers, *self._on_operation]) and not _jit_tracing_state():
             read = tensors_in([*args, *kwargs.values()] if kwargs else args)
             operation = Operation(operator, _without(read, targets), outputs, targets, call)
             for watcher in watchers:
@@ -183,12 +189,15 @@ class Dispatch:
 
     @compat.never_compile
     def _write(self, operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe().f_back
         with _excluding(_WRITES):
+            if caller is None or caller.f_code is self.engine_caller:  # a built-in node, which writes only to gradients
+                return _call(operator, args, kwargs, caller)
             with _no_torch_function():
                 thread, write = self.thread, self._tell_of_write(operator, (args, kwargs))
             outer, thread.writing = thread.writing, write
             try:
-                return _call(operator, args, kwargs, sys._getframe().f_back)
+                return _call(operator, args, kwargs, caller)
             finally:
                 thread.writing = outer
                 for finish in write.afterwards if write else ():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from repros.watch import compat, memory
@@ -11,21 +10,6 @@ from repros.watch.interruptions import is_the_jobs, last_line
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-
-
-def _call(guard: Guard, always: bool, function: Callable[..., Any], /, *args: Any) -> Any:
-    if guard.is_on or always:
-        try:
-            return function(*args)
-        except BaseException as error:
-            if is_the_jobs(error):
-                memory.unobserved.end_all()
-                raise
-            guard.fail(last_line(error))
-    return None
-
-
-_call = compat.never_compile(_call)
 
 
 class Guard:
@@ -37,11 +21,34 @@ class Guard:
     def __init__(self, on_failure: Callable[[str], None], stays_on: bool = False) -> None:
         self._on_failure, self._stays_on = on_failure, stays_on
         self.is_on = True
-        self.always: Callable[[Callable[[], object]], object] = partial(_call, self, True)  # calls it, even when off
 
     def __call__(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result | None]:
         """`function`, made safe to call from the job. Once the part is off, it does nothing."""
-        return partial(_call, self, False, function)
+
+        def guarded(*args: Any) -> Any:
+            try:
+                if self.is_on:
+                    # Python calls much faster without a star, and each handler of an event takes one argument.
+                    return function(args[0]) if len(args) == 1 else function(*args)  # type: ignore[call-arg]
+            except BaseException as error:
+                self.caught(error)
+            return None
+
+        return compat.never_compile(guarded)  # type: ignore[no-any-return]
+
+    @compat.never_compile
+    def always(self, function: Callable[[], object]) -> None:
+        """Call it, even if the part is off."""
+        try:
+            function()
+        except BaseException as error:
+            self.caught(error)
+
+    def caught(self, error: BaseException) -> None:
+        if is_the_jobs(error):
+            memory.unobserved.end_all()
+            raise error
+        self.fail(last_line(error))
 
     def fail(self, cause: str) -> None:
         if self.is_on:

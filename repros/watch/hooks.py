@@ -7,6 +7,7 @@ them, and does again what any hook turns off: the version check, and handing bac
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
 import weakref
@@ -135,8 +136,9 @@ class Hooks:
         runtime = self._runtime
         if runtime.is_tracing():
             return None
-        saved, node = self._record(None, caller), graph.history_of(tensor)
+        saved = self._record(None, caller)
         saved.kept, saved.version, saved.required_grad = tensor, tensor._version, tensor.requires_grad
+        node = graph.history_of(tensor) if saved.required_grad else None
         # A node that held its own output would never be freed.
         if node and _is_own_output(node, tensor, saved.node_number) and not _saves_inputs(caller):
             saved.kept, saved.made_by, saved.required_grad = _detached(tensor), node.name(), None
@@ -154,7 +156,7 @@ class Hooks:
             return
         if saved.is_from_forward and (caller := runtime.backwards.caller()):
             caller.start.read[saved.node_number] = saved.site
-        if saved.required_grad not in (None, tensor.requires_grad) and torch.is_grad_enabled():
+        if torch.is_grad_enabled() and saved.required_grad not in (None, tensor.requires_grad):
             runtime.note(_FLAG_CHANGED)
         if self._on_read:
             read = Read(saved, tensor, stale, bool(self.thread.unpacking))
@@ -210,6 +212,7 @@ class Hooks:
         self, pack: Pack, unpack: Unpack, pairing: Pairing | None = None, firsts: Iterator[Saved | None] | None = None
     ) -> tuple[Pack, Unpack]:
         """`pairing` is given for a non-reentrant checkpoint's hooks, and `firsts` too for its recomputation's."""
+        self._dispatch.gradient_hooks.may_exist |= pairing is None
         thread, record = self.thread, self._runtime.guard(partial(self._record_wrapped, pairing, firsts))
 
         def watched_pack(tensor: Tensor) -> tuple[Saved | None, Any]:
@@ -266,14 +269,19 @@ class Hooks:
 
     def install(self, patcher: Patcher) -> None:
         """Where Python code reads saved tensors, it gets the objects that it would get unwatched."""
-        patcher.observe(BackwardCFunction, "save_for_backward", self._announce_saves)
-        patcher.observe_attribute(BackwardCFunction, "saved_tensors", self._give_originals, None)
+
+        @functools.cache
+        def patch_saved_tensors() -> None:
+            patcher.observe_attribute(BackwardCFunction, "saved_tensors", self._give_originals, None)
+
+        def announce_saves(call: Call) -> None:
+            patch_saved_tensors()
+            self._python_has_saved = True
+            setattr(call.args[0], _TO_SAVE, list(map(id, call.args[1:])))
+
+        patcher.observe(BackwardCFunction, "save_for_backward", announce_saves)
         if "_make_saved_tensor" in _CHECKPOINT_GLOBALS:
             patcher.observe(torch.utils.checkpoint._CheckpointFrame, "get_inputs", self._give_originals)
-
-    def _announce_saves(self, call: Call) -> None:
-        self._python_has_saved = True
-        setattr(call.args[0], _TO_SAVE, list(map(id, call.args[1:])))
 
     def _give_originals(self, call: Call) -> None:
         thread, originals = self.thread, list[Tensor | None]()

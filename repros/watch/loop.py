@@ -18,7 +18,7 @@ from repros.watch.dispatch import Dispatch
 from repros.watch.graph import mark_new_nodes, next_node_number, nodes_from, number_of
 from repros.watch.hooks import Hooks
 from repros.watch.memory import is_traced
-from repros.watch.observers import Call, Patcher, as_hook, observed
+from repros.watch.observers import Call, Patcher, as_hook, observed, relay
 from repros.watch.running import Caller, in_backward
 from repros.watch.runtime import COMPILED, Runtime
 from repros.watch.threads import Threads
@@ -132,6 +132,7 @@ class Loop:
         runtime.backwards.enter(start, outermost, call.afterwards)
         runtime.emit(start)
         call.afterwards.append(keys.restorer())
+        self._dispatch.engine_caller = relay(call.caller).__code__
         self._dispatch.set_keys(starts_backward=True)
 
     def _traced_backward_ended(self, call: Call) -> None:

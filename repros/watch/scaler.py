@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ def install(runtime: Runtime, loop: Loop, patcher: Patcher) -> None:
 
     def scaling(call: Call) -> None:
         if call.args[0].is_enabled():
+            patch_the_rest()
             runtime.emit(Scaled())
 
     def unscaling(call: Call) -> None:
@@ -32,12 +33,15 @@ def install(runtime: Runtime, loop: Loop, patcher: Patcher) -> None:
 
     def stepping(call: Call) -> None:
         if call.args[0].is_enabled():
-            call.on_return(partial(stepped, call.args[0], call.argument(1, "optimizer")))
-            call.afterwards.append(partial(loop.scaling.discard, threading.get_ident()))
+            call.on_return(functools.partial(stepped, call.args[0], call.argument(1, "optimizer")))
+            call.afterwards.append(functools.partial(loop.scaling.discard, threading.get_ident()))
             loop.scaling.add(threading.get_ident())
+
+    @functools.cache
+    def patch_the_rest() -> None:
+        patcher.observe(kind, "_unscale_grads_", unscaling)
+        patcher.observe(kind, "step", stepping)
 
     kind = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
     patcher.observe(kind, "scale", scaling)
     patcher.observe(kind, "get_scale", lambda call: asked.add(id(call.args[0])))
-    patcher.observe(kind, "_unscale_grads_", unscaling)
-    patcher.observe(kind, "step", stepping)

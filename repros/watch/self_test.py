@@ -30,7 +30,9 @@ PRIVATE = {
             _saved_tensors_hooks_disable _saved_tensors_hooks_enable _saved_tensors_hooks_is_enabled
             _unsafe_set_version_counter""",
         "torch._ops": "OpOverloadPacket key_extractor",
-        "torch.autograd": "Variable._execution_engine forward_ad._current_level",
+        "torch.autograd": """
+            Variable._execution_engine forward_ad._current_level
+            function.BackwardCFunction.apply Function._register_hook""",
         "torch.nn": "Module._call_impl parallel.DistributedDataParallel._active_ddp_module",
         "torch.utils._contextlib": "context_decorator",
         "torch.utils._pytree": "tree_map",

@@ -47,10 +47,10 @@ class Session:
     def __init__(self) -> None:
         self.runtime = runtime = Runtime()
         self._recorder, self._collectives = FlowRecorder(runtime), Collectives(runtime)
-        self._dispatch = Dispatch(runtime, self._recorder)
-        self._checkpoints, self.hooks = Checkpoints(runtime, self._dispatch), Hooks(runtime, self._dispatch)
-        self.threads = Threads(runtime, self._dispatch, self.hooks, self._checkpoints)
-        self._loop = Loop(runtime, self._dispatch, self.hooks, self.threads)
+        self.dispatch = Dispatch(runtime, self._recorder)
+        self._checkpoints, self.hooks = Checkpoints(runtime, self.dispatch), Hooks(runtime, self.dispatch)
+        self.threads = Threads(runtime, self.dispatch, self.hooks, self._checkpoints)
+        self._loop = Loop(runtime, self.dispatch, self.hooks, self.threads)
         self._sources: list[_Source] = []
         self._lock, self.patches = threading.RLock(), patches.Counted(self._install)
         os.register_at_fork(after_in_child=self._forked)
@@ -66,10 +66,10 @@ class Session:
         runtime.guard.is_on = True
         runtime.failures.clear()
         watching, upkeep = Patcher(stack, runtime.guard), Patcher(stack, runtime.upkeep)
-        for part in (self._dispatch, self.threads, self._checkpoints, self._loop, runtime.ending):
+        for part in (self.dispatch, self.threads, self._checkpoints, self._loop, runtime.ending):
             part.install(watching)
         self.hooks.install(upkeep)
-        tracers.install(runtime, self._dispatch, self.threads, upkeep)
+        tracers.install(runtime, self.dispatch, self.threads, upkeep)
         for kind in ("module", "parameter", "buffer"):
             register = getattr(nn.modules.module, f"register_module_{kind}_registration_hook")
             stack.enter_context(register(as_hook(self._registering, runtime.guard)))
@@ -99,6 +99,8 @@ class Session:
             elif kind in source.events and not source.is_installed:
                 source.is_installed, guard = True, Guard(partial(self._source_failed, source))
                 guard(source.install)(Patcher(self.patches.stack, guard))
+        if kind in (events.Write, events.Operation):
+            self.dispatch.set_keys()
 
     def _source_failed(self, source: _Source, cause: str) -> None:
         source.failure = cause
@@ -124,7 +126,7 @@ class Session:
         stack.enter_context(self.threads.watched([block]))
         runtime.guard(self._collectives.join)()
         runtime.closely.decide()
-        self._dispatch.set_keys()
+        self.dispatch.set_keys()
 
     def _close(self, block: Block) -> None:
         runtime = self.runtime

@@ -56,7 +56,10 @@ class Watch:
         if (caller := self._runtime.backwards.caller()) and caller.is_compiled:
             return []
         hooks = (node.register_prehook, before), (node.register_hook, after)
-        return [register(as_hook(hook, self._guard)) for register, hook in hooks if hook]
+        may_exist = (of_the_job := self._session.dispatch.gradient_hooks).may_exist
+        handles = [register(as_hook(hook, self._guard)) for register, hook in hooks if hook]
+        of_the_job.may_exist = may_exist
+        return handles
 
     def missing_attributes(self, on_miss: Callable[[Tensor, str], object]) -> MissingAttributes:
         traps = MissingAttributes(self._guard(on_miss))

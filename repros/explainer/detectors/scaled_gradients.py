@@ -52,17 +52,18 @@ class _Clip(NamedTuple):
 class Detector:
     def __init__(self, watch: Watch) -> None:
         self._watch, self._flow = watch, watch.follow()
-        self._will_be_scaled = self._is_scaled = False
+        self._has_scaler = self._will_be_scaled = self._is_scaled = False
         self._since = flow_mark()
         self._clips: dict[object, _Clip] = {}  # by line, since the last backward
         self._unscaled: set[int] = set()
         watch.on(events.Scaled, self._scaled)
         watch.on(events.BackwardEnd, self._backward_end)
-        watch.on(events.Write, self._write)
         watch.on(events.Unscaling, self._unscaling)
 
     def _scaled(self, _: events.Scaled) -> None:
-        self._will_be_scaled = True
+        if not self._has_scaler:  # only now, since each handler of writes slows every step
+            self._watch.on(events.Write, self._write)
+        self._has_scaler = self._will_be_scaled = True
 
     def _backward_end(self, end: events.BackwardEnd) -> None:
         if end.start.inside is None:
