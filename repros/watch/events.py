@@ -83,12 +83,17 @@ class Packed:
 
 @dataclass(slots=True)
 class Read:
-    """Autograd unpacks a saved tensor."""
+    """Autograd unpacks a saved tensor. This slows every step, so prefer `FlaggedRead`."""
 
     saved: Saved
     tensor: Tensor
     stale: bool  # its version has moved, so autograd's error comes next
     nested: bool  # on behalf of another read's unpack hook
+
+
+@dataclass(slots=True)
+class FlaggedRead(Read):
+    """One that is stale, or is under hooks, or has something attached. See also `Watch.flag_every_read`."""
 
 
 @dataclass(slots=True)

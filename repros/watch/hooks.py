@@ -27,7 +27,7 @@ from repros.watch import compat, graph, keys
 from repros.watch.checkpoints import Pairing
 from repros.watch.compat import is_dynamo_tracing
 from repros.watch.dispatch import Dispatch
-from repros.watch.events import Checkpoint, Packed, Read, Save, Saved, Unpacked
+from repros.watch.events import Checkpoint, FlaggedRead, Packed, Read, Save, Saved, Unpacked
 from repros.watch.observers import Call, Patcher
 from repros.watch.runtime import COMPILED, Runtime
 from repros.watch.sites import Site
@@ -86,6 +86,7 @@ class _PerThread(threading.local):
         self.unpacking: list[tuple[Pairing | None, CodeType]] = []  # the wrapped unpack hooks that are running
         self.originals: list[Tensor | None] | None = None  # filled while saved tensors are read from Python
         self.substitutes: Mapping[Saved, Tensor] | None = None
+        self.flags_every_read = False
         self.last_save: tuple[object, Site | None] = None, None  # which call it was, and its line
 
 
@@ -151,17 +152,13 @@ class Hooks:
         return saved
 
     def _read(self, saved: Saved, tensor: Tensor, stale: bool = False, goes_to_python: bool = False) -> None:
-        runtime = self._runtime
-        if runtime.thread.is_under_a_tracer:
-            return
-        if saved.is_from_forward and (caller := runtime.backwards.caller()):
-            caller.start.read[saved.node_number] = saved.site
+        runtime, is_nested = self._runtime, bool(self.thread.unpacking)
         if torch.is_grad_enabled() and saved.required_grad not in (None, tensor.requires_grad):
             runtime.note(_FLAG_CHANGED)
         if self._on_read:
-            read = Read(saved, tensor, stale, bool(self.thread.unpacking))
-            for handler in self._on_read:
-                handler(read)
+            runtime.emit(Read(saved, tensor, stale, is_nested))
+        if stale or saved.hooks or saved.attached or self.thread.flags_every_read:
+            runtime.emit(FlaggedRead(saved, tensor, stale, is_nested))
         if goes_to_python:
             runtime.emit(Unpacked(saved, tensor))
 
@@ -182,7 +179,10 @@ class Hooks:
         if thread.substitutes is not None:
             return thread.substitutes[saved]
         with _no_torch_function():
-            self._tell_of_read(saved, tensor, stale := tensor._version != saved.version)
+            self._runtime.backwards.note_read(saved)
+            stale = tensor._version != saved.version
+            if stale or saved.attached or thread.flags_every_read or self._on_read or torch.is_grad_enabled():
+                self._tell_of_read(saved, tensor, stale)
             if stale:
                 node = graph.history_of(tensor)
                 raise compat.version_error(tensor, saved.made_by or (node.name() if node else None), saved.version)
@@ -240,6 +240,7 @@ class Hooks:
             if originals is not None:
                 originals.append(None)
             if saved and isinstance(tensor, Tensor):  # if it is no tensor, autograd has an error for it
+                self._runtime.backwards.note_read(saved)
                 with _no_torch_function():
                     self._tell_of_read(saved, tensor, False, originals is not None)
                 saved.recomputed = None

@@ -17,7 +17,7 @@ import torch
 
 from repros.watch import compat
 from repros.watch.blocks import Block
-from repros.watch.events import BackwardStart, Checkpoint
+from repros.watch.events import BackwardStart, Checkpoint, Saved
 from repros.watch.graph import nodes_from
 
 _current_task = torch._C._current_graph_task_id
@@ -63,6 +63,10 @@ class Backwards:
     def caller(self) -> Caller | None:
         """Of the outermost backward that this thread is in, as its caller or as a device's thread."""
         return self._thread.caller or self.served()
+
+    def note_read(self, saved: Saved) -> None:
+        if saved.is_from_forward and (caller := self._thread.caller or self.served()):
+            caller.start.read[saved.node_number] = saved.site
 
     def enter(self, start: BackwardStart, outermost: Caller | None, undo: list[Callable[[], object]]) -> None:
         """For each call of the engine. What ends it is added to `undo`."""

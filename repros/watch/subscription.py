@@ -61,6 +61,10 @@ class Watch:
         of_the_job.may_exist = may_exist
         return handles
 
+    def flag_every_read(self, is_on: bool) -> None:
+        """On this thread, as from a node's hook."""
+        self._session.hooks.thread.flags_every_read = is_on
+
     def missing_attributes(self, on_miss: Callable[[Tensor, str], object]) -> MissingAttributes:
         traps = MissingAttributes(self._guard(on_miss))
         self._own.cleanups.append(traps.clear)

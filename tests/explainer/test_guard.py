@@ -45,12 +45,10 @@ def on(kind, handler=lambda watch, event: fail()):
     return lambda watch: watch.on(kind, lambda event: handler(watch, event))
 
 
+EVENTS = "Save Read FlaggedRead Write Operation CheckpointStart BackwardStart BackwardEnd OptimizerStep Closing"
 FAILING = {
     "as it subscribes": fail,
-    **{
-        name: on(getattr(events, name))
-        for name in "Save Read Write Operation CheckpointStart BackwardStart BackwardEnd OptimizerStep Closing".split()  # noqa: SIM905
-    },
+    **{name: on(getattr(events, name)) for name in EVENTS.split()},
     "after a write": on(events.Write, lambda watch, write: watch.after_write(write, fail)),
     "in a checkpoint": on(events.CheckpointStart, lambda watch, start: watch.in_checkpoint(start, fail)),
     "in a node's hook": on(events.BackwardStart, lambda watch, start: watch.hook_node(start.roots[0].grad_fn, fail)),

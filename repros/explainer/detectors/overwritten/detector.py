@@ -62,7 +62,7 @@ class Detector:
         on(events.AddressTaken, self._ledger.exposed)
         on(events.StorageShrunk, self._ledger.released)
         on(events.Gathered, self._ledger.gathered)
-        on(events.Read, self._read)
+        on(events.FlaggedRead, self._read)
         on(events.CheckpointStart, self._checkpoint_start)
         on(events.CheckpointEnd, self._checkpoint_end)
         on(events.BackwardStart, self._backward_start)
@@ -102,10 +102,7 @@ class Detector:
                         self._ledger.before(write, target, part)
 
     def _read(self, read: events.Read) -> None:
-        saved = read.saved
-        if not (read.stale or self._ledger in saved.attached or saved.recomputed or self._thread.replay):
-            return  # as for nearly all: nothing has been written to its storage
-        entries = self._ledger.entries(saved)
+        entries = self._ledger.entries(read.saved)
         if read.stale:
             self._report_stale(read, entries)
             return
@@ -191,11 +188,16 @@ class Detector:
                 handles += self._watch.hook_node(node, partial(self._node_start, node), self._node_end)
         start.attached[self] = handles, self._stale_reads
 
+    def _set_replay(self, replay: Replay | None) -> None:
+        self._thread.replay = replay
+        self._watch.flag_every_read(replay is not None)
+
     def _node_start(self, node: Any, _: object) -> None:
-        self._thread.replay = Replay(self._watch, node)
+        self._set_replay(Replay(self._watch, node))
 
     def _node_end(self, _: object, incoming: tuple[Tensor | None, ...]) -> None:
-        replay, self._thread.replay = self._thread.replay, None
+        replay = self._thread.replay
+        self._set_replay(None)
         if replay is not None:
             replay.settle(incoming)
 
@@ -205,7 +207,7 @@ class Detector:
             handle.remove()
         if in_backward():
             return
-        self._thread.replay = None
+        self._set_replay(None)
         if isinstance(end.error, RuntimeError) and IN_PLACE in str(end.error) and stale_reads == self._stale_reads:
             wording.report_unwatched(Reporter(self._watch), "out of view")
         if self._checks.are_pressing or end.error is not None:
