@@ -83,7 +83,10 @@ class Square(torch.autograd.Function):
 def described(value):
     if not isinstance(value, torch.Tensor):
         return value
-    gradient = value.grad if value.is_leaf else None
+    try:
+        gradient = value.grad if value.is_leaf else None
+    except RuntimeError as error:  # some views refuse once their base has been written to
+        return str(error)
     return type(value), value.requires_grad, value.dtype, repr(value.tolist()), described(gradient)
 
 
@@ -108,6 +111,9 @@ def run(seed):
     return log, list(map(described, tensors)), torch.get_rng_state().tolist()
 
 
+SWEEPS = [pytest.param(range(first, first + 700), marks=pytest.mark.sweep) for first in range(200, 3000, 700)]
+
+
 @pytest.fixture
 def warn_always():
     before = torch.is_warn_always_enabled()
@@ -116,7 +122,7 @@ def warn_always():
     torch.set_warn_always(before)
 
 
-@pytest.mark.parametrize("seeds", [range(200), pytest.param(range(200, 3000), marks=pytest.mark.sweep)], ids=str)
+@pytest.mark.parametrize("seeds", [range(200), *SWEEPS], ids=str)
 def test_random_programs_give_the_same_values_errors_and_warnings(seeds, warn_always):
     seen = collections.Counter()
     for seed in seeds:
