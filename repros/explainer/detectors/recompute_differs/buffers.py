@@ -58,7 +58,6 @@ class Buffers:
         on = watch.on
         on(events.CheckpointStart, self._checkpoint_start)
         on(events.CheckpointEnd, self._checkpoint_end)
-        on(events.Write, self._write)
         on(events.Registration, self._registration)
         on(events.BackwardEnd, self._backward_end)
 
@@ -73,7 +72,7 @@ class Buffers:
             for buffer, samples in run.changes.items():
                 samples.append(buffer.samples())
 
-    def _write(self, write: events.Write) -> None:
+    def writing(self, write: events.Write) -> None:
         if self._watch.checkpoints and self in self._watch.checkpoints[-1].attached:
             if self._by_key is None:
                 self._by_key = buffers_by_key()

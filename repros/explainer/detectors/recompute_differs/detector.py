@@ -26,15 +26,16 @@ class Detector:
         watch.follow()
         self._last: tuple[Site | None, _Runs | None, bool] | None = None  # recomputation, and whether it raised
         self._pending: list[tuple[list[Flag], OnRead]] = []
-        self._buffers: Buffers | None = None
+        self._buffers, self._has_checkpoints = Buffers(watch), False  # first, since its account is the better one
         watch.on(events.CheckpointStart, self._checkpoint_start)
         watch.on(events.CheckpointEnd, self._checkpoint_end)
         watch.on(events.BackwardEnd, self._backward_end)
 
     def _checkpoint_start(self, start: events.CheckpointStart) -> None:
         watch, attached = self._watch, start.checkpoint.attached
-        if self._buffers is None:  # only now, since each handler of saves or writes slows every step
-            self._buffers = Buffers(watch)
+        if not self._has_checkpoints:  # only now, since each handler of saves or writes slows every step
+            self._has_checkpoints = True
+            watch.on(events.Write, self._buffers.writing)
             watch.on(events.Save, self._save)
         if not start.recomputing:
             # The user's hooks may store the inputs with less precision, on purpose.
