@@ -193,7 +193,7 @@ def test_compiled_autograd_gives_the_same_gradients_and_the_same_error():
 
 
 @pytest.mark.slow
-def test_a_deep_graph_is_freed_without_a_crash():
+def test_a_deep_graph_is_freed_without_a_crash(cli):
     script = """
 import repros, torch
 with repros.explain(quiet=True):
@@ -205,7 +205,7 @@ with repros.explain(quiet=True):
             state.sum().backward(retain_graph=True)
         del state
 """
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+    assert subprocess.run([sys.executable, "-c", script], env=cli.variables).returncode == 0
 
 
 def test_kept_models_are_not_searched_for_each_new_one(monkeypatch):

@@ -1,7 +1,6 @@
 """A torch that has changed something private gives a note, and never a crash or a silent blind spot."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -17,9 +16,9 @@ SCRIPT = str(Path(__file__).with_name("breaking_torch.py"))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("damage", ["remove", "refuse"])
-def test_each_private_name_broken_in_turn(damage):
-    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+@pytest.mark.parametrize("damage", ["remove", pytest.param("refuse", marks=pytest.mark.sweep)])
+def test_each_private_name_broken_in_turn(damage, cli):
+    variables = cli.variables | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([sys.executable, SCRIPT, damage], env=variables, capture_output=True, text=True)
     rows = list(map(json.loads, done.stdout.splitlines()))
     assert (done.returncode, len(rows)) == (0, len(self_test.names("always") + self_test.names("distributed")))
@@ -66,6 +65,6 @@ def test_a_dispatch_key_that_another_tool_has_is_left_to_it(way, cli):
         "x = torch.ones(1, requires_grad=True)\n"
         "with repros.explain() as explanation: (x * 3).add_(1).backward()\nprint(x.grad.item(), explanation.is_broken)",
     )
-    done = subprocess.run([sys.executable, cli.folder / "job.py"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, cli.folder / "job.py"], env=cli.variables, capture_output=True, text=True)
     assert done.stdout == "3.0 True\n"
     assert "another tool" in done.stderr and "TESTING_ONLY_GenericWrapper" in done.stderr
