@@ -72,8 +72,8 @@ def test_so_is_one_by_a_hook_that_is_older_than_the_block():
 
 
 def test_our_own_hooks_and_forward_hooks_do_not_count(hooks):
-    for _ in range(2):
-        with repros.explain(quiet=True):
+    for _ in range(2):  # on this thread, since tests.host.device_thread has a hook of its own
+        with repros.explain(quiet=True), torch.autograd.set_multithreading_enabled(False):
             (model := torch.nn.Linear(2, 2)).register_forward_hook(lambda *_: None)
             model(torch.ones(2)).sum().backward()
     assert not hooks.may_exist
