@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from repros.base.messages import NO_HISTORY, UNREDUCED
+from repros.base.messages import NO_HISTORY
 from repros.explainer.detectors.no_gradient import cuts, wording
 from repros.explainer.detectors.no_gradient.cuts import Cut
 from repros.explainer.detectors.no_gradient.history import History, PendingCheck
+from repros.explainer.detectors.no_gradient.unreduced import Unreduced
 from repros.explainer.reporter import Reporter
 from repros.watch.api import (
     Site,
@@ -25,11 +25,9 @@ from repros.watch.api import (
     named_parameters,
     names_of,
     parameters_of,
-    reduced_by,
 )
 
 _LONGEST_TURN = 16  # steps from one of an optimizer's to its next, as with a critic that takes several
-_INDICES = re.compile(r"did not receive grad for rank \d+:([ \d]+)")
 
 
 @dataclass
@@ -49,7 +47,6 @@ class Detector:
         self._step: _Step | None = None
         self._is_over, self._since = True, flow_mark()
         self._histories: WeakMap[Any, History] = WeakMap()
-        self._reduced: WeakMap[Any, list[int]] = WeakMap()
         self._with_checks: set[History] = set()  # these outlive their optimizers
         self._steps = 0
         on = watch.on
@@ -59,9 +56,8 @@ class Detector:
         on(events.OptimizerStep, self._stepping)
         on(events.OptimizerStepped, self._stepped)
         on(events.StepEnd, self._step_end)
-        on(events.DdpBuilt, self._ddp_built)
-        on(events.DdpForward, self._ddp_forward)
         on(events.Closing, self._closing)
+        Unreduced(watch, self._tell_for_ddp)
 
     def _backward_start(self, start: events.BackwardStart) -> None:
         if start.inside is not None:
@@ -186,23 +182,15 @@ class Detector:
         self._is_over = True
         self._steps += 1
 
-    def _ddp_built(self, event: events.DdpBuilt) -> None:
-        self._reduced.put(event.ddp, list(map(id, reduced_by(event.ddp))))
-
-    def _ddp_forward(self, event: events.DdpForward) -> None:
-        if event.error is None or UNREDUCED not in (message := str(event.error)):
-            return
-        reduced = self._reduced.get(event.ddp) or list(map(id, reduced_by(event.ddp)))
-        indices = _INDICES.search(message)
-        idle = {reduced[at] for at in map(int, indices[1].split()) if at < len(reduced)} if indices else set()
-        reporter = self._step.reporter if self._step else Reporter(self._watch)
-        if self._step and (found := self._starving(idle)):
-            for cut in found:
-                reporter.report(wording.of_cuts([cut], names_of(cut.parameters), self._step.backward, raised="DDP"))
-            return
-        unused = [each for key, each in named_parameters().items() if key in idle]
-        uses = [each for each in self._flow.uses(idle) if each.context and each.context.in_ddp]
-        reporter.report(wording.of_unused(unused, uses[-1] if uses else None, self._watch.here()))
+    def _tell_for_ddp(self, idle: set[int]) -> bool:
+        """Report the cuts that kept gradients from the parameters that DDP waits for, and say if there were any."""
+        if self._step is None:
+            return False
+        found = self._starving(idle)
+        for cut in found:
+            finding = wording.of_cuts([cut], names_of(cut.parameters), self._step.backward, raised="DDP")
+            self._step.reporter.report(finding)
+        return bool(found)
 
     def _closing(self, _: events.Closing) -> None:
         for history in self._with_checks:

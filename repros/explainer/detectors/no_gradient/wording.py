@@ -9,7 +9,7 @@ from repros.base.text import listed
 from repros.explainer.detectors.no_gradient.cuts import Cut
 from repros.explainer.findings import Finding, Place
 from repros.explainer.places import place
-from repros.watch.api import NamedParameter, Site, TensorRecord
+from repros.watch.api import Site
 
 _FREEZE = "If they are meant to stay as they are, call requires_grad_(False) on them."
 _NOT_THE_FLAG = "find_unused_parameters=True would only silence DDP, and leave them untrained."
@@ -69,7 +69,7 @@ class NoGradient(Finding):
         return self.kind, first.get("file"), first.get("line")
 
 
-def _starved(parameters: Sequence[str]) -> str:
+def starved(parameters: Sequence[str]) -> str:
     return f"No gradient reaches {listed(parameters)}." if parameters else ""
 
 
@@ -89,7 +89,7 @@ def of_cuts(
         is_warning=is_warning,
         at=[*(("cut", _place(cut)) for cut in cuts[:4]), ("backward", place(backward))],
         parameters=parameters,
-        cause=" ".join(filter(None, [cause, others, _starved(parameters)])),
+        cause=" ".join(filter(None, [cause, others, starved(parameters)])),
         advice=f"{fix} {caution}",
         case=case,
     )
@@ -121,24 +121,6 @@ def of_idle_optimizer(
         is_warning=True,
         at=[("step", place(step))],
         parameters=parameters,
-        cause=" ".join(filter(None, ["This optimizer has never had a gradient.", _starved(parameters), cause])),
+        cause=" ".join(filter(None, ["This optimizer has never had a gradient.", starved(parameters), cause])),
         advice=advice,
-    )
-
-
-def of_unused(unused: Sequence[NamedParameter], use: TensorRecord | None, forward: Site | None) -> NoGradient:
-    parameters = [each.name for each in unused]
-    why = "What was made from them did not reach the loss." if use else "No use of them that reaches the loss was seen."
-    if unused and not any(each.parameter.requires_grad for each in unused):
-        why = "They were frozen after DDP was built."
-    at = [("used", place(use.site) if use else None), ("made", place(unused[0].added) if unused else None)]
-    return NoGradient(
-        silent=False,
-        at=[*at, ("forward", place(forward))],
-        parameters=parameters,
-        cause=f"DDP waits for a gradient of every parameter. {_starved(parameters)} {why}",
-        advice="Remove or freeze them before DDP is built, or add their output to the loss. "
-        "find_unused_parameters=True is right only if they are used in some steps. Otherwise it hides that they "
-        "never train, and slows every step.",
-        case="ddp-unused-parameter",
     )
