@@ -14,9 +14,22 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub("", _ESCAPE_SEQUENCE.sub("", text))
 
 
+def first_part(text: str, limit: int) -> str:
+    """At most `limit` characters: whole lines, or else whole words, where that keeps at least half of them."""
+    if len(text) <= limit:
+        return text
+    cuts = (text.rfind(gap, limit // 2, limit + 1) for gap in "\n ")
+    return text[: next((cut for cut in cuts if cut >= 0), limit)]
+
+
+def last_part(text: str, limit: int) -> str:
+    """The same from the end, after a line that says so if anything was left out."""
+    return text if len(text) <= limit else f"...\n{first_part(text[: -limit - 1 : -1], limit - 4)[::-1]}"
+
+
 def one_line(text: str, limit: int = 10_000) -> str:
     line = " ".join(printable(text).split())
-    return line if len(line) <= limit else line[: limit - 3] + "..."
+    return line if len(line) <= limit else f"{first_part(line, limit - 3)}..."
 
 
 def redacted(text: str) -> str:

@@ -4,36 +4,39 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import importlib.machinery
-import importlib.util
 import os
 import resource
 import signal
 import sys
-import sysconfig
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 
 from repros.base import files
 from repros.base.errors import NoAnswer, WrongCall
 from repros.base.text import printable
 from repros.base.versions import installed
+from repros.cli.launch import command_for
 from repros.explainer import detectors, require_torch
 from repros.explainer.explanation import say
 from repros.explainer.job.outside import Job
 from repros.explainer.settings import STALL_SECONDS, Settings, steps
 
 SUMMARY = "Run a training script, and name the line that breaks its training."
-_WITH_A_VALUE = ("--json", "--only", "--ignore", "--closely", "--stall")
+_WITH_A_VALUE = ("--json", "--only", "--ignore", "--closely", "--stall", "--steps")
+
+
+def _step_count(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) < 19 and int(text)):
+        raise WrongCall(f"--steps {text} is not a number of steps. Give a whole number, from 1.")
+    return int(text)
 
 
 def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     """Our options end at the script or at -m, as Python's own do."""
     parser = argparse.ArgumentParser(
         "repros explain",
-        usage="repros explain [OPTION...] (SCRIPT | -m MODULE | COMMAND) [ARG...]",
-        description=f"{SUMMARY} COMMAND is one that a package installed, such as torchrun, accelerate or pytest.",
+        usage="repros explain [OPTION...] (SCRIPT | -m MODULE | -- COMMAND) [ARG...]",
+        description=f"{SUMMARY} Every Python that COMMAND starts is watched, as by torchrun, make or a shell script.",
         epilog="Findings go to standard error. The exit code is 1 if there is one, and otherwise the script's own. "
         "If that is 0 but explain itself failed, it is 3.",
         allow_abbrev=False,
@@ -46,40 +49,12 @@ def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     stall = "warn when a rank has waited this long for another (default: %(default).0f)"
     parser.add_argument("--stall", type=float, default=STALL_SECONDS, metavar="SECONDS", help=stall)
     parser.add_argument("--strict", action="store_true", help="exit with 1 on a warning too")
+    parser.add_argument("--steps", type=_step_count, metavar="N", help="end the job after N steps")
+    parser.add_argument("--stop", action="store_true", help="end the job at its first finding, a hang included")
     ours = 0
     while ours < len(arguments) and arguments[ours].startswith("-") and arguments[ours] not in ("-m", "--"):
         ours += 2 if arguments[ours] in _WITH_A_VALUE else 1
-    target = list(arguments[ours:])
-    return parser.parse_args(arguments[:ours]), target[1:] if target[:1] == ["--"] else target
-
-
-def _module_exists(name: str) -> bool:
-    """Without importing its parents, which would run the user's code twice."""
-    top, *parts = name.split(".")
-    spec = importlib.util.find_spec(top) if top else None
-    for part in parts:
-        spec = spec and importlib.machinery.PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
-    return spec is not None
-
-
-def _for_python(target: list[str]) -> list[str]:
-    """The interpreter's arguments."""
-    if not target or target == ["-m"]:
-        raise WrongCall("Name what to run: `repros explain train.py ARGS`, or `repros explain -m MODULE ARGS`.")
-    if target[0] == "-m":
-        path = list(sys.path)
-        sys.path.insert(0, os.getcwd())
-        exists, sys.path[:] = _module_exists(target[1]), path
-        if not exists:
-            raise WrongCall(f"There is no module named {target[1]!r}. Check the name, or give a script's path.")
-        return target
-    if os.path.isfile(target[0]):
-        return ["--", *target] if target[0].startswith("-") else target
-    command = os.path.join(sysconfig.get_path("scripts"), target[0])
-    if os.path.isfile(command) and metadata.entry_points(group="console_scripts", name=target[0]):
-        return [command, *target[1:]]
-    hint = "Leave out `python`." if target[0].startswith("python") else "Check the path, or use -m for a module."
-    raise WrongCall(f"There is no script at {target[0]}. {hint}")
+    return parser.parse_args(arguments[:ours]), list(arguments[ours:])
 
 
 def _die_of(number: int) -> None:
@@ -92,13 +67,15 @@ def _die_of(number: int) -> None:
 def explain(arguments: Sequence[str]) -> int:
     options, target = _parse(arguments)
     settings = Settings(tuple(detectors.chosen(options.only, options.ignore)), steps(options.closely), options.stall)
-    job = Job([sys.executable, *_for_python(target)], settings, options.json)
+    command = command_for(target)
+    job = Job(command, settings, options.json, options.steps, options.stop, options.strict)
     files.check_writable(options.json, inputs=target)
-    require_torch(installed("torch"))
+    if command[0] == sys.executable:  # any other Python is checked once it imports torch
+        require_torch(installed("torch"))
     code, explanation = job.run()
     if job.save_error:
         say(f"repros: {printable(str(job.save_error))}")
-    if explanation and (explanation.findings or (options.strict and explanation.warnings)):
+    if explanation and job.has_found:
         return 1
     if code < 0:
         _die_of(-code)

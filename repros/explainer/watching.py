@@ -30,9 +30,8 @@ class ExplainedBlock(Block):
         return start.watching(self, {kind: partial(detectors.subscribe, kind) for kind in self.settings.kinds})
 
     def steps_changed(self) -> None:
-        if self.explanation.steps != self.steps.begun:
-            self.explanation.steps = self.steps.begun
-            self._on_step()
+        self._on_step()  # first, as it may end the job ahead of this step
+        self.explanation.steps = self.steps.begun
 
     def note(self, text: str) -> None:
         self.explanation.note(text)

@@ -128,14 +128,28 @@ class Session:
         runtime.closely.decide()
         self.dispatch.set_keys()
 
-    def _close(self, block: Block) -> None:
+    def cut_short(self, block: Block, is_between_steps: bool) -> None:
+        """The job has neither failed nor left its process group. Half a step is not judged as a whole one."""
+        runtime = self.runtime
+        runtime.guard.is_on = False  # the job's threads may still run
+        if is_between_steps:
+            self._close(block, is_cut_short=True)
+            return
+        with self._lock, torch._C.DisableTorchFunction():
+            runtime.blocks.clear()
+            runtime.forget()
+
+    def _close(self, block: Block, is_cut_short: bool = False) -> None:
         runtime = self.runtime
         with self._lock, torch._C.DisableTorchFunction():
+            if block not in runtime.blocks:
+                return
             try:
-                is_last, has_failed = len(runtime.blocks) == 1, runtime.ending.has_failed()
+                is_last = is_cut_short or len(runtime.blocks) == 1
+                has_failed = not is_cut_short and runtime.ending.has_failed()
                 runtime.emit(events.Closing(is_last, has_failed))
                 runtime.reads.flush()
-                if block.whole_process:
+                if block.whole_process and not is_cut_short:
                     self._collectives.leave()
                 runtime.emit(events.Closed(is_last, has_failed))
             finally:

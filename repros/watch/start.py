@@ -71,6 +71,15 @@ def exiting(status: int) -> None:
     session().runtime.ending.status = status
 
 
+def has_failed() -> bool:
+    return session().runtime.ending.has_failed()
+
+
+def cut_short(block: Block, is_between_steps: bool) -> None:
+    """End the watch of a process that is about to be killed. Any thread may call it."""
+    session().cut_short(block, is_between_steps)
+
+
 def has_pending_checks() -> bool:
     runtime = session().runtime
     return bool(runtime.pending_checks or runtime.reads.pending)

@@ -1,5 +1,8 @@
 import json
+import os
+import shutil
 import signal
+import sys
 
 import pytest
 
@@ -113,7 +116,12 @@ def test_ranks_are_followed_and_a_fault_is_told_once(cli, launcher):
     [
         ([], "Name what to run"),
         (["absent.py"], "no script at absent.py"),
-        (["python", "train.py"], "Leave out `python`"),
+        (["--"], "Name what to run"),
+        (["--", "absent", "train.py"], "no script or command named 'absent'"),
+        (["--", "A=1", "python", "train.py"], "put `env` before it"),
+        (["--", "python train.py"], "Leave out the quotes"),
+        (["."], "is a folder"),
+        *((["--steps", bad, "train.py"], "not a number of steps") for bad in ("0", "-1", "1.5", "²", "9" * 5000)),
         (["-m", "absent.module"], "no module named"),
         (["-m", "json.absent"], "no module named"),
         (["--only", "overwrite", "train.py"], "no kind of finding named"),
@@ -126,6 +134,46 @@ def test_a_wrong_call_runs_nothing(cli, arguments, message):
     done = cli("explain", *arguments)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr
+
+
+SHELL = f"{sys.executable} train.py $1\n"
+FILES = {
+    "plain.sh": SHELL,
+    "marked": f"#!/usr/bin/env sh\n{SHELL}",
+    "bare": f"set -e\n{SHELL}",
+    "snake": "import train",
+    "marked-snake": "#!/usr/bin/env python\nimport train",
+    "Makefile": f"train:\n\t@{sys.executable} train.py word\n",
+}
+LAUNCHES = [
+    *([name, "word"] for name in ("plain.sh", "marked", "./bare", "snake", "marked-snake")),
+    ["--", "bash", "plain.sh", "word"],
+    ["--", "./marked", "word"],
+    ["--", "make", "train"],
+    ["--", "env", "A=1", "python", "-u", "-m", "train", "word"],
+    ["python", "train.py", "word"],
+]
+
+
+@pytest.mark.parametrize("words", LAUNCHES, ids=" ".join)
+def test_any_launcher_leads_to_a_python_that_waits_for_torch(words, cli):
+    if "make" in words and not shutil.which("make"):
+        pytest.skip("needs make")
+    cli.variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    cli.write("train.py", "import sys; print(sys.argv[1:], 'AfterImport' in str(sys.meta_path))")
+    for name, text in FILES.items():
+        cli.write(name, text)
+    (cli.folder / "bare").chmod(0o755)
+    done = cli("explain", *words)
+    assert (done.returncode, done.stdout) == (0, "['word'] True\n")
+    assert "started no Python that imported torch" in done.stderr and "no fault found" not in done.stderr
+
+
+@pytest.mark.parametrize(("text", "message"), [("#!/absent\n", "names /absent"), ("rm a b\n", "Cannot tell what runs")])
+def test_a_file_that_cannot_run_is_refused(text, message, cli):
+    cli.write("job", text)
+    done = cli("explain", "job")
+    assert done.returncode == 2 and message in done.stderr
 
 
 def test_an_old_torch_is_refused(cli):

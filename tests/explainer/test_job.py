@@ -46,10 +46,32 @@ def test_a_child_is_watched_however_it_is_started(way, cli, explain_script):
 
 
 def test_a_child_that_escapes_earns_no_all_clear(cli, explain_script):
-    cli.write("child.py", FAULTY + "time.sleep(2)")
+    cli.write("child.py", FAULTY + "os._exit(0)")
     done = explain_script(LAUNCHER + "os.system(f'env -u REPROS_EXPLAIN {sys.executable} child.py')")
     assert (done.returncode, done.json["complete"], done.json["findings"]) == (0, False, [])
     assert "child.py` loaded torch and was not watched" in done.json["notes"][0]
+
+
+def test_jobs_in_turn_add_up_and_one_that_raised_is_no_all_clear(cli, explain_script):
+    cli.write("both.sh", f"{sys.executable} train.py\n{sys.executable} train.py fail | cat\n")
+    done = explain_script(SOUND + "assert not sys.argv[1:]", "both.sh")
+    assert (done.returncode, done.json["steps"]) == (0, 2)
+    assert "ran a Python that raised AssertionError" in done.stderr and "no fault found" not in done.stderr
+
+
+def test_a_job_that_is_left_in_the_background_gets_a_note(explain_script):
+    done = explain_script("import time; time.sleep(2)", "--", "sh", "-c", f"{sys.executable} train.py &")
+    assert "still ran in the background" in done.json["notes"][0]
+
+
+def test_a_hung_job_under_a_shell_is_ended_by_a_signal_to_explain(cli, is_gone):
+    cli.write("train.py", FAULTY + THEN_HANGS)
+    with cli.start("explain", "--json", "out.json", "--", "sh", "-c", f"{sys.executable} train.py; :") as process:
+        script = int(process.stdout.readline())
+        process.terminate()
+        _, printed = process.communicate()
+    assert is_gone(script) and b"the script was killed by SIGTERM" in printed
+    assert (process.returncode, len(stored(cli)["findings"]), stored(cli)["complete"]) == (1, 1, False)
 
 
 def test_other_programs_run_as_they_would(cli, explain_script):

@@ -8,6 +8,7 @@ import termios
 import time
 from functools import partial
 
+import psutil
 import pytest
 
 pytestmark = pytest.mark.slow
@@ -34,7 +35,7 @@ def start(request, history, cli, eventually):
     """The job runs under a shell, which ends first and passes nothing on."""
     history("pass", "pass")
 
-    def started(seconds=0.5, **options):
+    def started(seconds=1, **options):
         cli.write("train.py", JOB.format(seconds=seconds))
         ready = cli.write("ready", "")
         process = cli.start(*COMMANDS[request.param], "--", "sh", "-c", "python train.py; :", **options)
@@ -48,8 +49,15 @@ def got(process, cli):
     return process.returncode, list((cli.folder / "got").read_bytes())
 
 
+def to_the_cgroup(pid, number):
+    for each in [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]:
+        each.send_signal(number)
+        time.sleep(0.02)
+
+
 @pytest.mark.parametrize(
-    ("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGTERM), (os.killpg, signal.SIGHUP)]
+    ("send", "number"),
+    [*((send, signal.SIGTERM) for send in (os.kill, os.killpg, to_the_cgroup)), (os.killpg, signal.SIGHUP)],
 )
 def test_a_signal_arrives_once(start, cli, send, number):
     process, _ = start(start_new_session=True)

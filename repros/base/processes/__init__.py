@@ -14,16 +14,18 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 from repros.base import files, interpreters
-from repros.base.processes import table
+from repros.base.processes import signals, table
 
 OUTPUT_LIMIT = 16 * files.MIB
 _GRACE_SECONDS = 10
+_CLEANERS = "multiprocessing.resource_tracker", "torch_shm_manager"
+_CLEANING_SECONDS = 2
 _MARK = "REPROS_PROBE"
 _POLL_SECONDS = 0.2  # a signal that lands just before a blocking call is only handled after it
 _WATCHDOG = 'trap "" HUP INT QUIT TERM USR1 USR2; read -r pid; read -r _ || exec "$@" $pid'
@@ -56,15 +58,55 @@ def kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def _kill_all(name: str, value: str, *roots: int) -> None:
-    """Kill `roots` and those that have the variable, with their descendants and groups.
+def _send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def _wait_until_gone(pids: Collection[int], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while any(map(table.command, pids)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _family(name: str, value: str, *roots: int) -> set[int]:
+    """`roots` and those that have the variable, with their descendants.
 
     The variable finds a process that has lost its parent, or was interrupted as it started.
     """
-    for pid in {pid for root in (*roots, *table.with_variable(name, value)) for pid in table.tree(root)}:
+    parents: dict[int, int] = {}
+    return {pid for root in (*roots, *table.with_variable(name, value)) for pid in table.tree(root, parents)}
+
+
+def _kill_all(name: str, value: str, *roots: int) -> None:
+    for pid in _family(name, value, *roots):
         kill_group(pid)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(pid, signal.SIGKILL)
+        _send([pid], signal.SIGKILL)
+
+
+def is_cleaner(pid: int) -> bool:
+    """Whether it frees a job's shared memory once the job has ended, and then ends too."""
+    return any(each in table.command(pid) for each in _CLEANERS)
+
+
+def kill_quietly(name: str, value: str, *roots: int) -> None:
+    """Kill that family. All are stopped first, so that none sees another die, and reports that or starts it again."""
+    seen: set[int] = set()
+    while new := _family(name, value, *roots) - seen:
+        _send((pid for pid in new if not is_cleaner(pid)), signal.SIGSTOP)
+        seen |= new
+    # Children go first: the kernel wakes a stopped group whose parent has died.
+    _send(sorted((pid for pid in seen if not is_cleaner(pid)), key=table.start_time, reverse=True), signal.SIGKILL)
+    _wait_until_gone(seen, _CLEANING_SECONDS)
+    _send(filter(table.command, seen), signal.SIGKILL)
+
+
+def signal_orphans(name: str, value: str, number: int) -> None:
+    """Signal those of that family whose parent has gone, and let them clean up for a while."""
+    family = _family(name, value)
+    _send([pid for pid in family if table.parent(pid) not in family], number)
+    _wait_until_gone(family, _GRACE_SECONDS)
 
 
 @contextlib.contextmanager
@@ -129,13 +171,17 @@ def _wait(pid: int, output: _Output, timeout: float, stop: threading.Event | Non
     return None
 
 
-def _pass_on(interruption: KeyboardInterrupt | SystemExit, pid: int, output: _Output) -> None:
-    """The program leads its own session, so it has not had our signal. Send it, and let it clean up for a while."""
+def _pass_on(
+    interruption: KeyboardInterrupt | SystemExit, pid: int, output: _Output, ask_sentinel: Callable[[], bytes]
+) -> None:
+    """Send the program our signal, unless that went to every process, and let it clean up for a while."""
     code = interruption.code if isinstance(interruption, SystemExit) else 128 + signal.SIGINT
     number = next((each for each in (signal.SIGINT, signal.SIGHUP) if code == 128 + each), signal.SIGTERM)
+    time.sleep(signals.SAME_SIGNAL_SECONDS)
     deadline = time.monotonic() + _GRACE_SECONDS
     with contextlib.suppress(OSError):  # it has ended already
-        os.killpg(pid, number)
+        if number not in ask_sentinel():
+            os.killpg(pid, number)
         _wait(pid, output, _GRACE_SECONDS, None)
         while output.is_open and time.monotonic() < deadline:  # a shell ends before its children do
             output.read(_POLL_SECONDS)
@@ -156,6 +202,7 @@ def run(
     """
     mark, process = uuid.uuid4().hex, None
     with contextlib.ExitStack() as stack, watchdog(_MARK, mark) as add_pid:
+        ask_sentinel = stack.enter_context(signals.sentinel(list(map(str, arguments[1:])), has_own_session=True))
         try:
             process = start(arguments, {**variables, _MARK: mark}, subprocess.PIPE, folder=folder)
             stack.enter_context(process)  # it closes the pipe, and waits
@@ -165,7 +212,7 @@ def run(
             try:
                 code = _wait(process.pid, output, timeout, stop)
             except (KeyboardInterrupt, SystemExit) as interruption:
-                _pass_on(interruption, process.pid, output)
+                _pass_on(interruption, process.pid, output, ask_sentinel)
                 raise
         finally:
             _kill_all(_MARK, mark, *([process.pid] if process else []))

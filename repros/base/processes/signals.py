@@ -34,7 +34,7 @@ while os.read(0, 1):
 
 
 @contextlib.contextmanager
-def _sentinel(arguments: Sequence[str]) -> Iterator[Callable[[], bytes]]:
+def sentinel(arguments: Sequence[str], has_own_session: bool = False) -> Iterator[Callable[[], bytes]]:
     """Yields a function that gives the signals that the sentinel has got since it was last called."""
     ours, theirs = socket.socketpair()
     ours.settimeout(2)
@@ -49,7 +49,13 @@ def _sentinel(arguments: Sequence[str]) -> Iterator[Callable[[], bytes]]:
     command = [sys.executable, "-I", "-S", "-c", _SENTINEL, *arguments]
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # which it inherits
     try:
-        process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        process = subprocess.Popen(
+            command,
+            stdin=theirs.fileno(),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=has_own_session,
+        )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         theirs.close()
@@ -65,6 +71,7 @@ class Forwarder:
 
     def __init__(self, ask_sentinel: Callable[[], bytes]) -> None:
         self._ask_sentinel = ask_sentinel
+        self.passed_on: set[int] = set()
         self._reader, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def received(self) -> list[int]:
@@ -89,11 +96,12 @@ class Forwarder:
                 with contextlib.suppress(OSError):  # it may have become another user's
                     if not was_shared or os.getpgid(child.pid) != os.getpgrp():
                         os.kill(child.pid, number)
+                        self.passed_on.add(number)
         return child.returncode
 
 
 @contextlib.contextmanager
 def forwarding(arguments: Sequence[str]) -> Iterator[Forwarder]:
     """Start the child, with these arguments, inside the block."""
-    with _sentinel(arguments) as ask:
+    with sentinel(arguments) as ask:
         yield Forwarder(ask)

@@ -36,11 +36,19 @@ def start_time(pid: int) -> float:
     return (_stat(pid, _START_TIME) + 1) / os.sysconf("SC_CLK_TCK")
 
 
-def tree(root: int) -> list[int]:
-    """`root` and its descendants."""
+def command(pid: int) -> str:
+    return read(pid, "cmdline").replace(b"\0", b" ").decode(errors="replace").strip()
+
+
+def tree(root: int, parents: dict[int, int] | None = None) -> list[int]:
+    """`root` and its descendants. Keeping `parents` from call to call saves reading each again."""
+    parents, pids = {} if parents is None else parents, set(_pids())
+    for pid in parents.keys() - pids:
+        del parents[pid]
+    parents.update({pid: parent(pid) for pid in pids - parents.keys()})
     children = defaultdict(list)
-    for pid in _pids():
-        children[parent(pid)].append(pid)
+    for pid, its_parent in parents.items():
+        children[its_parent].append(pid)
     found = [root]
     for pid in found:
         found += children.pop(pid, [])

@@ -20,10 +20,7 @@ def watch(process: Process) -> None:
         if not process.link.send(explanation.as_json()):
             announce(explanation)
 
-    def send_steps() -> None:
-        process.link.send({"steps": explanation.steps}, wait=False)
-
-    explanation = Explanation(send)
+    block = ExplainedBlock(Explanation(send), settings, process.is_whole, process.stepping)
     start.keep_patches(process.patches)
-    if process.watching.enter_context(ExplainedBlock(explanation, settings, process.is_whole, send_steps).watched()):
-        process.on_fork_exit, process.has_pending_checks = start.exiting, start.has_pending_checks
+    if process.watching.enter_context(block.watched()):
+        process.block = block

@@ -6,8 +6,8 @@ import contextlib
 import os
 import socket
 import struct
-import textwrap
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -16,13 +16,18 @@ from typing import Any
 
 from repros.base import files
 from repros.base.exits import ending
-from repros.watch.job.link import Message, broken
+from repros.base.processes import table
+from repros.base.text import one_line
+from repros.watch.job.limit import Limit
+from repros.watch.job.link import NO, YES, Message, broken
+from repros.watch.job.peer import Peer
 
 _LONGEST_MESSAGE = 64 * files.MIB
 _CREDENTIALS = struct.Struct("iII")
 _CUT_SHORT = (
     "A process of the job was killed, or was still running at its end. Its last step may not have been checked."
 )
+_MID_STEP = "A process was in the middle of a step when the job was ended, so its last checks did not run."
 WHY_UNWATCHED = "It may be older than Python 3.10, or have dropped its environment."
 
 
@@ -38,25 +43,14 @@ class Outcome:
     was_killed: bool
 
 
-@dataclass
-class Peer:
-    """A process that has connected."""
-
-    pid: int
-    steps: int = 0
-    is_connected: bool = True
-    # It sends these as its status:
-    is_exiting: bool = False
-    raised: str | None = None
-    is_supervisor: bool = False  # of another rank under the same torchrun
-
-
 class Collector:
     """`on_message` is called on various threads, with `changed` held. Raises OSError if the address is taken."""
 
-    def __init__(self, task: Task, on_message: Callable[[Message], None], address: str | None = None) -> None:
+    def __init__(
+        self, task: Task, on_message: Callable[[Message], None], address: str | None = None, limit: Limit | None = None
+    ) -> None:
         address = address or f"repros-{uuid.uuid4().hex}"
-        self.setting = setting_for(address, task)
+        self.setting, self._limit = setting_for(address, task, limit is not None), limit
         self.peers: list[Peer] = []
         self.changed = threading.Condition()
         self._on_message, self._is_open = on_message, True
@@ -90,7 +84,9 @@ class Collector:
     def _listen(self, connection: socket.socket) -> None:
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         pid, user, _ = _CREDENTIALS.unpack(credentials)
-        peer = Peer(pid)
+        started = table.start_time(pid)
+        before = [each for each in self.peers if each.left_at is not None and each.left_at <= started]
+        peer = Peer(pid, earlier=max((each.earlier + each.steps for each in before), default=0))
         # A kill can cut a line short.
         with connection, connection.makefile("rb") as lines, contextlib.suppress(OSError, ValueError):
             if user != os.geteuid():  # an abstract socket has no file permissions
@@ -98,19 +94,22 @@ class Collector:
             self.peers.append(peer)
             while (line := lines.readline(_LONGEST_MESSAGE)) and self._is_open:
                 sent = loads(line)
+                question = sent["status"].pop("question", None)
                 self._receive(peer, sent["message"], sent["status"])
                 if sent["wait"]:
-                    connection.sendall(b"\n", socket.MSG_NOSIGNAL)
+                    parks = question and self._limit and self._limit.parks(peer, **question)
+                    connection.sendall(YES if parks else NO, socket.MSG_NOSIGNAL)
         with self.changed:
-            peer.is_connected = False
+            peer.left_at = time.clock_gettime(time.CLOCK_BOOTTIME)
             self.changed.notify_all()
 
     def _receive(self, peer: Peer, message: Message | None, status: dict[str, Any]) -> None:
         if "exited" in status:
             self.exited(*status.pop("exited"))
         vars(peer).update(status)
+        if message and message.get("steps"):
+            peer.steps, message["steps"] = message["steps"], peer.earlier + message["steps"]
         if message:
-            peer.steps = message.get("steps", peer.steps)
             self.deliver(message)
 
     def exited(self, pid: int, code: int, with_torch: Iterable[tuple[int, str]] = (), why: str = WHY_UNWATCHED) -> None:
@@ -118,20 +117,22 @@ class Collector:
         self._exits.append((pid, code))
         watched = {peer.pid for peer in self.peers}
         for command in (command for each, command in with_torch if each not in watched and code >= 0):
-            self.deliver({"notes": [f"`{textwrap.shorten(command, 200)}` loaded torch and was not watched. {why}"]})
+            self.deliver({"notes": [f"`{one_line(command, 200)}` loaded torch and was not watched. {why}"]})
 
     def conclude(self) -> Outcome:
         """Call it once the job has ended. No message is delivered afterwards."""
         with self.changed:
             self.changed.wait_for(lambda: not any(peer.is_connected and peer.steps for peer in self.peers), 2)
             pid, code = next((each for each in self._exits if each[1]), (0, 0))
-            if code >= 0 and any(peer.steps and not peer.is_exiting for peer in self.peers):
-                self.deliver({"notes": [_CUT_SHORT]})
+            limit = self._limit if self._limit and self._limit.has_killed else None
+            is_unchecked = any(peer.steps and not peer.is_exiting for peer in self.peers)
+            if code >= 0 and is_unchecked and not (limit and limit.is_stopped):  # which claims no more than it found
+                self.deliver({"notes": [_MID_STEP if limit else _CUT_SHORT]})
             self._is_open = False
         raised = next((f"raised {peer.raised}" for peer in self.peers if peer.pid == pid and peer.raised), None)
         return Outcome(None if code == 0 else raised if raised and code > 0 else ending(code), was_killed=code < 0)
 
 
-def setting_for(address: str, task: Task) -> str:
+def setting_for(address: str, task: Task, is_limited: bool) -> str:
     """The value of `startup.VARIABLE`."""
-    return f"{address} {task.function} {task.argument}"
+    return f"{address} {'limited' if is_limited else 'unlimited'} {task.function} {task.argument}"

@@ -16,6 +16,7 @@ from json import dumps  # by name, so that a test that mocks `json.dumps` does n
 from typing import Any
 
 Message = dict[str, Any]
+YES, NO = b"!", b"\n"  # the collector's replies
 _TIMEOUT_SECONDS = 30
 _links: weakref.WeakSet[Link] = weakref.WeakSet()
 
@@ -40,7 +41,7 @@ class Link:
     def __init__(self, address: str) -> None:
         self._address = "\0" + address
         self._socket: _socket.socket | None = None
-        self._lock, self._inode, self._has_failed = threading.RLock(), 0, False
+        self._lock, self._inode, self.has_failed, self._reply = threading.RLock(), 0, False, NO
         _links.add(self)
 
     @property
@@ -81,13 +82,19 @@ class Link:
             return False
         with self._lock:
             try:
-                if not self._has_failed:
+                if not self.has_failed:
                     socket = self._connected()
                     socket.sendall(f"{line}\n".encode(), _socket.MSG_NOSIGNAL)
-                    self._has_failed = wait and not socket.recv(1)
+                    self._reply = socket.recv(1) if wait else NO
+                    self.has_failed = not self._reply
             except OSError:
-                self._has_failed = True
-            return not self._has_failed
+                self.has_failed = True
+            return not self.has_failed
+
+    def ask(self, **question: object) -> bool:
+        """Whether the job's limit has this process end here. The keywords are those of `Limit.parks`."""
+        with self._lock:
+            return self.send(question=question) and self._reply == YES
 
     @contextlib.contextmanager
     def guard(self, what: str) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Poll a job's processes twice a second, to notice any that has loaded torch and is not watched."""
+"""Poll a job's processes, to notice any that has loaded torch and is not watched."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from collections.abc import Callable, Iterator
 
 from repros.base.processes import table
 
-_SECONDS = 0.5
+_SECONDS = 0.1  # `import torch` goes on for several times as long once its library is loaded, so none slips through
 
 
 @contextlib.contextmanager
-def repeating(action: Callable[[], object]) -> Iterator[None]:
+def repeating(action: Callable[[], object], seconds: float = _SECONDS) -> Iterator[None]:
     """Call `action` again and again during the block, on a thread of its own."""
     is_over = threading.Event()
 
     def repeat() -> None:
-        while not is_over.wait(_SECONDS):
+        while not is_over.wait(seconds):
             with contextlib.suppress(Exception):  # a test may have mocked what it calls
                 action()
 
@@ -36,13 +36,15 @@ def torch_processes(root: int, only_new: bool = False) -> Iterator[dict[int, str
     """Yields the commands, by pid, of those in `root`'s tree that are seen with torch loaded. It fills as it goes."""
     since = time.clock_gettime(time.CLOCK_BOOTTIME) if only_new else 0
     commands: dict[int, str] = {}
+    parents: dict[int, int] = {}
 
     def scan() -> None:
-        for pid in set(table.tree(root)) - commands.keys():
-            command = table.read(pid, "cmdline")
-            is_fork = command == table.read(table.parent(pid), "cmdline")  # which has its parent's watch
+        for pid in set(table.tree(root, parents)) - commands.keys():
+            is_fork = table.read(pid, "cmdline") == table.read(
+                parents.get(pid, 0), "cmdline"
+            )  # with its parent's watch
             if not is_fork and table.start_time(pid) >= since and b"libtorch_python" in table.read(pid, "maps"):
-                commands[pid] = command.replace(b"\0", b" ").decode(errors="replace").strip()
+                commands[pid] = table.command(pid)
 
     with repeating(scan):
         yield commands

@@ -8,11 +8,12 @@ import os
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from repros.watch import patches
+from repros.watch import patches, start
+from repros.watch.blocks import Block
 from repros.watch.job.link import Link
+from repros.watch.job.parking import Parking
 
 _OTHER_THREAD = "torch was first imported on another thread than the main one, which was therefore not watched."
 
@@ -26,8 +27,17 @@ class Process:
     is_whole: bool  # or else only a section of it is watched
     watching: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed when the watch ends
     patches: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed then or later
-    on_fork_exit: Callable[[int], None] = lambda status: None  # called as a fork of multiprocessing exits
-    has_pending_checks: Callable[[], bool] = lambda: False  # whether an abrupt exit would lose something
+    block: Block | None = None  # the function sets it once that is watched
+    parking: Parking | None = None
+    _steps: int = 0
+
+    def stepping(self) -> None:
+        """For the block's `steps_changed`. If the job has come to its limit, this does not return."""
+        if self.parking:
+            self.parking.stepping()
+        if self.block and self._steps != self.block.steps.begun:
+            self._steps = self.block.steps.begun
+            self.link.send({"steps": self._steps}, wait=False)
 
     def end(self) -> None:
         with self.link.guard("The last step was not checked"):
@@ -36,6 +46,8 @@ class Process:
 
     def report_exit(self) -> None:
         error = getattr(sys, "last_value", None)  # where Python keeps an exception that nothing caught
+        if self.parking:
+            self.parking.exiting(has_failed=not self.block or start.has_failed())
         if self.link.is_open:
             self.link.send(wait=False, is_exiting=True, raised=None if error is None else type(error).__name__)
             self.link.close()
@@ -54,10 +66,11 @@ def _patch_exit(process: Process) -> None:
         try:
             with process.link.guard("The last step was not checked"):
                 caller = sys._getframe(1).f_globals.get("__name__", "")
+                if process.block:
+                    start.exiting(status)
                 if process.link.is_open and caller.startswith("multiprocessing."):
-                    process.on_fork_exit(status)
                     process.end()
-                elif not process.has_pending_checks():  # the device may be hung, so those checks are not run
+                elif not (process.block and start.has_pending_checks()):  # not run, as the device may be hung
                     process.report_exit()
         finally:
             original(status)
@@ -68,7 +81,7 @@ def _patch_exit(process: Process) -> None:
 
 def enter(setting: str, is_whole: bool = True) -> Process:
     """Call the task's function. If that fails, the process goes on unwatched."""
-    address, function, argument = setting.split(" ", 2)
+    address, kind, function, argument = setting.split(" ", 3)
     process = Process(Link(address), argument, is_whole)
     process.link.send()
     with process.link.guard(f"{sys.executable} was not watched"), contextlib.ExitStack() as on_failure:
@@ -76,6 +89,8 @@ def enter(setting: str, is_whole: bool = True) -> Process:
         on_failure.callback(process.watching.close)
         pkgutil.resolve_name(function)(process)
         _patch_exit(process)
+        if kind == "limited":
+            process.parking = Parking(process.link, process.block)
         on_failure.pop_all()
         if is_whole and threading.current_thread() is not threading.main_thread():
             process.link.send({"notes": [_OTHER_THREAD]})

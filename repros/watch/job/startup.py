@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
     from typing import Any
 
-VARIABLE = "REPROS_EXPLAIN"  # its value, the setting, is the collector's address and the task
+VARIABLE = (
+    "REPROS_EXPLAIN"  # its value, the setting: the collector's address, whether the job has a limit, and the task
+)
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 BOOT = os.path.join(_HERE, "boot")
@@ -80,6 +82,10 @@ def _guarded(setting: str, action: Callable[[Any], object]) -> Callable[[Any], N
 def start() -> None:
     if not (setting := os.environ.get(VARIABLE)):
         return
+    if setting.split()[1] == "limited" and "multiprocessing.resource_tracker" in sys.orig_argv[-1]:
+        import warnings
+
+        warnings.filterwarnings("ignore", "resource_tracker")  # it frees what we kill, which is no leak of the job's
     entered: list[Any] = []
 
     def patch_popen(subprocess: Any) -> None:
