@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 
-FIRST_STEPS = 3  # watched closely without being asked
+FIRST_STEPS = 3  # watched closely, however large they are
 
 
 class Steps:
@@ -40,6 +40,7 @@ class Block(ABC):
 
     def __init__(self, closely: range, whole_process: bool) -> None:
         self.closely, self.whole_process, self.steps = closely, whole_process, Steps()
+        self.close_operators = 0  # in its closely watched steps that have ended
 
     @abstractmethod
     def steps_changed(self) -> None: ...

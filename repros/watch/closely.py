@@ -6,10 +6,14 @@ from collections.abc import Sequence
 
 from repros.watch.blocks import FIRST_STEPS, Block
 
+BUDGET = (
+    60_000  # operators. Steps are watched closely until they have run this many. A count repeats, and time does not
+)
 # Unless the user has asked for the step:
 _MOST_UNSAVED = 10_000  # operators in a row that save nothing. This is set-up, loading or inference
 _MOST = 100_000  # operators in a step
 _ALLOWANCE, _ONE_IN = 60, 100  # steps that symptoms may ask for: these, and a share of the rest
+_AFTER_A_LONG_STEP = 10  # steps
 
 
 class CloseWatch:
@@ -25,31 +29,37 @@ class CloseWatch:
         self.is_on = False  # it is due, and has not paused
         self._is_asked = self._has_compiled = False
         self._owed = self._spent = self._steps = self._operators = self._unsaved = 0
+        self._saves = self._too_many_saves = 0
 
     def request(self, steps: int = 1) -> None:
         """Watch the next steps closely: a symptom was seen."""
         self._owed = max(self._owed, steps)
 
     def step_ended(self) -> None:
+        for block in self._blocks:
+            block.close_operators += self._operators
+        self._too_many_saves = max(self._too_many_saves, self._saves * 3 // 2 + 1)
         self._steps += 1
-        self._operators = 0
+        self._operators = self._saves = 0
         is_owed = self._owed > 0 and self._can_afford()
-        self._owed, self._spent = max(self._owed - 1, 0), self._spent + is_owed
+        self._owed, self._spent = max(self._owed - 1, 0), self._spent + (is_owed and not self._is_early())
         self.decide(is_owed)
 
-    def start_anew(self) -> None:
-        """A new optimizer may mean a new training run."""
+    def start_anew(self, steps: int = FIRST_STEPS) -> None:
+        """From this step on, as when a new optimizer may mean a new training run."""
         if self._can_afford():
-            self.request(FIRST_STEPS - 1)
+            self.request(steps - 1)
             self.decide(is_owed=True)
 
     def _can_afford(self) -> bool:
         return self._spent < _ALLOWANCE + self._steps // _ONE_IN
 
+    def _is_early(self) -> bool:
+        return any(block.steps.ended < FIRST_STEPS or block.close_operators < BUDGET for block in self._blocks)
+
     def decide(self, is_owed: bool = False) -> None:
         self._is_asked = any(block.steps.ended in block.closely for block in self._blocks)
-        is_early = any(block.steps.ended < FIRST_STEPS for block in self._blocks)
-        self.is_due = self.is_needed and (self._is_asked or ((is_early or is_owed) and not self._has_compiled))
+        self.is_due = self.is_needed and (self._is_asked or ((is_owed or self._is_early()) and not self._has_compiled))
         self.is_on, self._unsaved = self.is_due, 0
 
     def count_operator(self) -> None:
@@ -58,10 +68,14 @@ class CloseWatch:
         if not self._is_asked and (self._unsaved > _MOST_UNSAVED or self._operators > _MOST):
             self.is_on = False
 
-    def resume(self) -> None:
-        """This thread has saved a tensor, so it is training."""
-        if self._is_asked or self._operators <= _MOST:
+    def count_save(self) -> bool:
+        """This thread has saved a tensor, so it is training. Returns whether this step is watched closely."""
+        self._saves += 1
+        if self._saves == self._too_many_saves and not self.is_due:  # longer than any so far: it may drop batches
+            self.start_anew(_AFTER_A_LONG_STEP)
+        if self.is_due and (self._is_asked or self._operators <= _MOST):
             self.is_on, self._unsaved = True, 0
+        return self.is_due
 
     def compiling(self) -> None:
         """Compiled code is guarded by the dispatch keys, so it would be compiled again whenever ours changed."""

@@ -165,9 +165,10 @@ class Dispatch:
         return write
 
     def _begin_operation(self, operator: Operator, call: _Arguments) -> Begun | None:
-        if self._closely.is_on:
+        in_checkpoint = bool(self._runtime.checkpoints.all)
+        if self._closely.is_on and (in_checkpoint or not in_backward()):
             return self._recorder.before(operator, *call)
-        if not (self._runtime.checkpoints.all or self._on_operation):  # the close watch has paused or ended
+        if not (in_checkpoint or self._on_operation):  # the close watch has paused or ended
             keys.switch(keys.OPERATIONS, False)
         return None
 

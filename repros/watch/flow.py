@@ -125,6 +125,10 @@ class Flow:
             made.parents = ()
         self._now, self._before, self.parameter_ids = _Step(), self._now, ParameterIds()
 
+    def clear(self) -> None:
+        self.age()
+        self.age()
+
     def sweep_if_long(self) -> None:
         if len(self._now.made) > self._now.sweep_at:
             self._now.sweep()

@@ -128,8 +128,7 @@ class Hooks:
             self._dispatch.skip_writes(False)
         if not runtime.backwards.running:
             saved.is_from_forward = True
-            if runtime.closely.is_due and not runtime.checkpoints.all:
-                runtime.closely.resume()
+            if not runtime.checkpoints.all and runtime.closely.count_save():
                 self._dispatch.set_keys()
         return saved
 

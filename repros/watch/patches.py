@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -20,11 +20,6 @@ def replaced(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
                 delattr(owner, name)
             else:
                 setattr(owner, name, own)
-
-
-def apply(stack: contextlib.ExitStack, patches: Iterable[tuple[Any, str, Any]]) -> None:
-    for patch in patches:
-        stack.enter_context(replaced(*patch))
 
 
 class Counted:

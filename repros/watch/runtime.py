@@ -96,8 +96,7 @@ class Runtime:
         self.reads.pending.clear()
         self.failures = {name: note for name, note in self.failures.items() if name is None}
         self.closely.reset()
-        self.flow.age()
-        self.flow.age()
+        self.flow.clear()
 
     def clean_up(self, subscriber: Subscriber) -> None:
         while subscriber.cleanups:

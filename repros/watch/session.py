@@ -28,6 +28,7 @@ from repros.watch.subscription import Watch
 from repros.watch.threads import Threads
 
 _DISTRIBUTED = events.WorldStart, events.WorldEnd, events.Collective, events.Waited, events.DdpBuilt, events.DdpForward
+_SCALER = events.Scaled, events.Unscaling, events.ScalerStepped
 _RAW_MEMORY = events.Write, events.AddressTaken, events.StorageShrunk, events.Gathered, events.TensorMade
 
 
@@ -80,11 +81,8 @@ class Session:
             *(_Source([event], partial(calls.install, runtime, event)) for event in calls.METHODS),
         ]
         # A step that GradScaler skips ends too, so this one is always needed.
-        self._sources.append(_Source([events.Scaled, events.Unscaling, events.ScalerStepped], self._install_scaler))
+        self._sources.append(_Source(_SCALER, partial(scaler.install, runtime, self._loop)))
         self.provide(events.Scaled)
-
-    def _install_scaler(self, patcher: Patcher) -> None:
-        scaler.install(self.runtime, self._loop, patcher)
 
     def _registering(self, module: nn.Module, name: str, value: object) -> None:
         modules.remember(module)

@@ -33,10 +33,21 @@ class Watch:
         self.here, self.note, self.can_use_tensors = runtime.here, runtime.note, runtime.can_use_tensors
 
     def on(self, kind: type[Event], handler: Callable[[Event], object]) -> None:
+        self.during(kind, handler)
+
+    def during(self, kind: type[Event], handler: Callable[[Event], object]) -> Callable[[], None]:
+        """For an event that is too slow to hear always. Returns what ends the subscription."""
         if kind not in events.ALL:
             raise TypeError(f"{kind!r} is not an event")
-        self._runtime.handlers[kind].append(self._guard(handler))
+        handlers, guarded = self._runtime.handlers[kind], self._guard(handler)
+        handlers.append(guarded)
         self._needs(kind)
+
+        def end() -> None:
+            if guarded in handlers:
+                handlers.remove(guarded)
+
+        return end
 
     def _needs(self, kind: type) -> None:
         self._own.events.add(kind)

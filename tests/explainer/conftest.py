@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import repros
+from repros.watch import closely
 
 
 @pytest.fixture(autouse=True)
@@ -52,3 +53,9 @@ def explain_script(cli):
         return done
 
     return run
+
+
+@pytest.fixture
+def long_job(monkeypatch):
+    """The budget for the close watch is spent after the first three steps, as it is for a large model."""
+    monkeypatch.setattr(closely, "BUDGET", 0)

@@ -40,8 +40,17 @@ def close_steps(steps, **options):
         ({"only": ["overwritten"]}, []),
     ],
 )
+@pytest.mark.usefixtures("long_job")
 def test_the_first_steps_and_those_asked_for(options, expected):
     assert close_steps(10, **options) == expected
+
+
+def test_steps_are_watched_closely_until_the_budget_is_spent(monkeypatch):
+    assert close_steps(200) == list(range(200))
+    monkeypatch.setattr(closely, "BUDGET", 100)
+    seen = close_steps(200)
+    assert 10 < len(seen) < 50
+    assert seen == list(range(len(seen))) == close_steps(200)
 
 
 @pytest.mark.parametrize("text", ["", "-1", "7-5", "1,2", "some", "1.5"])
@@ -60,7 +69,8 @@ def test_a_wrong_option_runs_nothing(option, cli):
 
 @pytest.mark.slow
 def test_the_command_hands_the_steps_on(explain_script):
-    text = "import torch\nfor at in range(9):\n    (torch.ones(1, requires_grad=True) * (7 - at)).log().backward()"
+    text = "import torch, repros.watch.closely as it\nit.BUDGET = 0\n"
+    text += "for at in range(9):\n    (torch.ones(1, requires_grad=True) * (7 - at)).log().backward()"
     (finding,) = explain_script(text, "--closely", "7", "train.py").json["findings"]
     assert (finding["step"], finding["places"][0]["role"]) == (7, "made")
 
@@ -76,6 +86,7 @@ def test_work_that_saves_nothing_is_soon_left_alone(monkeypatch):
 
 
 @pytest.mark.parametrize("steps", [None, "all"])
+@pytest.mark.usefixtures("long_job")
 def test_what_is_kept_of_a_step_does_not_pile_up(steps):
     model, counts = nn.Linear(2, 2), {}
 
@@ -108,6 +119,7 @@ def test_compiled_code_is_compiled_once():
     assert len(graphs) == 1
 
 
+@pytest.mark.usefixtures("long_job")
 def test_a_step_that_ends_inside_a_checkpoint_leaves_that_watched():
     weight, other = leaf(3), leaf(3)
 

@@ -44,6 +44,7 @@ def test_the_shared_part_and_both_passes_are_named(program):
     assert "retain_graph=True is right only" in finding["advice"]
 
 
+@pytest.mark.usefixtures("long_job")
 def test_it_needs_no_close_watch():
     def program():
         for _ in range(6):

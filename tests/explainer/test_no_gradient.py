@@ -150,6 +150,7 @@ def test_a_cut_that_begins_later_is_looked_into():
     assert_told(watch(train, detached, True, 40, 20), "no-gradient", "cut", warning=True)
 
 
+@pytest.mark.usefixtures("long_job")
 def test_an_error_in_a_later_step_gives_the_flag_that_finds_its_cause():
     (finding,) = watch(train, detached, False, 9, 7).findings
     assert ([each["role"] for each in finding["places"]], finding["step"]) == (["backward"], 7)

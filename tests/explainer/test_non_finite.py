@@ -87,6 +87,7 @@ def test_a_nan_that_spreads_is_told_once_where_it_was_made(fault, reentrant):
     assert ("In backward" in finding["cause"]) == (fault in (sqrt_of_zero, masked_too_late, Root.apply))
 
 
+@pytest.mark.usefixtures("long_job")
 def test_a_later_step_is_named_with_the_flag_that_finds_its_cause():
     (finding,) = watch(train, sqrt_of_zero, 20, 12).findings
     assert ([each["role"] for each in finding["places"]], finding["step"]) == (["backward"], 12)

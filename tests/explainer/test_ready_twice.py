@@ -50,6 +50,7 @@ def train(way, since=0, outside=False, **options):
         (twice, {"since": 6}, ["checkpoint"], "accumulates again"),
     ],
 )
+@pytest.mark.usefixtures("long_job")
 def test_the_uses_are_named(way, options, roles, words, group):
     finding = assert_told(watch(lambda: train(way, **options)), "ready-twice", *roles)
     assert finding["parameters"] == ["Model.block.weight"]

@@ -99,6 +99,7 @@ def test_dropout_without_its_random_state(reentrant):
     assert "preserve_rng_state" in assert_told(explanation, "recompute-differs", "differs")["advice"]
 
 
+@pytest.mark.usefixtures("long_job")
 def test_an_error_in_a_later_step_gives_the_flag_that_finds_its_cause():
     finding = assert_told(watch(run, an_extra_operator, False, 9, 6), "recompute-differs", "checkpoint")
     assert "`--closely 6`" in finding["advice"]

@@ -76,7 +76,7 @@ def _patch_exit(process: Process) -> None:
             original(status)
 
     report_and_exit.__module__ = "os"  # pickle would look in `posix`, and find the original
-    patches.apply(process.patches, [(os, "_exit", report_and_exit)])
+    process.patches.enter_context(patches.replaced(os, "_exit", report_and_exit))
 
 
 def enter(setting: str, is_whole: bool = True) -> Process:

@@ -28,7 +28,7 @@ def _children_watched(setting: str) -> Iterator[None]:
     try:
         with contextlib.ExitStack() as stack:
             execute = startup.watching_children(subprocess.Popen._execute_child, setting)  # type: ignore[attr-defined]
-            patches.apply(stack, [(subprocess.Popen, "_execute_child", execute)])
+            stack.enter_context(patches.replaced(subprocess.Popen, "_execute_child", execute))
             yield
     finally:
         for name, value in before.items():
