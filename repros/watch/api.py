@@ -6,7 +6,7 @@
 from repros.watch import events, values
 from repros.watch.collectives import group_of, groups
 from repros.watch.compat import borrows_memory, torch_since
-from repros.watch.ddp import has_own_hook, is_joined, reduced_by
+from repros.watch.ddp import Change, changes_to, ddp_models_with, has_joined, hook_of, replicated_by, wrapping_of
 from repros.watch.exchange import RankExchange
 from repros.watch.flow import TensorRecord, ancestry, flow_mark
 from repros.watch.graph import (
@@ -52,13 +52,13 @@ from repros.watch.weak import Ref, WeakMap, WeakSet, WeakValues
 from repros.watch.writers import clipping_limit, writer
 
 __all__ = [
-    "MADE_IN_BACKWARD", "PLAIN", "Flag", "NamedParameter", "OnRead", "Operator", "RankExchange", "Ref", "Site", "Span",
-    "TensorRecord", "Watch", "WeakMap", "WeakSet", "WeakStorages", "WeakValues", "address_of", "ancestry", "base_of",
-    "borrows_memory", "buffers_by_key", "clipping_limit", "current_node_name", "entry_into", "events", "flow_mark",
-    "group_of", "groups", "has_own_hook", "held_by", "history_of", "in_backward", "is_custom_function", "is_freed",
-    "is_joined", "is_readable", "is_reentrant_checkpoint", "is_traced", "is_wrapper", "key_of", "leaf_of",
-    "line_of_thread", "module_mark", "named_parameters", "names_of", "nodes_from", "number_of", "owner_of",
-    "parameters_in", "parameters_of", "parts_in", "parts_of", "path_of", "position_of_thread", "reduced_by",
-    "reference_to", "share_a_counter", "tensors_in", "torch_since", "unobserved", "values", "version_of",
-    "was_made_since", "whole_of", "without_history", "writer",
+    "MADE_IN_BACKWARD", "PLAIN", "Change", "Flag", "NamedParameter", "OnRead", "Operator", "RankExchange", "Ref",
+    "Site", "Span", "TensorRecord", "Watch", "WeakMap", "WeakSet", "WeakStorages", "WeakValues", "address_of",
+    "ancestry", "base_of", "borrows_memory", "buffers_by_key", "changes_to", "clipping_limit", "current_node_name",
+    "ddp_models_with", "entry_into", "events", "flow_mark", "group_of", "groups", "has_joined", "held_by", "history_of",
+    "hook_of", "in_backward", "is_custom_function", "is_freed", "is_readable", "is_reentrant_checkpoint", "is_traced",
+    "is_wrapper", "key_of", "leaf_of", "line_of_thread", "module_mark", "named_parameters", "names_of", "nodes_from",
+    "number_of", "owner_of", "parameters_in", "parameters_of", "parts_in", "parts_of", "path_of", "position_of_thread",
+    "reference_to", "replicated_by", "share_a_counter", "tensors_in", "torch_since", "unobserved", "values",
+    "version_of", "was_made_since", "whole_of", "without_history", "wrapping_of", "writer",
 ]  # fmt: skip

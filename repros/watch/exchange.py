@@ -86,6 +86,7 @@ class RankExchange:
         self._copies: dict[int, bytes] = {}  # of far pages
         self._wanted: set[int] = set()
         self._searches = 0
+        self.is_cut_off = False  # the store did not answer, when it was last asked
         self._posted = self._sent = b""
         self._lock, self._is_over = threading.RLock(), threading.Event()
         name = uuid.uuid4().hex
@@ -158,17 +159,35 @@ class RankExchange:
     def is_near(self, rank: int) -> bool:
         return self._pages.get(rank) is not None
 
+    def far(self, ranks: Iterable[int]) -> set[int]:
+        """Those that are known to be on other machines."""
+        return {rank for rank in ranks if rank in self._pages and not self.is_near(rank)}
+
+    def wait_for(self, ranks: Iterable[int], is_last: Callable[[Any], object]) -> None:
+        """For a moment, until each has posted its last page. The store may go with whichever rank leaves first."""
+        ranks, deadline = list(ranks), time.monotonic() + _PATIENCE
+        while True:
+            self._wanted.update(ranks)
+            self.sync()
+            ranks = [rank for rank in ranks if not ((page := self.read(rank)) and is_last(page))]
+            if not ranks or self.is_cut_off or time.monotonic() > deadline:
+                return
+            time.sleep(0.02)
+
     def sync(self) -> None:
         """With the store, which may have gone with the rank that served it."""
-        with contextlib.suppress(RuntimeError, ValueError):
-            for rank in sorted(self._wanted):
-                self._wanted.discard(rank)
-                if self._find(rank) and not self.is_near(rank) and (text := self._fetch(f"page/{rank}")):
-                    self._copies[rank] = text
+        try:
             has_far = self.world.size > 2 * _NEAR or None in self._pages.values()
             if has_far and (posted := self._posted) != self._sent:
                 self._store().set(f"{self._prefix}/page/{self.world.rank}", posted)
                 self._sent = posted
+            for rank in sorted(self._wanted):
+                self._wanted.discard(rank)
+                if self._find(rank) and not self.is_near(rank) and (text := self._fetch(f"page/{rank}")):
+                    self._copies[rank] = text
+            self.is_cut_off = False
+        except (RuntimeError, ValueError):
+            self.is_cut_off = True
 
     def _run(self) -> None:
         while not self._is_over.wait(_TURN * max(1, self.world.size / 32)):

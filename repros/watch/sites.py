@@ -127,16 +127,25 @@ def is_in_inductor() -> bool:
     return any(_INDUCTOR in each.f_code.co_filename for each in callers(sys._getframe()))
 
 
-def entry_into(model: torch.nn.Module) -> Site | None:
-    """The line from which this thread went into `model`, by calling it, a part of it or one of its methods."""
-    parts = {id(each) for _, each in modules.tree(model)}
-    classes = [each for each in type(model).__mro__ if each is not torch.nn.Module]
+def entry_into(ddp: Any) -> tuple[Site | None, bool]:
+    """The line from which this thread went round `ddp` into its module, and whether it called a module outside that.
+
+    It may have called the module, a part or a method of it, or another module that holds a part and not the wrapper.
+    """
+    parts = {id(each) for _, each in modules.tree(ddp.module)}
+    classes = [each for each in type(ddp.module).__mro__ if each is not torch.nn.Module]
     methods = {getattr(value, "__code__", None) for each in classes for value in vars(each).values()}
     outermost: FrameType | None = sys._getframe(1)
+    is_outside = False
     for frame in callers(outermost):
-        if frame.f_code in methods or (frame.f_code is _MODULE_CALL_CODE and id(frame.f_locals["self"]) in parts):
-            outermost = frame.f_back
-    return locate(outermost)
+        if frame.f_code in methods:
+            outermost, is_outside = frame.f_back, False
+        elif frame.f_code is _MODULE_CALL_CODE:
+            called = frame.f_locals["self"]
+            held = {id(each) for _, each in modules.tree(called)}
+            if held & parts and id(ddp) not in held:
+                outermost, is_outside = frame.f_back, id(called) not in parts
+    return locate(outermost), is_outside
 
 
 def line_of_thread(thread: int | None) -> tuple[Site | None, bool]:

@@ -32,9 +32,10 @@ def _rank(program, args, rank, size, address, pipe, far, late, timeout, options)
         patience = datetime.timedelta(seconds=timeout)
         dist.init_process_group("gloo", address, patience, world_size=size, rank=rank)
         time.sleep(0.3 * rank if late else 0)  # the first to open its block finds nobody there
+        args = (late(), *args) if callable(late) else args
         explanation = explanation or stack.enter_context(repros.explain(quiet=True, **options))
         own_explanation = explanation
-        program(rank, *args)
+        _alive = program(rank, *args)
         if not late:
             dist.destroy_process_group()
     pipe.send((explanation.as_json(), explanation.failure))
@@ -46,7 +47,10 @@ def _free_port():
 
 
 def on_ranks(program, *args, size=2, far=False, late=False, tcp=False, timeout=60, **options):
-    """Their explanations as one. `far` ranks are as on other machines, and a `late` block opens after the group."""
+    """Their explanations as one. What a program returns stays alive to the end. `far` ranks are as on other machines.
+
+    A `late` block opens after the group is made. If `late` is a function, it runs first, for an argument.
+    """
     whole = Explanation()
     with tempfile.TemporaryDirectory() as folder:
         address = f"tcp://127.0.0.1:{_free_port()}" if tcp else f"file://{folder}/store"

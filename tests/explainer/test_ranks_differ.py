@@ -6,10 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms import Join
-from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook, powerSGD_hook
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from repros.explainer.detectors.ranks_differ import checksums
 from tests.explainer.marks import Descent, assert_quiet, assert_told, fit, needs_groups
 from tests.explainer.ranks import on_ranks
 
@@ -28,10 +30,28 @@ class Net(nn.Module):
         return self.layers(torch.randn(3, 4)).square().mean()
 
 
-def bypassed(rank, since=0, linger=0):
+def train(model, loss=None, steps=4, after=lambda _: None, optimizer=None):
+    optimizer = optimizer or Descent(model.parameters())
+    for step in range(steps):
+        optimizer.zero_grad()
+        (loss(step) if loss else model()).backward()  # BACKWARD
+        optimizer.step()
+        after(step)
+
+
+def average(model):
+    for each in model.parameters():
+        dist.all_reduce(each.data.div_(dist.get_world_size()))
+
+
+def copy_from_rank_0(model):
+    for each in model.parameters():
+        dist.broadcast(each.data, 0)
+
+
+def bypassed(rank, since=0):
     model = DistributedDataParallel(Net())
     fit(model.parameters(), lambda step: model() if step < since else model.module(), since + 3)  # CALLED
-    time.sleep(linger)
     dist.barrier()
 
 
@@ -49,8 +69,9 @@ def added(rank):
 
 def unfrozen(rank):
     net = Net()
-    net.layers[1] = nn.Linear(4, 4).requires_grad_(False)  # ADDED
-    model = DistributedDataParallel(net).requires_grad_(True)
+    net.layers[1] = nn.Linear(4, 4).requires_grad_(False)
+    model = DistributedDataParallel(net)
+    model.requires_grad_(True)  # UNFROZEN
     fit(model.parameters(), lambda _: model())
 
 
@@ -87,16 +108,112 @@ def one_rank_skips_a_step(rank):
         optimizer.step()
 
 
+def under_a_hook(rank):
+    model = DistributedDataParallel(Net())
+    model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    train(model, lambda _: model.module())  # CALLED
+
+
+def by_a_hook(rank):
+    def keep(_, bucket):
+        future = torch.futures.Future()
+        future.set_result(bucket.buffer())
+        return future
+
+    model = DistributedDataParallel(Net())
+    model.register_comm_hook(None, keep)  # HOOK
+    train(model)
+
+
+def only_rank_0_steps(rank, steps=5, since=0, then=lambda _: None):
+    model = DistributedDataParallel(Net())
+    optimizer = Descent(model.parameters())
+    for step in range(steps):
+        optimizer.zero_grad()
+        model().backward()
+        if rank == 0 or step < since:
+            optimizer.step()  # STEP
+        then(model)
+
+
+def one_rank_stops_stepping(rank):
+    only_rank_0_steps(rank, 12, 9)
+
+
+def after_a_copy(rank):
+    model = DistributedDataParallel(Net())
+    train(model, lambda _: model.module(), 2)  # CALLED
+    copy_from_rank_0(model)
+    train(model)
+
+
+def after_an_average(rank):
+    model = DistributedDataParallel(Net())
+    train(model, lambda _: model.module(), 12, lambda step: step == 1 and average(model))  # CALLED
+
+
+class Adapted(Net):
+    def __init__(self):
+        super().__init__()
+        self.layers[0].requires_grad_(False)
+
+
+def wraps_only_the_adapters(rank):
+    net = Adapted()
+    adapters = DistributedDataParallel(nn.ModuleList([net.layers[1]]))
+    train(adapters, lambda _: net())  # CALLED
+
+
+def converted(rank):
+    model = DistributedDataParallel(Net())
+    model.double()  # CONVERTED
+    model.float()
+    train(model)
+
+
+def loaded_by_assignment(rank):
+    model = DistributedDataParallel(Net())
+    model.load_state_dict({name: each.clone() for name, each in model.state_dict().items()}, assign=True)  # ADDED
+    train(model)
+
+
+def no_sync_comes_last(rank):
+    model = DistributedDataParallel(Net())
+
+    def loss(_):
+        model().backward()
+        with model.no_sync():
+            return model()  # FORWARD
+
+    train(model, loss)
+
+
+def in_the_last_step(rank):
+    model = DistributedDataParallel(Net())
+    train(model, after=lambda step: (rank, step) == (1, 2) and model.module.layers[0].bias.data.add_(1))
+
+
 @pytest.mark.parametrize(
     ("program", "role", "step"),
     [
         (bypassed, "called", 0),
         (by_another_method, "called", 0),
         (added, "added", 0),
-        (unfrozen, "added", 0),
+        (unfrozen, "unfrozen", 0),
         (two_passes_after_one_forward, "again", 0),
         (accumulated_after_the_averaging, "checkpoint", 0),
         (one_rank_skips_a_step, "backward", 12),
+        (under_a_hook, "called", 0),
+        (by_a_hook, "hook", 0),
+        (only_rank_0_steps, "step", 0),
+        (one_rank_stops_stepping, "step", 9),
+        (after_a_copy, "called", 0),
+        (after_an_average, "called", 2),
+        (wraps_only_the_adapters, "called", 0),
+        (converted, "converted", 0),
+        (loaded_by_assignment, "added", 0),
+        (no_sync_comes_last, "forward", 0),
+        (in_the_last_step, "backward", 3),
     ],
 )
 def test_the_first_step_and_the_cause(program, role, step):
@@ -105,12 +222,100 @@ def test_the_first_step_and_the_cause(program, role, step):
     assert ".layers." in finding["parameters"][0]
 
 
+def a_few_rows(rank, goes_round, in_turns, steps):
+    checksums._AT_ONCE = 0 if in_turns else checksums._AT_ONCE
+    model = DistributedDataParallel(nn.Sequential(nn.Embedding(3000, 64), nn.Linear(64, 1).requires_grad_(False)))
+
+    def edit(step):
+        model.module[0].weight.data[1, 0] += 1e-3 * rank * (step == 1 and not goes_round)
+
+    call = model.module if goes_round else model
+    train(model, lambda _: call(torch.randint(2, 9, (4,))).sum(), steps, edit)
+    return model
+
+
+@pytest.mark.parametrize("args", [(True, False, 1), (False, False, 4), (False, True, 4), (True, True, 18)], ids=str)
+def test_a_difference_in_a_few_elements(args):
+    assert assert_told(on_ranks(a_few_rows, *args), "ranks-differ")["parameters"] == ["Sequential.0.weight"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.complex64])
+@pytest.mark.parametrize("length", [3, 4096, 4097])
+def test_checksums_go_by_values_and_miss_no_element(dtype, length):
+    def sums(tensor):
+        return checksums.packed(torch.cat([each.float() for each in checksums.of([tensor], None)]).tolist())
+
+    weight = torch.randn(length, dtype=dtype)
+    assert checksums.changed(sums(weight), sums(torch.cat([weight[:1], weight])[1:])) == []
+    for at in (0, 1, length - 1):
+        other = weight.clone()
+        other[at] *= -1
+        assert checksums.changed(sums(weight), sums(other)) == [0]
+
+
+def a_frozen_layer_is_loaded_on_one_rank(rank):
+    model = DistributedDataParallel(Adapted())
+    model.module.layers[0].bias.add_(rank)
+    train(model)
+
+
+def one_rank_trains_on(rank):
+    model = DistributedDataParallel(Net())
+    train(model)
+    train(model, lambda _: model.module(), 2 * rank)
+
+
+@pytest.mark.parametrize(
+    ("program", "words"), [(a_frozen_layer_is_loaded_on_one_rank, "frozen"), (one_rank_trains_on, "went on training")]
+)
+def test_what_may_be_meant_gets_a_warning(program, words):
+    assert words in assert_told(on_ranks(program), "ranks-differ", warning=True)["cause"]
+
+
+def without_ddp(rank):
+    net = Net()
+    train(net, after=lambda _: average(net))
+
+
+def a_head_outside_ddp(rank):
+    model, head = DistributedDataParallel(Net()), nn.PReLU()
+    fit([*model.parameters(), *head.parameters()], lambda _: head(-model()))
+
+
+def a_layer_on_one_rank(rank):
+    model = DistributedDataParallel(Net())
+    model.module.layers.append(nn.Linear(4, 4) if rank else nn.Identity())
+    train(model)
+
+
+@pytest.mark.parametrize(
+    ("program", "words"),
+    [(without_ddp, "without DDP"), (a_head_outside_ddp, "PReLU.weight"), (a_layer_on_one_rank, "different parameters")],
+)
+def test_what_is_not_compared_gets_a_note(program, words):
+    explanation = on_ranks(program)
+    assert (explanation.findings, explanation.warnings) == ([], [])
+    assert {words in note for note in explanation.notes} == {True}
+
+
+def older_than_the_block(rank, model):
+    train(model, lambda _: model.module())  # CALLED
+
+
+def wrapped():
+    return DistributedDataParallel(Net())
+
+
+def test_a_model_that_is_older_than_the_block_and_is_never_called():
+    assert_told(on_ranks(older_than_the_block, late=wrapped), "ranks-differ", "called")
+
+
 def test_a_cause_that_begins_later():
     assert assert_told(on_ranks(bypassed, 9), "ranks-differ", "called")["step"] == 9
 
 
 def test_across_machines_and_in_a_block_that_is_younger_than_the_group():
-    assert_told(on_ranks(bypassed, 0, 1.5, far=True), "ranks-differ", "called")
+    assert_told(on_ranks(bypassed, far=True, tcp=True), "ranks-differ", "called")
     assert_told(on_ranks(bypassed, late=True), "ranks-differ", "called")
 
 
@@ -149,11 +354,17 @@ def local_sgd_round_ddp(rank):
     local_sgd(rank, goes_round=True)
 
 
-def local_sgd_by_hook(rank):
+def post_local_sgd(rank, period=3, steps=30):
     model = DistributedDataParallel(Net())
-    state = post_localSGD_hook.PostLocalSGDState(None, dist.new_subgroups(1)[0], start_localSGD_iter=1)
+    state = post_localSGD_hook.PostLocalSGDState(None, dist.new_subgroups(1)[0], start_localSGD_iter=2)
     model.register_comm_hook(state, post_localSGD_hook.post_localSGD_hook)
-    fit(model.parameters(), lambda _: model(), 6)
+    averager = PeriodicModelAverager(period, warmup_steps=2)
+    train(model, steps=steps, after=lambda _: averager.average_parameters(model.parameters()))
+
+
+@needs_groups
+def test_post_local_sgd_that_never_averages_gets_a_warning():
+    assert "post-local" in assert_told(on_ranks(post_local_sgd, 100, 12), "ranks-differ", warning=True)["cause"]
 
 
 def accumulation(rank):
@@ -214,8 +425,74 @@ def uneven_inputs(rank):
                 optimizer.step()
 
 
-SOUND = local_sgd, local_sgd_round_ddp, accumulation, averaged_by_hand, ignored, sharded_optimizer, uneven_inputs
-IN_SUBGROUPS = [pytest.param(each, marks=needs_groups) for each in (local_sgd_by_hook, tensor_parallel)]
+def compressed(rank):
+    half, low_rank = DistributedDataParallel(Net()), DistributedDataParallel(Net())
+    half.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.5)
+    low_rank.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    train(half)
+    train(low_rank, steps=6)
+
+
+def averaged_rarely(rank):
+    """The ranks drift apart in time between the averages, and the last comes after the last step."""
+    for steps in (6, 40):
+        model = DistributedDataParallel(Net())
+        train(model, lambda _, own=model: own.module(), steps, lambda at, own=model: at % 15 == 14 and average(own))
+        average(model)
+
+
+def rank_0_steps_and_sends_the_result(rank):
+    only_rank_0_steps(rank, then=copy_from_rank_0)
+
+
+def rank_0_evaluates_and_exports(rank):
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), broadcast_buffers=False)
+
+    def evaluate(_):
+        kept = {name: each.clone() for name, each in model.state_dict().items()}
+        with torch.no_grad():
+            model.module[0].weight.mul_(0.5)  # as an average of the weights would
+            model.module(torch.randn(3, 4))
+        model.load_state_dict(kept)
+
+    train(model, lambda _: model(torch.randn(3, 4)).square().sum(), after=lambda step: rank or evaluate(step))
+    if rank == 0:
+        model.module[0].weight.data.mul_(0.5)
+    return model
+
+
+def noise_that_is_taken_off_again(rank):
+    """That leaves differences of rounding."""
+    model = DistributedDataParallel(nn.Linear(64, 64))
+    optimizer = Descent(model.parameters())
+    for _ in range(25):
+        optimizer.zero_grad()
+        model.module.weight.data += (noise := 0.01 * torch.randn(64, 64))
+        model(torch.randn(64)).square().mean().backward()
+        model.module.weight.data -= noise
+        optimizer.step()
+
+
+def two_models_in_turn(rank):
+    maker, critic = DistributedDataParallel(Net()), DistributedDataParallel(nn.PReLU())
+    optimizers = Descent(maker.parameters()), Descent(critic.parameters())
+    for _ in range(4):
+        made = maker()
+        critic.requires_grad_(True).zero_grad()
+        critic(-made.detach()).backward()
+        optimizers[1].step()
+        maker.zero_grad()
+        critic.module.requires_grad_(False)(-made).backward()
+        optimizers[0].step()
+
+
+SOUND = [
+    *(local_sgd, local_sgd_round_ddp, accumulation, averaged_by_hand, ignored, sharded_optimizer, uneven_inputs),
+    *(compressed, averaged_rarely, rank_0_steps_and_sends_the_result, rank_0_evaluates_and_exports),
+    *(noise_that_is_taken_off_again, two_models_in_turn),
+]
+IN_SUBGROUPS = [pytest.param(each, marks=needs_groups) for each in (post_local_sgd, tensor_parallel)]
 
 
 @pytest.mark.parametrize("program", [*SOUND, *IN_SUBGROUPS])

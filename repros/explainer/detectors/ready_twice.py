@@ -20,7 +20,7 @@ from repros.watch.api import (
     names_of,
     nodes_from,
     parameters_in,
-    reduced_by,
+    wrapping_of,
 )
 
 _INDEX = re.compile(r"Parameter at index (\d+)")
@@ -99,8 +99,8 @@ class Detector:
             models = [each for each in models if any(id(own) in leaves for _, own in parameters_in(each))]
         if len(models) != 1:
             return None, None
-        reduced = reduced_by(models[0])
-        return models[0], id(reduced[int(index[1])]) if index and int(index[1]) < len(reduced) else None
+        reduced = wrapping_of(models[0]).reduced
+        return models[0], reduced[int(index[1])] if index and int(index[1]) < len(reduced) else None
 
     def _explain(self, start: events.BackwardStart, message: str) -> None:
         reporter, (ddp, parameter) = Reporter(self._watch), self._culprit(start, message)

@@ -4,15 +4,41 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from repros.base.messages import UNREDUCED
+from repros.base.text import listed
 from repros.explainer.detectors.no_gradient.wording import NoGradient, starved
 from repros.explainer.places import place
 from repros.explainer.reporter import Reporter
-from repros.watch.api import NamedParameter, Site, TensorRecord, Watch, WeakMap, events, named_parameters, reduced_by
+from repros.watch.api import (
+    Change,
+    NamedParameter,
+    Site,
+    TensorRecord,
+    Watch,
+    changes_to,
+    events,
+    named_parameters,
+    wrapping_of,
+)
 
 _INDICES = re.compile(r"did not receive grad for rank \d+:([ \d]+)")
+_CHANGES = {  # the cause and the fix
+    "frozen": (
+        "They were frozen after DDP was built.",
+        "Freeze them before DDP is built, or build DDP again afterwards. If they train in some steps only, pass "
+        "find_unused_parameters=True.",
+    ),
+    "converted": (
+        "They got another dtype or device after DDP was built, which drops the hooks by which it hears of gradients.",
+        "Convert the model before DDP is built. find_unused_parameters=True does not help.",
+    ),
+    "replaced": (
+        "They were taken out of the model after DDP was built.",
+        "Change the model before DDP is built. find_unused_parameters=True would only silence DDP, and what took "
+        "their place would not be averaged.",
+    ),
+}
 
 
 class Unreduced:
@@ -20,38 +46,52 @@ class Unreduced:
 
     def __init__(self, watch: Watch, tell_cuts: Callable[[set[int]], bool]) -> None:
         self._watch, self._flow, self._tell_cuts = watch, watch.follow(), tell_cuts
-        self._reduced: WeakMap[Any, list[int]] = WeakMap()
+        self._has_ddp = False
         self._reporter: Reporter | None = None  # of the latest backward
-        watch.on(events.DdpBuilt, self._ddp_built)
         watch.on(events.DdpForward, self._ddp_forward)
         watch.on(events.BackwardStart, self._backward_start)
 
-    def _ddp_built(self, event: events.DdpBuilt) -> None:
-        self._reduced.put(event.ddp, list(map(id, reduced_by(event.ddp))))
-
     def _backward_start(self, start: events.BackwardStart) -> None:
-        if start.inside is None and self._reduced:
+        if start.inside is None and self._has_ddp:
             self._reporter = Reporter(self._watch)
 
     def _ddp_forward(self, event: events.DdpForward) -> None:
+        self._has_ddp = True
         if event.error is None or UNREDUCED not in (message := str(event.error)):
             return
-        reduced = self._reduced.get(event.ddp) or list(map(id, reduced_by(event.ddp)))
-        indices = _INDICES.search(message)
-        idle = {reduced[at] for at in map(int, indices[1].split()) if at < len(reduced)} if indices else set()
-        if self._tell_cuts(idle):
-            return
-        unused = [each for key, each in named_parameters().items() if key in idle]
-        uses = [each for each in self._flow.uses(idle) if each.context and each.context.in_ddp]
-        reporter = self._reporter or Reporter(self._watch)
-        reporter.report(_of_unused(unused, uses[-1] if uses else None, self._watch.here()))
+        wrapping, indices = wrapping_of(event.ddp), _INDICES.search(message)
+        positions = set(map(int, indices[1].split() if indices else ()))
+        idle = {key for at, key in enumerate(wrapping.reduced) if at in positions}
+        reporter, known = self._reporter or Reporter(self._watch), named_parameters()
+        changed: dict[tuple[str, object], tuple[Change, list[str]]] = {}
+        for key, change in changes_to(event.ddp).items():
+            if key in idle and change.how in _CHANGES:
+                idle.remove(key)
+                name = known[key].name if key in known else f"{type(event.ddp.module).__name__}.{wrapping.names[key]}"
+                changed.setdefault((change.how, change.site and change.site[:2]), (change, []))[1].append(name)
+        for change, names in changed.values():
+            reporter.report(_of_change(change, names, self._watch.here()))
+        if (idle or not changed) and not self._tell_cuts(idle):
+            unused = [each for key, each in known.items() if key in idle]
+            uses = [each for each in self._flow.uses(idle) if each.context and each.context.in_ddp]
+            reporter.report(_of_unused(unused, uses[-1] if uses else None, self._watch.here()))
+
+
+def _of_change(change: Change, parameters: Sequence[str], forward: Site | None) -> NoGradient:
+    cause, advice = _CHANGES[change.how]
+    return NoGradient(
+        silent=False,
+        at=[(change.how, place(change.site)), ("forward", place(forward))],
+        parameters=parameters,
+        cause=f"DDP waits for a gradient of {listed(parameters)}. {cause}",
+        advice=advice,
+        case="ddp-unused-parameter",
+    )
 
 
 def _of_unused(unused: Sequence[NamedParameter], use: TensorRecord | None, forward: Site | None) -> NoGradient:
     parameters = [each.name for each in unused]
     why = "What was made from them did not reach the loss." if use else "No use of them that reaches the loss was seen."
-    if unused and not any(each.parameter.requires_grad for each in unused):
-        why = "They were frozen after DDP was built."
     at = [("used", place(use.site) if use else None), ("made", place(unused[0].added) if unused else None)]
     return NoGradient(
         silent=False,

@@ -1,22 +1,62 @@
-"""Two numbers for each parameter, from a sample of it, by which replicas are compared."""
+"""A few numbers for each parameter, by which replicas are compared.
+
+An integer sum of its bits is the same in any order and on any device, so it shows any difference. Sums of a sample of
+its values then say whether that is more than rounding.
+"""
 
 from __future__ import annotations
 
+import base64
 import functools
-import json
+import math
+from array import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from repros.watch.api import unobserved, values
+from repros.watch.api import is_readable, unobserved, values
 
 _TOLERANCE = 2e-6  # of the sample's size: ranks on different hardware round differently
+_PRIME = 16_777_213  # what is left of a sum by it is exact in float32, in which it is read
+_AT_ONCE, _TURNS = 1 << 24, 7  # a model with more elements has its parameters summed in turns
+_WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_NOT_SUMMED = -1
+
+
+class Sums(NamedTuple):
+    """Of one parameter."""
+
+    total: float  # of its sample
+    size: float  # the total of the sample's magnitudes
+    sample_bits: float
+    whole_bits: float
+
+
+class Differences(NamedTuple):
+    """The positions of parameters."""
+
+    same: set[int]
+    same_sample: set[int]  # whatever the rest is
+    apart: set[int]
+    rounding: set[int]  # the samples differ, by no more than that
+    few: set[int]  # the samples are equal and the rest is not, so the size of the difference is not known
+
+
+def takes(parameter: Tensor) -> bool:
+    return values.has_numbers(parameter) or (
+        parameter.is_complex() and is_readable(parameter) and parameter.numel() > 0
+    )
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:
-    """So that sampling one in channels_last copies nothing. DDP has checked that the ranks' strides agree."""
-    return tensor if tensor.is_contiguous() else tensor.permute(sorted(range(tensor.dim()), key=tensor.stride)[::-1])
+    """So that one in channels_last is not copied. DDP has checked that the ranks' strides agree."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride)[::-1])
+    return tensor.reshape(-1)
 
 
 @functools.lru_cache(maxsize=8)
@@ -27,23 +67,73 @@ def _rows(lengths: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tenso
     return (counts.cumsum(0) - counts + columns).masked_fill(is_padding, 0).to(device), is_padding.to(device)
 
 
-def of(parameters: Sequence[Tensor]) -> list[Tensor]:
-    """The sum of each one's sample, and then the sum of its magnitudes, in a few kernels."""
+def _bits(flat: Tensor) -> Tensor:
+    """It reads the memory once and copies none. Long words are the quickest, and fewer changes cancel in them."""
+    width = flat.element_size()
+    if flat.numel() * width % 8:
+        return flat.contiguous().view(_WORDS[width]).sum(dtype=_WORDS[width]).long()
+    is_aligned = flat.is_contiguous() and not flat.storage_offset() * width % 8
+    return (flat if is_aligned else flat.clone(memory_format=torch.contiguous_format)).view(torch.int64).sum()
+
+
+def of(parameters: Sequence[Tensor], turn: int | None) -> list[Tensor]:
+    """Each field of their `Sums`. With no `turn`, all are summed whole."""
     device = parameters[0].device
+    if sum(each.numel() for each in parameters) <= _AT_ONCE:
+        turn = None
     with unobserved():
-        samples = [values.spread(_in_memory_order(each)).to(device) for each in parameters]
+        flats = list(map(_in_memory_order, parameters))
+        samples = [values.spread(each).to(device) for each in flats]
         positions, is_padding = _rows(tuple(map(len, samples)), device)
         table = torch.cat(samples).float()[positions].masked_fill_(is_padding, 0)
-        return [table.sum(1), table.abs().sum(1)]
+        bits = (table.view(torch.int32) * torch.arange(1, table.shape[1] + 1, device=device)).sum(1) % _PRIME
+        zero, skipped = (torch.full((), each, device=device) for each in (0, _NOT_SUMMED))
+        wholes = [
+            zero if len(flat) == len(sample) else _bits(flat).to(device) if _is_due(at, turn) else skipped
+            for at, (flat, sample) in enumerate(zip(flats, samples, strict=True))
+        ]
+        whole = torch.stack(wholes)
+        return [table.sum(1), table.abs().sum(1), bits, torch.where(whole == skipped, skipped, whole % _PRIME)]
 
 
-def differing(ours: str, theirs: str) -> list[int]:
-    """The positions of those that differ, given each rank's numbers as JSON."""
-    if ours == theirs:
-        return []
-    one, other = json.loads(ours), json.loads(theirs)
-    if len(one) != len(other):  # the ranks have different layers on purpose
-        return []
-    count = len(one) // 2
-    gaps = [max(abs(one[at] - other[at]), abs(one[at + count] - other[at + count])) for at in range(count)]
-    return [at for at, gap in enumerate(gaps) if gap > _TOLERANCE * one[at + count]]
+def _is_due(at: int, turn: int | None) -> bool:
+    return turn is None or at % _TURNS == turn % _TURNS
+
+
+def packed(numbers: list[float]) -> str:
+    """Far quicker to post than the numbers themselves."""
+    return base64.b64encode(array("f", numbers)).decode()
+
+
+def _unpacked(text: str) -> list[Sums]:
+    numbers = array("f", base64.b64decode(text))
+    count = len(numbers) // len(Sums._fields)
+    return [Sums(*numbers[at::count]) for at in range(count)]
+
+
+def differences(ours: str, theirs: str) -> Differences:
+    """Of two `packed` results for the same parameters."""
+    found = Differences(set(), set(), set(), set(), set())
+    for at, (one, other) in enumerate(zip(_unpacked(ours), _unpacked(theirs), strict=True)):
+        if not math.isfinite(one.size) and not math.isfinite(other.size):  # NaNs have many bit patterns
+            continue
+        if one.sample_bits != other.sample_bits:
+            limit = _TOLERANCE * min(one.size, other.size)
+            is_near = abs(one.total - other.total) <= limit and abs(one.size - other.size) <= limit
+            (found.rounding if is_near else found.apart).add(at)
+            continue
+        found.same_sample.add(at)
+        if _NOT_SUMMED not in (one.whole_bits, other.whole_bits):
+            (found.same if one.whole_bits == other.whole_bits else found.few).add(at)
+    return found
+
+
+def have_same_samples(one: str, other: str) -> bool:
+    """A quick test: it compares the part of the text that holds their totals."""
+    end = len(one) // 2
+    return one[:end] == other[:end]
+
+
+def changed(earlier: str, later: str) -> list[int]:
+    found = differences(earlier, later)
+    return sorted(found.apart | found.rounding | found.few)

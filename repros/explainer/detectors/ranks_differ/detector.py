@@ -1,56 +1,70 @@
-"""Take each replica's checksums round each step, and compare them with its neighbours'."""
+"""Take each replica's checksums round each step and at the end, and post them for its neighbours."""
 
 from __future__ import annotations
 
-import dataclasses
-import json
 import threading
+from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from repros.base.text import listed
-from repros.explainer.detectors.ranks_differ import checksums
-from repros.explainer.detectors.ranks_differ.replica import Replica, Step
-from repros.explainer.detectors.ranks_differ.wording import CAUSES, RanksDiffer
-from repros.explainer.places import place
+from repros.explainer.detectors.ranks_differ import checksums, wording
+from repros.explainer.detectors.ranks_differ.judge import Judge
+from repros.explainer.detectors.ranks_differ.replica import Cause, Layout, Look, Replica
+from repros.explainer.detectors.ranks_differ.traffic import Traffic
 from repros.explainer.reporter import Reporter
 from repros.watch.api import (
     RankExchange,
     Site,
     Watch,
+    WeakMap,
+    changes_to,
+    ddp_models_with,
     entry_into,
     events,
     flow_mark,
     group_of,
-    has_own_hook,
+    has_joined,
+    hook_of,
     in_backward,
-    is_joined,
-    named_parameters,
+    names_of,
+    parameters_in,
+    parameters_of,
 )
-
-_PATIENCE = 20  # steps apart before a warning, so that a long job does not hear of it only at its end
-_UNWATCHED = "Rank {} was not watched in the same steps, so its parameters were not compared."
 
 
 class Detector:
     def __init__(self, watch: Watch) -> None:
         self._watch, self._lock = watch, threading.RLock()
         self._exchange: RankExchange | None = None
-        self._replicas: list[Replica] = []
-        self._seen = 0
-        self._held: dict[Replica, tuple[Step, RanksDiffer]] = {}
-        self._flow, on = watch.follow(), watch.on
+        self._begin()
+        watch.follow()
+        on = watch.on
         on(events.TensorMade, self._made)
         on(events.WorldStart, self._world_start)
-        on(events.WorldEnd, self._leave)
+        on(events.WorldEnd, lambda event: self._leave(event.failed))
         on(events.Collective, self._collective)
-        on(events.DdpBuilt, self._ddp_built)
+        on(events.DdpBuilt, lambda event: self._adopt(event.ddp, watch.here()))
         on(events.DdpForward, self._ddp_forward)
         on(events.BackwardStart, self._backward_start)
+        on(events.BackwardEnd, self._backward_end)
+        on(events.OptimizerStepped, self._stepped)
         on(events.StepEnd, self._step_end)
-        on(events.Closed, lambda event: self._leave(event) if event.is_last else None)
+        on(events.Closed, lambda event: self._leave(event.has_failed) if event.is_last else None)
+
+    def _begin(self) -> None:
+        self._judges: list[Judge] = []
+        self._names: Counter[str] = Counter()
+        self._traffic = Traffic()
+        self._optimizers: WeakMap[Any, int] = WeakMap()  # the steps of each
+
+    @property
+    def _replicas(self) -> list[Replica]:
+        return [each.replica for each in self._judges if not each.replica.is_settled]
 
     def _world_start(self, world: events.WorldStart) -> None:
         if world.size > 1 and self._exchange is None:
@@ -58,163 +72,197 @@ class Detector:
 
     def _collective(self, collective: events.Collective) -> None:
         """The neighbours wait for this rank now. Later they may share no collective, and be gone before its step."""
-        if (exchange := self._exchange) and exchange.is_open:
+        if (exchange := self._exchange) and exchange.is_open and len(collective.group.ranks) > 1:
+            self._traffic.add(collective, in_backward=bool(self._watch.running_backwards))
             for rank in exchange.neighbours(collective.group.ranks):
                 exchange.look_for(rank)
 
     def _adopt(self, ddp: Any, built: Site | None) -> Replica | None:
-        group = group_of(ddp)
-        if self._exchange is None or group is None or len(group.ranks) < 2:
-            return None
-        self._seen += 1
-        replica = Replica(ddp, f"{group.name}/{type(ddp.module).__name__}/{self._seen}", group.ranks, built)
-        self._replicas = [*(each for each in self._replicas if each.ddp() is not None), replica]
+        known = next((each.replica for each in self._judges if each.replica.ddp() is ddp), None)
+        if known or (exchange := self._exchange) is None or (group := group_of(ddp)) is None or len(group.ranks) < 2:
+            return known
+        kind = f"{group.name}/{type(ddp.module).__name__}"
+        self._names[kind] += 1
+        replica = Replica(ddp, f"{kind}/{self._names[kind]}", group.ranks, built)
+        judge = Judge(self._watch, replica, exchange.world.rank, exchange.neighbours(group.ranks))
+        with self._lock:
+            dead = [each for each in self._judges if each.replica.ddp() is None]
+            for each in dead[:-1]:  # the other ranks may still be busy with the latest
+                each.conclude({}, self._traffic.totals, has_failed=False)
+            self._judges = [*(each for each in self._judges if each not in dead[:-1]), judge]
         return replica
 
-    def _ddp_built(self, event: events.DdpBuilt) -> None:
-        self._adopt(event.ddp, self._watch.here())
-
     def _ddp_forward(self, event: events.DdpForward) -> None:
-        known = next((each for each in self._replicas if each.ddp() is event.ddp), None)
-        replica = known or self._adopt(event.ddp, None)
-        if replica and torch.is_grad_enabled():
-            replica.is_settled |= is_joined(event.ddp)
-            if event.ddp.require_backward_grad_sync:
-                replica.has_synced, replica.passes, replica.last_forward = True, 0, flow_mark()
-            else:
-                replica.unsynced = "unsynced", self._watch.here()
+        if (replica := self._adopt(event.ddp, None)) is None or not torch.is_grad_enabled():
+            return
+        if replica.has_synced and replica.passes:  # so that a rank that never steps is looked at too
+            self._end_step(replica)
+        if event.ddp.require_backward_grad_sync:
+            replica.has_synced, replica.unsynced, replica.passes, replica.last_forward = True, None, 0, flow_mark()
+        else:
+            replica.unsynced, replica.passes = Cause("unsynced", self._watch.here()), 0
 
     def _made(self, event: events.TensorMade) -> None:
         made, context = event.record, event.record.context
-        if not self._replicas or not context or context.in_ddp or not (context.has_grad or context.reentrant):
+        if not self._judges or not context or context.in_ddp or not (context.has_grad or context.reentrant):
             return
         read = {each.parameter for each in made.parents}
         for replica in self._replicas:
             ddp = replica.ddp()
-            if ddp is not None and not replica.unsynced and read & replica.reduced and not in_backward():
-                replica.unsynced = "bypassed", entry_into(ddp.module)
+            is_open = ddp is not None and not replica.unsynced and not replica.has_synced
+            if is_open and read & replica.reduced and not in_backward():
+                site, is_outside = entry_into(ddp)
+                replica.unsynced = replica.bypass = Cause("unwrapped" if is_outside else "bypassed", site)
 
     def _backward_start(self, start: events.BackwardStart) -> None:
-        if start.inside is not None or not start.accumulates or not self._replicas or not self._watch.can_use_tensors():
+        if start.inside is not None or not start.accumulates or not self._judges or not self._watch.can_use_tensors():
             return
+        start.attached[self] = {each: each.gradients() for each in self._replicas if each.has_synced}
         for replica in self._replicas:
-            replica.passes += 1
-            if replica.passes == 2 and replica.has_synced:
-                replica.second_backward = start.site
-            ddp = replica.ddp()
-            group = group_of(ddp) if ddp is not None and not replica.current and not replica.is_settled else None
-            if group and group.issued is not None and (parameters := replica.parameters()):
-                with self._lock:
-                    step = replica.begin(group.issued, Reporter(self._watch), start.site, parameters)
-                self._watch.read_later(checksums.of(parameters), partial(self._read, step, "before"))
+            if (ddp := replica.ddp()) is not None and not replica.current and (group := group_of(ddp)):
+                self._begin_step(replica, ddp, group, start.site)
+
+    def _begin_step(self, replica: Replica, ddp: Any, group: events.Group, backward: Site | None) -> None:
+        named = replica.parameters()
+        readable = {name: each for name, each in named.items() if checksums.takes(each)}
+        if others := [name for name, each in named.items() if name not in readable and each.requires_grad]:
+            self._watch.note(wording.UNREADABLE.format(listed(others)))
+        if group.issued is None:
+            self._watch.note(wording.UNCOUNTED)
+        elif readable:
+            layout, wrapping = Layout.of(readable), replica.wrapping
+            with self._lock:
+                step = replica.begin(group.issued, self._traffic.totals, Reporter(self._watch), backward, layout)
+            replica.hook, replica.has_joined = replica.hook or hook_of(ddp), has_joined(ddp)
+            if wrapping.changes or replica.reduced != set(layout.ids) - layout.frozen:
+                step.changes = changes_to(ddp)
+            self._take(step.looks["before"], list(readable.values()), step.number)
+
+    def _backward_end(self, end: events.BackwardEnd) -> None:
+        for replica, gradients in end.start.attached.pop(self, {}).items():
+            if replica.gradients() != gradients:
+                replica.passes += 1
+                if replica.passes == 2 and not replica.unsynced:
+                    replica.second_backward = end.start.site
+
+    def _take(self, look: Look, parameters: Sequence[Tensor], turn: int | None) -> None:
+        self._watch.read_later(checksums.of(parameters, turn), partial(self._read, look))
+
+    def _read(self, look: Look, numbers: list[float]) -> None:
+        look.sums = checksums.packed(numbers)
+
+    def _stepped(self, event: events.OptimizerStepped) -> None:
+        if (exchange := self._exchange) is None or not exchange.is_open:
+            return
+        parameters = parameters_of(event.optimizer)
+        for replica in self._replicas:
+            replica.was_stepped |= not replica.reduced.isdisjoint(map(id, parameters))
+        steps = self._optimizers.put(event.optimizer, (self._optimizers.get(event.optimizer) or 0) + 1)
+        if steps == 1 and not exchange.world.is_new and (loose := self._outside_ddp(parameters)):
+            for ddp in ddp_models_with(set(map(id, loose))):  # it is older than the block, and has not been called
+                self._adopt(ddp, None)
+        if not steps & (steps - 1) and (loose := self._outside_ddp(parameters)):  # ever more rarely
+            if self._judges and (names := names_of(set(map(id, loose)))):
+                self._watch.note(wording.OUTSIDE.format(listed(names)))
+            elif not self._judges and self._traffic.has_averaged(loose):
+                self._watch.note(wording.BY_HAND)
+
+    def _outside_ddp(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        models = [ddp for each in self._judges if (ddp := each.replica.ddp()) is not None]
+        held = {id(each) for ddp in models for _, each in parameters_in(ddp)}
+        return [each for each in parameters if each.grad is not None and id(each) not in held]
 
     def _step_end(self, _: events.StepEnd) -> None:
+        self._traffic.step_ended()
         for replica in self._replicas:
-            step, parameters = replica.current, replica.parameters() if replica.current else []
-            if step and list(map(id, parameters)) == step.parameters and self._watch.can_use_tensors():
-                if not replica.has_synced and any(each.grad is not None for each in parameters):
-                    step.cause = replica.unsynced
-                    if step.cause is None and replica.looks_left:
-                        replica.looks_left -= 1
-                        self._watch.watch_closely()
-                if not replica.reduced.issuperset(step.parameters):
-                    step.cause = step.cause or ("added", None)
-                self._watch.read_later(checksums.of(parameters), partial(self._read, step, "after"))
-            replica.current, replica.has_synced, replica.unsynced = None, False, None
-        if self._replicas:
+            if (step := replica.current) and (parameters := self._as_laid_out(replica)):
+                step.stepped_at, step.cause = self._watch.here(), self._cause(replica, parameters)
+                step.looks["after"] = Look(self._traffic.totals)
+                self._take(step.looks["after"], parameters, step.number + 1)  # in the turn of the next look
+            self._end_step(replica)
+            replica.has_synced &= not replica.passes  # in a GAN, its backward may come after another model's step
+            replica.unsynced, replica.was_stepped = None, False
+        if self._judges:
             self._watch.read_later([], lambda _: self._compare(post=True))
 
-    def _read(self, step: Step, when: str, numbers: list[float]) -> None:
-        with self._lock:
-            step.sums[when] = json.dumps(numbers)
+    def _as_laid_out(self, replica: Replica) -> list[Tensor]:
+        """The parameters of its latest step, or none if they cannot be looked at any more."""
+        layout, named = replica.steps[-1].layout, replica.parameters()
+        found = [named[name] for name in layout.names if name in named and checksums.takes(named[name])]
+        return found if list(map(id, found)) == layout.ids and self._watch.can_use_tensors() else []
+
+    def _cause(self, replica: Replica, parameters: Sequence[Tensor]) -> Cause | None:
+        if replica.has_synced:
+            return Cause("last", replica.unsynced.site) if replica.unsynced and replica.passes else None
+        is_trained = replica.was_stepped or not Reporter(self._watch).has_optimizer
+        if replica.unsynced or not is_trained or all(each.grad is None for each in parameters):
+            return replica.unsynced
+        if replica.bypass.site is None and replica.looks_left:
+            replica.looks_left -= 1
+            self._watch.watch_closely()
+        return replica.bypass
+
+    def _end_step(self, replica: Replica) -> None:
+        if step := replica.current:
+            replica.current = None
+            self._watch.read_later([], lambda _: replica.end(step))
 
     def _each_turn(self) -> None:
         """A rank on another machine is heard from late."""
         exchange = self._exchange
-        if exchange and any(
-            not exchange.is_near(rank) for each in self._replicas for rank in exchange.neighbours(each.ranks)
-        ):
+        if exchange and any(not exchange.is_near(each.peer) for judge in self._judges for each in judge.comparisons):
             self._compare()
 
-    def _compare(self, post: bool = False) -> None:
+    def _compare(self, post: bool = False, ends: dict[str, Any] | None = None) -> None:
         with self._lock:
             if (exchange := self._exchange) is None or not exchange.is_open:
                 return
             if post:
-                exchange.post({each.name: each.page() for each in self._replicas})
-            for replica in self._replicas:
-                if replica.steps and not replica.is_settled:
-                    for rank in exchange.neighbours(replica.ranks):
-                        replica.compare(rank, (exchange.read(rank) or {}).get(replica.name, {}))
-                    if replica in self._held:
-                        self._review(replica, *self._held[replica])
-                    else:
-                        self._judge(replica, exchange.world.rank)
+                exchange.post(
+                    {"steps": {each.replica.name: each.replica.page() for each in self._judges}, "ends": ends}
+                )
+            pages = {rank: exchange.read(rank) for rank in self._peers()}
+            for judge in self._judges:
+                for each in judge.comparisons:
+                    judge.review(
+                        each, pages[each.peer]["steps"].get(judge.replica.name, {}) if pages[each.peer] else {}
+                    )
 
-    def _review(self, replica: Replica, step: Step, finding: RanksDiffer) -> None:
-        """A finding that is held back in case this is local SGD."""
-        if replica.has_agreed_since(step):
-            replica.is_settled = True
-            del self._held[replica]
-            self._watch.set_pending(replica, False)
-        elif not finding.is_warning and replica.steps[-1].number == step.number + _PATIENCE:
-            step.reporter.report(dataclasses.replace(finding, is_warning=True))
+    def _peers(self) -> set[int]:
+        return {each.peer for judge in self._judges for each in judge.comparisons}
 
-    def _judge(self, replica: Replica, rank: int) -> None:
-        ddp, apart = replica.ddp(), replica.first_apart()
-        if ddp is None or apart is None:
-            return
-        step, differing = apart
-        why, site = step.cause or ("unknown", None)
-        known = named_parameters()
-        if why == "added" and replica.reduced.intersection(differing):
-            why = "unknown"
-        elif why == "added":
-            site = next((known[key].added for key in differing if key in known), None)
-        if why != "added" and has_own_hook(ddp):
-            replica.is_settled = True
-            return
-        if why == "unknown" and (checkpoint := self._shared_checkpoint(replica, differing[0])):
-            why, site = "checkpoint", checkpoint
-        elif why == "unknown" and replica.second_backward:
-            why, site = "passes", replica.second_backward
-        role, cause, advice = CAUSES[why]
-        parameters = [known[key].name for key in differing if key in known]
-        when = "already before" if step.differing["before"] else "after"
-        finding = RanksDiffer(
-            silent=True,
-            is_warning=why == "unsynced",
-            at=[(role, place(site)), ("backward", place(step.backward)), ("wrapped", place(replica.built))],
-            parameters=parameters,
-            ranks=sorted([rank, step.peer]),
-            model=replica.name,
-            cause=f"They differ {when} this step, in {listed(parameters) or 'some parameters'}. {cause}",
-            advice=advice,
-            case="replicas-part",
-        )
-        if why in ("unsynced", "bypassed"):  # local SGD looks the same, until it averages
-            self._held[replica] = step, finding
-            self._watch.set_pending(replica, True)
-        else:
-            replica.is_settled = True
-            step.reporter.report(finding)
+    def _last_look(self, replica: Replica) -> Look | None:
+        """If the model has been freed, the look after its last step stands in, unless it may have changed since."""
+        last, totals = replica.steps[-1], self._traffic.totals
+        if parameters := self._as_laid_out(replica):
+            self._take(look := Look(totals), parameters, None)
+            return look
+        after = last.looks.get("after")
+        written = totals.reduced + totals.copied - after.traffic.reduced - after.traffic.copied if after else 0
+        return after if written < min(last.layout.sizes) else None
 
-    def _shared_checkpoint(self, replica: Replica, parameter: int) -> Site | None:
-        """A reentrant one in the latest forward, if the parameter was used apart from it too."""
-        uses = self._flow.uses({parameter}, replica.last_forward)
-        contexts = [each.context for each in uses if each.context and each.context.in_ddp]
-        users = dict.fromkeys(each.reentrant for each in contexts if each.reentrant or each.has_grad)
-        return next((each.site for each in users if each), None) if len(users) > 1 else None
-
-    def _leave(self, _: object) -> None:
+    def _leave(self, has_failed: bool) -> None:
         if (exchange := self._exchange) is None or not exchange.is_open:
             return
-        exchange.sync()
+        replicas = [each for each in self._replicas if each.steps]
+        if not has_failed or all(each.is_cpu for replica in replicas for each in replica.parameters().values()):
+            for replica in replicas:  # a read from a device that hangs would keep the job from ending
+                self._end_step(replica)
+                replica.last_look = self._last_look(replica)
+            self._watch.read_now()
+        self._compare(post=True, ends={each.name: each.last_page() for each in replicas})
+        undecided = {each.peer for judge in self._judges for each in judge.comparisons if each.drift}
+        exchange.wait_for(undecided | exchange.far(self._peers()), lambda page: page["ends"] is not None)
         self._compare()
-        for replica, (step, finding) in self._held.items():
-            step.reporter.report(finding)
-            self._watch.set_pending(replica, False)
-        for rank in exchange.never_found(each.ranks for each in self._replicas if each.steps):
-            self._watch.note(_UNWATCHED.format(rank))
+        with self._lock:
+            pages = {rank: exchange.read(rank) for rank in self._peers()}
+            for judge in self._judges:
+                judge.conclude(pages, self._traffic.totals, has_failed)
+        for rank in exchange.far(self._peers()) if exchange.is_cut_off else ():
+            if not pages[rank] or pages[rank]["ends"] is None:
+                self._watch.note(wording.CUT_OFF.format(rank))
+        for rank in exchange.never_found(each.ranks for each in replicas):
+            self._watch.note(wording.UNWATCHED.format(rank))
         exchange.close()
-        self._exchange, self._replicas, self._held, self._seen = None, [], {}, 0
+        self._exchange = None
+        self._begin()

@@ -1,18 +1,50 @@
-"""One DDP model on this rank: its checksums step by step, and how they compare with another rank's."""
+"""One DDP model on this rank: what each step did with it, and its checksums before and after."""
 
 from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from repros.explainer.detectors.ranks_differ import checksums
+from repros.explainer.detectors.ranks_differ.traffic import Totals
 from repros.explainer.reporter import Reporter
-from repros.watch.api import Site, reduced_by, values
+from repros.watch.api import Change, Site, replicated_by, version_of, wrapping_of
 
-_FIRST, _LAST, _EVERY = 4, 4, 64  # which steps are kept. Ranks that share no collective drift apart in time
+# Which steps are posted. Ranks that share no collective drift apart in time, so the latest may not be enough.
+_FIRST, _LAST, _EVERY = 4, 4, 64
+_KEPT = 2 * _EVERY  # of its own, since a page from another machine is some steps old
+
+
+class Cause(NamedTuple):
+    why: str  # a key of `wording.CAUSES`
+    site: Site | None
+
+
+class Layout(NamedTuple):
+    """Of the parameters that are compared, in order."""
+
+    ids: list[int]
+    names: list[str]
+    sizes: list[int]
+    frozen: set[int]
+
+    @classmethod
+    def of(cls, parameters: dict[str, Tensor]) -> Layout:
+        own = parameters.values()
+        frozen = {id(each) for each in own if not each.requires_grad}
+        return cls(list(map(id, own)), list(parameters), [each.numel() for each in own], frozen)
+
+    def size_of(self, ids: set[int]) -> int:
+        return sum(size for key, size in zip(self.ids, self.sizes, strict=True) if key in ids)
+
+
+@dataclass
+class Look:
+    traffic: Totals  # by then
+    sums: str = ""  # once they have been read
 
 
 @dataclass
@@ -23,69 +55,80 @@ class Step:
     number: int
     reporter: Reporter
     backward: Site | None
-    parameters: list[int]
-    sums: dict[str, str] = field(default_factory=dict)  # "before" and "after" it, as JSON
-    cause: tuple[str, Site | None] | None = None
-    differing: dict[str, list[int]] = field(default_factory=dict)  # once it has been compared
-    peer: int = -1
+    layout: Layout
+    looks: dict[str, Look] = field(default_factory=dict)  # "before" and, if this rank stepped, "after"
+    stepped_at: Site | None = None
+    cause: Cause | None = None
+    changes: dict[int, Change] = field(default_factory=dict)
+    is_over: bool = False  # and read
+
+    def page(self) -> dict[str, Any]:
+        line = self.stepped_at and self.stepped_at[:2]
+        return {"elements": sum(self.layout.sizes), "line": line} | {key: each.sums for key, each in self.looks.items()}
 
 
 class Replica:
     def __init__(self, ddp: Any, name: str, ranks: tuple[int, ...], built: Site | None) -> None:
         self.ddp, self.name, self.ranks, self.built = weakref.ref(ddp), name, ranks, built
-        self.reduced = set(map(id, reduced_by(ddp)))
+        # What is said of it is kept here, since it may be freed before another rank is heard from.
+        self.wrapping, self.kind = wrapping_of(ddp), type(ddp.module).__name__
+        self.reduced = set(self.wrapping.reduced)
+        self.hook, self.has_joined = "", False
         self.steps: list[Step] = []
         self.current: Step | None = None
-        self.has_synced = False
-        self.last_forward, self.passes = -1, 0  # a mark in the flow, and the backward passes since
+        self.has_synced = False  # in this step of the optimizer
+        self.last_forward, self.passes = -1, 0  # a mark in the flow, and the backward passes that reached it since
         self.second_backward: Site | None = None
-        self.unsynced: tuple[str, Site | None] | None = None  # how this step's forward went round the averaging
-        self.looks_left = 3  # for the line that went round it. A GAN's generator also has steps with no forward
+        self.unsynced: Cause | None = None  # how a forward went round the averaging, since the last that did not
+        self.bypass = Cause("bypassed", None)  # the latest call that was seen to go round it
+        self.looks_left = 3  # close watches, to find that call
+        self.was_stepped = False  # by an optimizer, in this step
+        self.last_look: Look | None = None
         self.is_settled = False
+        self.trained: Step | None = None  # the latest that changed it, or else the first
+        self._averaged: list[int] = []  # the latest steps that came after much had been sent, as in local SGD
         self._count, self._issued, self._since = 0, -1, 0
 
-    def parameters(self) -> list[Tensor]:
-        ddp = self.ddp()
-        return [] if ddp is None else [each for each in reduced_by(ddp) if values.has_numbers(each)]
+    def parameters(self) -> dict[str, Tensor]:
+        return {} if (ddp := self.ddp()) is None else replicated_by(ddp)
 
-    def begin(self, issued: int, reporter: Reporter, backward: Site | None, parameters: list[Tensor]) -> Step:
+    def gradients(self) -> list[object]:
+        """It changes when a backward reaches the model."""
+        gradients = [each.grad for each in self.parameters().values() if id(each) in self.reduced]
+        return [(id(each), version_of(each)) for each in gradients if each is not None]
+
+    def begin(self, issued: int, traffic: Totals, reporter: Reporter, backward: Site | None, layout: Layout) -> Step:
         self._since, self._issued = self._since + 1 if issued == self._issued else 0, issued
-        self.current = Step(f"{issued}.{self._since}", self._count, reporter, backward, list(map(id, parameters)))
+        if self.steps and 2 * (traffic.sent - self.steps[-1].looks["before"].traffic.sent) >= sum(layout.sizes):
+            self._averaged = [*self._averaged[-1:], self._count]
+        if self.steps and layout == self.steps[-1].layout:
+            layout = self.steps[-1].layout  # to keep one copy
+        step = Step(f"{issued}.{self._since}", self._count, reporter, backward, layout, {"before": Look(traffic)})
+        self.steps = [each for each in self.steps if self._count - each.number < _KEPT or self._is_posted(each)]
+        self.steps.append(step)
+        self.current = step
         self._count += 1
-        self.steps = [each for each in self.steps if self._is_kept(each.number)] + [self.current]
-        return self.current
+        return step
 
-    def _is_kept(self, number: int) -> bool:
-        age = self._count - number
-        return number < _FIRST or age <= _LAST or (number % _EVERY < 2 and age <= 2 * _EVERY)
+    def end(self, step: Step) -> None:
+        """Its looks have been read."""
+        step.is_over = all(each.sums for each in step.looks.values())
+        before, after = step.looks["before"], step.looks.get("after")
+        if step.is_over and (not self.trained or (after and not checksums.have_same_samples(before.sums, after.sums))):
+            self.trained = step
 
-    def page(self) -> dict[str, dict[str, str]]:
-        return {each.tag: each.sums for each in self.steps if "after" in each.sums}
+    def _is_posted(self, step: Step) -> bool:
+        number, age = step.number, self._count - step.number
+        is_at_an_average = number in self._averaged or number + 1 in self._averaged
+        return number < _FIRST or age <= _LAST or (number % _EVERY < 2 and age <= _KEPT) or is_at_an_average
 
-    def compare(self, peer: int, page: dict[str, dict[str, str]]) -> None:
-        for step in self.steps:
-            if "after" in step.sums and step.tag in page and not any(step.differing.values()):
-                step.differing = {
-                    when: checksums.differing(ours, page[step.tag][when]) for when, ours in step.sums.items()
-                }
-                step.peer = peer
+    def page(self) -> dict[str, Any]:
+        return {each.tag: each.page() for each in self.steps if each.is_over and self._is_posted(each)}
 
-    def first_apart(self) -> tuple[Step, list[int]] | None:
-        """The step after which they differ, with the ids of the parameters that do.
-
-        A sharded optimizer's replicas differ for a moment after its step, and noisy weights during the forward. So it
-        takes both, unless a cause was seen.
-        """
-        compared = {each.number: each for each in self.steps if each.differing}
-        for number, step in compared.items():
-            following = compared.get(number + 1)
-            if step.differing["after"] and (step.cause or (following and following.differing["before"])):
-                step.cause = step.cause or (following.cause if following else None)
-                earlier = compared.get(number - 1) if step.differing["before"] else None
-                first = earlier if earlier and not step.cause else step
-                return first, [step.parameters[at] for at in step.differing["after"]]
-        return None
-
-    def has_agreed_since(self, step: Step) -> bool:
-        later = [each.differing for each in self.steps if each.number > step.number and each.differing]
-        return any(not differing for each in later for differing in each.values())
+    def last_page(self) -> dict[str, Any] | None:
+        """What it has `touched` since it was `trained`, as for an export, may differ from other ranks'."""
+        look, trained = self.last_look, self.trained
+        if not (look and look.sums and trained and trained.layout.ids == self.steps[-1].layout.ids):
+            return None
+        touched = checksums.changed(trained.looks.get("after", trained.looks["before"]).sums, look.sums)
+        return {"elements": sum(trained.layout.sizes), "sums": look.sums, "touched": touched, "trained": trained.tag}

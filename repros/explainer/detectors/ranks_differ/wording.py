@@ -3,44 +3,125 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from repros.explainer.findings import Finding
 
-# The role of its line, the cause and the fix.
+
+class Words(NamedTuple):
+    role: str  # of its line
+    cause: str
+    advice: str
+    may_be_local_sgd: bool = False  # so it is held back, until the ranks average or the job ends
+    is_warning: bool = False
+
+
+_WRAP_LAST = "before DDP is built, or build DDP again afterwards."
+_LOCAL = "The ranks were not seen to average their parameters in time."
 CAUSES = {
-    "added": (
+    "added": Words(
         "added",
-        "They were added, or unfrozen, after DDP was built, so it neither copied them from rank 0 nor averages their "
-        "gradients.",
-        "Build DDP once the model has all the parameters that it trains.",
+        "They were added after DDP was built, so it neither copied them from rank 0 nor averages their gradients.",
+        f"Add them {_WRAP_LAST}",
     ),
-    "bypassed": (
+    "unfrozen": Words(
+        "unfrozen",
+        "They were unfrozen after DDP was built, so it does not average their gradients.",
+        f"Unfreeze them {_WRAP_LAST}",
+    ),
+    "converted": Words(
+        "converted",
+        "They got another dtype or device after DDP was built, which drops the hooks by which it averages gradients.",
+        f"Convert them {_WRAP_LAST}",
+    ),
+    "bypassed": Words(
         "called",
         "The model was called without going through DDP's forward, so the gradients were not averaged.",
         "Call the DDP wrapper, and not its `module`. Move other methods' work into `forward`.",
+        may_be_local_sgd=True,
     ),
-    "checkpoint": (
+    "unwrapped": Words(
+        "called",
+        "The module that is called here is not the one that DDP wraps. DDP averages gradients only after its own "
+        "forward, and that did not run.",
+        "Wrap the module that is called here instead, and call the wrapper. DDP leaves frozen parameters out.",
+        may_be_local_sgd=True,
+    ),
+    "checkpoint": Words(
         "checkpoint",
         "This reentrant checkpoint gave them a gradient, and DDP averaged it. Another use then added this rank's own.",
         "Pass use_reentrant=False, or give DDP static_graph=True if every step has the same graph.",
     ),
-    "passes": (
+    "passes": Words(
         "again",
         "DDP averages the gradients of one backward after each forward, and this is a second.",
         "Add the losses and call backward once.",
     ),
-    "unsynced": (
+    "last": Words(
         "forward",
-        "The optimizer stepped after only no_sync passes, and the ranks were not seen to agree again.",
-        "Unless this is local SGD, run the last forward and backward of each step outside no_sync.",
+        "The step's last pass ran under no_sync, so it added this rank's own gradients to the averaged ones.",
+        "Run the last forward and backward of each step outside no_sync.",
     ),
-    "unknown": (
+    "unsynced": Words(
+        "forward",
+        f"The optimizer stepped after only no_sync passes. {_LOCAL}",
+        "Unless this is local SGD, run the last forward and backward of each step outside no_sync.",
+        may_be_local_sgd=True,
+        is_warning=True,
+    ),
+    "stepped": Words(
+        "step",
+        "One rank's optimizer stepped here, and the other's did not. DDP averages gradients, and leaves each rank to "
+        "update its own parameters.",
+        "Step the optimizer on every rank, in the same steps.",
+    ),
+    "alone": Words(
+        "step",
+        "One rank went on training after the other's last step.",
+        "Unless only that rank's model is wanted, step the optimizer on every rank, in the same steps.",
+        is_warning=True,
+    ),
+    "hook": Words(
+        "hook",
+        "The cause was not seen, but this communication hook takes the place of DDP's averaging.",
+        "Have the hook return the same gradients on every rank, as `default_hooks.allreduce_hook` does.",
+        may_be_local_sgd=True,
+    ),
+    "local": Words(
+        "",
+        f"The hook for post-local SGD averages gradients only within subgroups. {_LOCAL}",
+        "After each step, call `average_parameters` of a PeriodicModelAverager.",
+        may_be_local_sgd=True,
+        is_warning=True,
+    ),
+    "joined": Words(
+        "",
+        "The cause was not seen. But a rank that has joined takes no steps, and Join then copies the parameters and "
+        "not the optimizer's state.",
+        "After Join, load on every rank the optimizer's state of the rank that had the most inputs.",
+        may_be_local_sgd=True,
+        is_warning=True,
+    ),
+    "frozen": Words(
+        "",
+        "They are frozen, so the job itself changed them. DDP copies parameters only when it is built.",
+        "Unless they are meant to differ, load or update them in the same way on every rank.",
+        is_warning=True,
+    ),
+    "unknown": Words(
         "",
         "The cause was not seen. DDP averages gradients, and copies the parameters only when it is built.",
         "Look for what differs between ranks: a learning rate, a skipped step, a change to the gradients after "
         "backward, or weights that one rank loads or edits.",
     ),
 }
+UNWATCHED = "Rank {} was not watched in the same steps, so its parameters were not compared."
+CUT_OFF = "The job's store closed before rank {} was last heard from, so the last steps' parameters were not compared."
+UNLIKE = "The ranks have different parameters in {}, so those were not compared."
+UNREADABLE = "The ranks' values of {} were not compared, since they are not plain tensors."
+UNCOUNTED = "This backend does not count its collectives, so the ranks' parameters were not compared."
+OUTSIDE = "No DDP model holds {}, which an optimizer trains, so the ranks' values of them were not compared."
+BY_HAND = "Gradients or parameters are averaged without DDP. Only DDP's replicas are compared across ranks."
 
 
 @dataclass(frozen=True, kw_only=True)
