@@ -95,6 +95,7 @@ class Detector:
     def _ddp_forward(self, event: events.DdpForward) -> None:
         if (replica := self._adopt(event.ddp, None)) is None or not torch.is_grad_enabled():
             return
+        replica.is_settled |= event.error is not None  # it left gradients unaveraged, and has said so itself
         if replica.has_synced and replica.passes:  # so that a rank that never steps is looked at too
             self._end_step(replica)
         if event.ddp.require_backward_grad_sync:

@@ -54,11 +54,11 @@ class Judge:
         replica = self.replica
         for comparison in self.comparisons:
             page = pages.get(comparison.peer) or {"steps": {}, "ends": None}
+            has_stepped = replica.steps or page["steps"].get(replica.name)
             if comparison.done >= 0:
                 self._conclude(comparison, (page["ends"] or {}).get(replica.name), traffic, has_failed)
-            elif page["ends"] is not None and (replica.steps or page["steps"].get(replica.name)):
-                if not replica.is_settled and not has_failed:
-                    self._watch.note(UNWATCHED.format(comparison.peer))
+            elif has_stepped and page["ends"] is not None and not replica.is_settled and not has_failed:
+                self._watch.note(UNWATCHED.format(comparison.peer))
             if comparison.is_unlike:
                 self._watch.note(UNLIKE.format(replica.kind))
         self._watch.set_pending(self, False)

@@ -134,4 +134,5 @@ class RanksDiffer(Finding):
     model: str
 
     def identity(self) -> tuple[object, ...]:
-        return self.kind, self.model
+        wrapped = dict(self.at).get("wrapped") or {}
+        return self.kind, self.model, wrapped.get("file"), wrapped.get("line"), self.advice
