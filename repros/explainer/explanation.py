@@ -4,11 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from repros.base.text import count, printable
-from repros.explainer.findings import Record, brief, describe, id_of, in_tests, on_ranks
+from repros.explainer.detectors import KINDS
+from repros.explainer.findings import Record, brief, describe, id_of, in_tests, on_ranks, ranks_of
+
+_HELD_SECONDS = 5  # a job that has raised may hang as it cleans up
+
+
+def _kinds(checked: list[str]) -> str:
+    left_out = [kind for kind in KINDS if kind not in checked]
+    if len(left_out) < len(checked):
+        return f"all kinds but {', '.join(left_out)}" if left_out else f"all {len(KINDS)} kinds"
+    return ", ".join(checked)
 
 
 def _detail(record: Record) -> tuple[bool, int]:
@@ -18,7 +29,7 @@ def _detail(record: Record) -> tuple[bool, int]:
 
 def _merged(known: Record, new: Record) -> Record:
     both = known, new
-    merged = {**known, **max(both, key=_detail), "ranks": sorted({*known["ranks"], *new["ranks"]})}
+    merged = {**known, **max(both, key=_detail), "ranks": sorted({*ranks_of(known), *ranks_of(new)})}
     merged["rank"] = merged["ranks"][0]
     if steps := [each["step"] for each in both if "step" in each]:
         merged["step"] = min(steps)
@@ -29,12 +40,24 @@ def _merged(known: Record, new: Record) -> Record:
     return merged
 
 
+def _put(records: list[Record], record: Record) -> None:
+    if known := next((each for each in records if id_of(each) == id_of(record)), None):
+        known.update(_merged(known, record))
+    else:
+        records.append({"ranks": [record["rank"]], **record})
+
+
+def _take(records: list[Record], like: Record) -> Record | None:
+    return next((records.pop(at) for at, each in enumerate(records) if id_of(each) == id_of(like)), None)
+
+
 class Explanation:
     """`findings` and `warnings` hold each once. `notes` says what could not be watched."""
 
     def __init__(self, on_change: Callable[[Explanation], None] = lambda _: None) -> None:
         self.findings: list[Record] = []
         self.warnings: list[Record] = []
+        self.unsettled: list[Record] = []  # PyTorch has raised, and the job has neither ended nor trained on
         self.notes: list[str] = []
         self.checked: list[str] = []
         self.steps = 0
@@ -45,17 +68,23 @@ class Explanation:
         self.on_change = on_change
 
     def add(self, finding: Record, warning: bool = False) -> None:
-        records, ranks = self.warnings if warning else self.findings, finding.get("ranks", [finding["rank"]])
-        if warning and any(id_of(each) == id_of(finding) for each in self.findings):
-            return
+        if not finding["silent"] and (held := _take(self.unsettled, finding)):
+            finding = _merged(finding, held)
         if not warning:  # a finding replaces the warning that led to it
-            self.warnings[:] = [each for each in self.warnings if id_of(each) != id_of(finding)]
-        known = next((each for each in records if id_of(each) == id_of(finding)), None)
-        if known is None:
-            records.append({**finding, "ranks": ranks})
-        else:
-            known.update(_merged(known, {**finding, "ranks": ranks}))
+            _take(self.warnings, finding)
+            _put(self.findings, finding)
+        elif all(id_of(each) != id_of(finding) for each in self.findings):
+            _put(self.warnings, finding)
         self.on_change(self)
+
+    def hold(self, finding: Record) -> None:
+        """Until it is known whether the job survives the error."""
+        _put(self.unsettled, finding)
+        self.on_change(self)
+
+    def settle(self, has_failed: bool, keep: Callable[[Record], bool] = lambda _: False) -> None:
+        for record in [each for each in self.unsettled if not keep(each)]:
+            self.add(record if has_failed else {**record, "caught": True}, warning=not has_failed)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -75,19 +104,22 @@ class Explanation:
             self.add(finding)
         for warning in other.get("warnings", ()):
             self.add(warning, warning=True)
+        for finding in other.get("unsettled", ()):
+            self.hold(finding)
         for note in other.get("notes", ()):
             self.note(note)
 
     def finish(self, failure: str | None = None, killed: bool = False) -> None:
+        self.settle(has_failed=failure is not None)
         self.failure, self.complete = failure, not killed and not self.notes
 
     def as_json(self) -> dict[str, Any]:
-        names = "findings", "warnings", "notes", "checked", "steps", "complete"
+        names = "findings", "warnings", "unsettled", "notes", "checked", "steps", "complete"
         return {name: getattr(self, name) for name in names} | {"broken": self.is_broken}
 
     def _verdict(self) -> list[str]:
         """What stands in the way of an all-clear comes first."""
-        sentences, steps = [], count(self.steps, "step")
+        sentences, steps, warnings = [], count(self.steps, "step"), count(len(self.warnings), "warning")
         if self.failure and not self.findings:
             caveat = "only a warning may explain it" if self.warnings else "this does not explain it"
             sentences.append(f"{self.subject} {self.failure}, and {caveat}.")
@@ -101,17 +133,18 @@ class Explanation:
             sentences.append("no answer.")
         elif not self.steps:
             sentences.append(f"{'It' if sentences else self.subject} ran no backward, so nothing was checked.")
+        elif self.warnings:
+            sentences.append(f"{warnings} in {steps}.")
+        elif self.complete and not self.failure and not self.notes:
+            sentences.append(f"no fault found in {steps}.")
         else:
-            whole = self.complete and not self.failure
-            sentences.append(
-                f"no fault found in {steps}." if whole else f"nothing found in what was watched of {steps}."
-            )
-        if self.warnings:
-            sentences.append(f"{count(len(self.warnings), 'warning')}.")
+            sentences.append(f"nothing found in what was watched of {steps}.")
+        if self.warnings and (self.findings or self.is_broken or not self.steps):
+            sentences.append(f"{warnings}.")
         if self.is_broken:
             sentences.append("Some checks did not run, as explain itself failed: see the notes.")
         elif self.steps and self.checked:
-            sentences.append(f"Checked: {', '.join(self.checked)}.")
+            sentences.append(f"Checked: {_kinds(self.checked)}.")
         return [sentences[0], *(each[0].upper() + each[1:] for each in sentences[1:])]
 
     def _text(self, render: Callable[[Record], str], gap: str) -> str:
@@ -140,9 +173,12 @@ class Announcer:
 
     def __init__(self) -> None:
         self._printed: set[str] = set()
+        self._held_since: dict[str, float] = {}
 
     def __call__(self, explanation: Explanation) -> None:
-        for prefix, records in (("", explanation.findings), ("warning: ", explanation.warnings)):
+        now, since = time.monotonic(), self._held_since
+        overdue = [each for each in explanation.unsettled if now - since.setdefault(id_of(each), now) > _HELD_SECONDS]
+        for prefix, records in (("", explanation.findings), ("warning: ", explanation.warnings + overdue)):
             for record in records:
                 if prefix + id_of(record) not in self._printed:
                     self._printed.add(prefix + id_of(record))

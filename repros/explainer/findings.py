@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -12,9 +13,10 @@ from typing import Any, ClassVar
 from repros.base.text import listed, printable
 from repros.explainer.stored import upgraded
 
-Place = dict[str, Any]  # file, line and source, and where known op, module and inside
+Place = dict[str, Any]  # file, line and source, and where known op, module, inside and callers
 Record = dict[str, Any]  # a finding as JSON holds it
 _TESTS_NAMED = 5
+_CALLERS_SHOWN = 2  # at either end
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +85,13 @@ def _row(label: str, text: str, wrap: bool = True) -> str:
     return f"  {label:<11} " + ("\n" + " " * 14).join(body)
 
 
-def _place_rows(label: str, place: Place | None) -> Iterator[str]:
+def _shared_callers(places: Sequence[Place]) -> int:
+    """How many of their outermost callers they all have in common. Those tell nothing."""
+    stacks = [[(each["file"], each["line"]) for each in reversed(at["callers"])] for at in places if "callers" in at]
+    return len(list(itertools.takewhile(lambda lines: len(set(lines)) == 1, zip(*stacks, strict=False))))
+
+
+def _place_rows(label: str, place: Place | None, shared: int) -> Iterator[str]:
     if place is None:
         yield _row(label, "cannot tell")
         return
@@ -94,16 +102,28 @@ def _place_rows(label: str, place: Place | None) -> Iterator[str]:
     if inside := place.get("inside"):
         yield _row("", f"through {inside['file']}:{inside['line']}", wrap=False)
         yield _row("", f"    {inside['source']}", wrap=False)
+    callers = place.get("callers", [])
+    own = callers[: len(callers) - shared]
+    for caller in own if len(own) <= 2 * _CALLERS_SHOWN else own[:_CALLERS_SHOWN] + own[-_CALLERS_SHOWN:]:
+        yield _row("", f"called from {_short(caller['file'])}:{caller['line']}:  {caller['source']}", wrap=False)
+
+
+def _raised(record: Record) -> str:
+    return "PyTorch raised, and the job went on" if record.get("caught") else "PyTorch raised"
 
 
 def brief(record: Record) -> str:
     """On one line, for a table or a bug report."""
     places = [f"{label} {_short(at['file'])}:{at['line']}" for label, at in _places(record) if at]
-    return ", ".join([f"{record['kind']} ({'silent' if record['silent'] else 'PyTorch raised'})", *places])
+    return ", ".join([f"{record['kind']} ({'silent' if record['silent'] else _raised(record)})", *places])
+
+
+def ranks_of(record: Record) -> list[int]:
+    return list(record.get("ranks", [record["rank"]]))
 
 
 def on_ranks(record: Record) -> str:
-    ranks = record.get("ranks", [record["rank"]])
+    ranks = ranks_of(record)
     return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
 
 
@@ -113,11 +133,12 @@ def in_tests(record: Record) -> str:
 
 def describe(record: Record) -> str:
     title = ": ".join(filter(None, [record["kind"], record.get("headline")]))
-    lines = [f"{title} ({'PyTorch raised nothing' if record['silent'] else 'PyTorch raised'})"]
+    lines = [f"{title} ({'PyTorch raised nothing' if record['silent'] else _raised(record)})"]
     step = f"in step {record['step']}, " if "step" in record else ""
     lines.append(_row("seen", f"{step}on {on_ranks(record)}{in_tests(record)}"))
+    shared = _shared_callers([place for _, place in _places(record) if place])
     for label, place in _places(record):
-        lines += _place_rows(label, place)
+        lines += _place_rows(label, place, shared)
     rows = {label: record[name] for name, label in upgraded(record)["labels"]["details"].items()}
     see = record.get("case") and f"repros show {record['case']}"
     rows |= {"cause": record.get("cause"), "fix": record["advice"], "see": see}

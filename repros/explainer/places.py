@@ -20,4 +20,5 @@ def place(site: Site | None, op: str | None = None) -> Place | None:
     if site.module and (module := site.module()) is not None:
         kind, path = type(module).__name__, path_of(module)
         extra["module"] = path if path == kind else f"{path} ({kind})"
-    return _quoted(site.file, site.line) | {name: value for name, value in extra.items() if value}
+    callers = {} if site.callers is None else {"callers": [_quoted(*each) for each in site.callers]}
+    return _quoted(site.file, site.line) | callers | {name: value for name, value in extra.items() if value}

@@ -38,7 +38,7 @@ class Reporter:
     def has_blamed(self, *sites: Site | None, warnings: bool = False) -> bool:
         """Whether a finding has one of these lines already. One cause can show in several ways."""
         lines = {site[:2] for site in sites if site}
-        told = [each for block in self._steps for each in block.explanation.findings]
+        told = [each for block in self._steps for each in (*block.explanation.findings, *block.explanation.unsettled)]
         if warnings:
             told += [each for block in self._steps for each in block.explanation.warnings]
         return any((place["file"], place["line"]) in lines for each in told for place in each["places"])
@@ -55,7 +55,7 @@ class Reporter:
         for block, step in self._steps.items():
             if finding.kind in block.settings.kinds:
                 tests = {"tests": [self._test]} if self._test and block.whole_process else {}
-                block.explanation.add(finding.record(step, self._rank) | tests, finding.is_warning)
+                block.tell(finding.record(step, self._rank) | tests, finding.is_warning)
 
 
 def _blocks(watch: Watch) -> list[ExplainedBlock]:

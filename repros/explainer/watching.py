@@ -8,6 +8,7 @@ from functools import partial
 
 from repros.explainer import detectors
 from repros.explainer.explanation import Explanation
+from repros.explainer.findings import Record
 from repros.explainer.settings import Settings
 from repros.watch import start
 from repros.watch.blocks import Block
@@ -24,6 +25,7 @@ class ExplainedBlock(Block):
         super().__init__(settings.closely, whole_process)
         self.explanation, self.settings, self._on_step = explanation, settings, on_step
         self.reported: set[tuple[object, ...]] = set()
+        self._raised_in = 0
         explanation.checked = list(settings.kinds)
 
     def watched(self) -> contextlib.AbstractContextManager[bool]:
@@ -32,6 +34,21 @@ class ExplainedBlock(Block):
     def steps_changed(self) -> None:
         self._on_step()  # first, as it may end the job ahead of this step
         self.explanation.steps = self.steps.begun
+        if self.explanation.unsettled and self.steps.ended > self._raised_in + 1:  # it has trained on
+            self.explanation.settle(has_failed=False, keep=lambda each: "tests" in each)  # pytest always goes on
+
+    def tell(self, record: Record, is_warning: bool) -> None:
+        """A command's job may yet catch what PyTorch has raised. A block's owner can see that for itself."""
+        if self.whole_process and not (is_warning or record["silent"] or record["may_hang"]):
+            self._raised_in = self.steps.ended
+            self.explanation.hold(record)
+        else:
+            self.explanation.add(record, is_warning)
+
+    def closed(self, has_failed: bool) -> None:
+        """If not, the command decides: it alone sees every exit code."""
+        if has_failed:
+            self.explanation.settle(has_failed=True)
 
     def note(self, text: str) -> None:
         self.explanation.note(text)

@@ -46,6 +46,9 @@ class Block(ABC):
     def steps_changed(self) -> None: ...
 
     @abstractmethod
+    def closed(self, has_failed: bool) -> None: ...
+
+    @abstractmethod
     def note(self, text: str) -> None:
         """Something that the job did could not be watched."""
 

@@ -7,15 +7,25 @@ import sys
 from repros.watch.observers import Call, Patcher
 
 
+def _uncaught() -> BaseException | None:
+    """What has ended the main program. Notebooks, debuggers and pytest put errors that they have caught there too."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    outermost = error.__traceback__ if error is not None else None
+    return error if outermost and outermost.tb_frame.f_globals.get("__name__") in ("__main__", "runpy") else None
+
+
+def _errors() -> set[int]:
+    return {id(each) for each in (sys.exc_info()[1], _uncaught()) if each is not None}
+
+
 class Ending:
     def __init__(self) -> None:
         self.status: object = None
+        self._earlier: set[int] = set()  # errors that are older than the watch
 
     def has_failed(self) -> bool:
         error = sys.exc_info()[1]
-        if isinstance(error, SystemExit):
-            return bool(error.code)
-        return bool(self.status) or error is not None or getattr(sys, "last_value", None) is not None
+        return bool(error.code if isinstance(error, SystemExit) else self.status or _errors() - self._earlier)
 
     def install(self, patcher: Patcher) -> None:
         """A spawned rank catches its own exception, and then calls sys.exit."""
@@ -23,5 +33,5 @@ class Ending:
         def exiting(call: Call) -> None:
             self.status = call.argument(0, "status")
 
-        self.status = None
+        self.status, self._earlier = None, _errors()
         patcher.observe(sys, "exit", exiting)

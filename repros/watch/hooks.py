@@ -113,7 +113,7 @@ class Hooks:
         if first is not None:
             site = first.site
         elif call != last_call or _saves_inputs(caller):  # one operation saves several, and finding its line is slow
-            site = runtime.here(caller)
+            site = runtime.here(caller, True)
             thread.last_save = call, site
             self.saving_threads.add(threading.get_ident())
             if site is not None and not site.file:

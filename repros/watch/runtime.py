@@ -102,14 +102,17 @@ class Runtime:
         while subscriber.cleanups:
             subscriber.guard.always(subscriber.cleanups.pop())
 
-    def here(self, frame: FrameType | None = None) -> Site | None:
-        """The user's line. In a checkpoint of library code, that is the line that made the checkpoint."""
-        frame = frame or sys._getframe(1)
+    def here(self, frame: FrameType | None = None, is_routine: bool = False) -> Site | None:
+        """The user's line. In a checkpoint of library code, that is the line that made the checkpoint.
+
+        What `is_routine`, as a save is, gets its callers only in a closely watched step, since they take time.
+        """
+        frame, with_callers = frame or sys._getframe(1), not is_routine or self.closely.is_due
         if checkpoints := self.checkpoints.all:
-            return sites.locate(frame, self.checkpoints.runner, checkpoints[-1].site)
+            return sites.locate(frame, self.checkpoints.runner, checkpoints[-1].site, with_callers)
         if self.backwards.running and (caller := self.backwards.caller()):
-            return sites.locate(frame, None, caller.start.site)
-        return sites.locate(frame)
+            return sites.locate(frame, None, caller.start.site, with_callers)
+        return sites.locate(frame, None, None, with_callers)
 
     def own_blocks(self) -> list[Block]:
         """The open blocks that this thread works for, or all of them if that is not known."""

@@ -150,6 +150,7 @@ class Session:
                 if block.whole_process and not is_cut_short:
                     self._collectives.leave()
                 runtime.emit(events.Closed(is_last, has_failed))
+                block.closed(has_failed)
             finally:
                 runtime.blocks.remove(block)
                 if not runtime.blocks:

@@ -25,6 +25,7 @@ _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _COMPILERS_OWN = ("torch._inductor", "torch._functorch._aot", "torch._functorch.aot_autograd")
 _COMPILING = ("torch._dynamo.convert_frame", "torch._dynamo.compiled_autograd", *_COMPILERS_OWN)
 _MODULE_SEARCH_DEPTH = 8  # frames above the user's line, for helpers that `forward` calls
+_MOST_CALLERS = 64
 
 RELAY = sys.intern("<call>")  # the name of a frame of ours that has its caller's file and line
 
@@ -39,6 +40,7 @@ class Site(NamedTuple):
     line: int
     module: Ref[torch.nn.Module] | None = None
     inside: tuple[str, int] | None = None  # the line of an installed library that the user's line led to
+    callers: tuple[tuple[str, int], ...] | None = None  # the user's lines above it, innermost first, if they were taken
 
 
 def _user_roots() -> tuple[str, ...]:
@@ -76,7 +78,22 @@ def is_machinery(frame: FrameType) -> bool:
     return (_kind(frame) if kind is None else kind) not in (_USER, _LIBRARY) or frame.f_code.co_name is RELAY
 
 
-def locate(frame: FrameType | None, stop: CodeType | None = None, outer: Site | None = None) -> Site | None:
+def _lines_above(start: FrameType, stop: CodeType | None, outer: Site | None) -> tuple[tuple[str, int], ...]:
+    """In a backward or a checkpoint they go on from `outer`, as a device's thread has no frames of the caller's."""
+    lines, frame = list[tuple[str, int]](), start.f_back
+    while frame is not None and (code := frame.f_code) is not stop and len(lines) < _MOST_CALLERS:
+        kind = _kinds.get(code.co_filename)
+        if outer is not None and "run_backward" in code.co_names:
+            break
+        if (_kind(frame) if kind is None else kind) == _USER and code.co_name is not RELAY:
+            lines.append((code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return (*lines, outer[:2], *(outer.callers or ())) if outer and outer.file else tuple(lines)
+
+
+def locate(
+    frame: FrameType | None, stop: CodeType | None = None, outer: Site | None = None, with_callers: bool = True
+) -> Site | None:
     """The innermost line of the user's code from `frame` up to a frame that runs `stop`, or else `outer`'s line.
 
     With `outer`, it also stops at code that hands a backward to the engine, which is not to blame for what nodes do.
@@ -95,7 +112,8 @@ def locate(frame: FrameType | None, stop: CodeType | None = None, outer: Site | 
         elif outer is not None and kind <= _LIBRARY and "run_backward" in code.co_names:
             break
         elif kind == _USER:
-            return Site(code.co_filename, frame.f_lineno, module or _enclosing_module(frame), inside)
+            above = _lines_above(frame, stop, outer) if with_callers else None
+            return Site(code.co_filename, frame.f_lineno, module or _enclosing_module(frame), inside, above)
         elif kind == _LIBRARY:
             inside = inside or (code.co_filename, frame.f_lineno)
         elif kind == _GENERATED:
@@ -104,7 +122,7 @@ def locate(frame: FrameType | None, stop: CodeType | None = None, outer: Site | 
             return Site("", 0)
         frame = frame.f_back
     if outer is not None:
-        return Site(outer.file, outer.line, module or outer.module, inside or outer.inside)
+        return Site(outer.file, outer.line, module or outer.module, inside or outer.inside, outer.callers)
     return Site(*inside, module) if inside else None
 
 

@@ -16,7 +16,7 @@ from repros.explainer.reporter import Reporter
 from repros.watch.api import events
 from tests.explainer.marks import Descent, leaf, spoil
 
-CHECKED = f"Checked: {', '.join(detectors.KINDS)}."
+CHECKED = f"Checked: all {len(detectors.KINDS)} kinds."
 
 
 def watch(program, **options):
@@ -196,4 +196,4 @@ def test_a_new_detector_warns_without_a_finding(monkeypatch):
     (warning,) = explanation.warnings
     assert "retain_graph=True" in warning["places"][0]["source"]
     assert explanation.findings == []
-    assert "no fault found in 1 step. 1 warning." in explanation.summary()
+    assert "1 warning in 1 step." in explanation.summary() and "no fault" not in explanation.summary()

@@ -57,6 +57,7 @@ class Job:
         if self._limit and self._limit.has_killed:
             self._ended_by = "stop" if self._limit.is_stopped else "steps"
         self._explanation.finish(outcome.failure, outcome.was_killed or self._ended_by == "stop")
+        self._announce(self._explanation)
         self._save()
         say(self._how_it_was_ended() + self._explanation.summary())
         return code, self._explanation
@@ -77,8 +78,8 @@ class Job:
         self._explanation.merge(message)
         if self._limit and self._stop and self.has_found:
             self._limit.stop()
+        self._announce(self._explanation)
         if message.keys() - {"steps"} or (not message and self._explanation.steps != self._saved_steps):
-            self._announce(self._explanation)
             self._save()
 
     def _save(self) -> None:

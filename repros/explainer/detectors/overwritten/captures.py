@@ -49,7 +49,7 @@ class Captures:
         own, site = self._own, None
         for tensor in parts_in(operation.read):
             if (key := key_of(tensor)) not in own:
-                site = site or self._watch.here()
+                site = site or self._watch.here(is_routine=True)
                 self._capture(tensor, site)
             else:
                 self._used.add(key, tensor)
