@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import uuid
@@ -72,7 +73,8 @@ def write_text(path: Path, text: str) -> None:
     except OSError as error:
         raise WrongCall(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
     finally:
-        temporary.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            temporary.unlink()
 
 
 def write_json(path: Path, fields: dict[str, Any]) -> None:

@@ -7,11 +7,17 @@ from collections.abc import Sequence
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_WORKFLOW_COMMAND = re.compile(r"(?<![^\r\n])[^\S\r\n]*(?=::[A-Za-z].*::)|##(?=\[[A-Za-z])")
 
 
 def printable(text: str) -> str:
     """`text` without colour codes, or anything else that a terminal would obey."""
     return _UNPRINTABLE.sub("", _ESCAPE_SEQUENCE.sub("", text))
+
+
+def inert(text: str) -> str:
+    """`text` with a backslash in whatever GitHub Actions would obey in a log. Indenting a command does not stop it."""
+    return _WORKFLOW_COMMAND.sub(r"\g<0>\\", text)
 
 
 def first_part(text: str, limit: int) -> str:

@@ -62,6 +62,7 @@ def pytest_configure(config: pytest.Config) -> None:
     for_a_release = given.repros_with or given.repros_index or given.repros_pre or given.repros_torch_backend
     if for_a_release and not given.repros_torch:
         raise pytest.UsageError("--repros-with, -index, -pre and -torch-backend need --repros-torch VERSION.")
+    given.repros_explain |= given.repros_strict
     if (given.repros_ignore or given.repros_closely) and not given.repros_explain:
         raise pytest.UsageError("--repros-ignore and --repros-closely need --repros-explain.")
     try:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from repros.base.errors import NoAnswer
-from repros.base.text import printable
+from repros.base.errors import NoAnswer, WrongCall
+from repros.base.text import inert, printable
 from repros.base.versions import OLDEST_TORCH_TO_EXPLAIN
 from repros.explainer.findings import describe
 
@@ -30,6 +30,7 @@ class CaseSummary:
         self._earlier: defaultdict[str, list[str]] = defaultdict(list)  # how each attempt ended that was run again
         self._run_again: set[str] = set()
         self._was_skipped: dict[str, bool] = {}
+        self._save_error: WrongCall | None = None
         self._json = self._given.repros_json and self._given.repros_json.absolute()  # a test may change folder
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -62,7 +63,9 @@ class CaseSummary:
         return self._needs_an_answer and set(self._was_skipped.values()) == {True}
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        say = terminalreporter.write_line
+        def say(text: str, **markup: bool) -> None:
+            terminalreporter.write_line(inert(printable(text)), **markup)
+
         for name, record in sorted(self._records.items()) if self._given.repros_findings else ():
             for finding in record.get("findings", ()):
                 terminalreporter.write_sep("-", name)
@@ -71,7 +74,7 @@ class CaseSummary:
             say(f"repros: causes not checked, as explain needs torch {OLDEST_TORCH_TO_EXPLAIN}")
         notices = [notice for result in self._results for notice in result.notices]
         for notice in dict.fromkeys([*self._gathered("leak"), *notices]):  # a run under `explain` may leak too
-            say(f"repros: {printable(notice)}", yellow=True)
+            say(f"repros: {notice}", yellow=True)
         for cause, tests in Counter(self._gathered("unanswered")).items():
             say(f"repros: {tests} of the tests got {cause}.", red=True)
         if self._skipped_all:
@@ -79,7 +82,9 @@ class CaseSummary:
             what = "every case was skipped, so none" if cases else "everything was skipped, so nothing"
             say(f"repros: {what} was tested", red=True)
         if self._json and not self._results and not self._given.collectonly:
-            say(f"repros: no case ran, so {printable(str(self._json))} was not written", yellow=True)
+            say(f"repros: no case ran, so {self._json} was not written", yellow=True)
+        if self._save_error:
+            say(f"repros: {self._save_error}", red=True)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if session.exitstatus == 0 and (self._gathered("unanswered") or self._skipped_all):
@@ -90,4 +95,7 @@ class CaseSummary:
 
             batch = Batch(**self._gathered("batch")[0] | {"results": self._results})
             batch.conclude("pytest was interrupted" if session.exitstatus == pytest.ExitCode.INTERRUPTED else "")
-            result_file.save(self._json, [batch])
+            try:
+                result_file.save(self._json, [batch])
+            except WrongCall as error:  # pytest has yet to print its verdicts
+                self._save_error, session.exitstatus = error, session.exitstatus or NoAnswer.exit_code

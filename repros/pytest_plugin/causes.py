@@ -8,9 +8,9 @@ import pytest
 
 from repros.base.versions import OLDEST_TORCH_TO_EXPLAIN, within
 from repros.explainer import Explanation
-from repros.explainer.findings import describe
 from repros.pytest_plugin import runner_of
 from repros.pytest_plugin.runner import record_of
+from repros.pytest_plugin.watch_reports import text_of
 from repros.suite.catalog.trial import Trial
 from repros.suite.results import Result
 
@@ -43,11 +43,11 @@ def check_cause(
     warnings = [each for each in explanation.warnings if each["kind"] == kind or each["case"] != _STATISTICS]
     reported, wanted = explanation.findings + warnings, kind if result.outcome == "reproduced" else None
     if {finding["kind"] for finding in reported} != ({wanted} if wanted else set()):
-        found = "\n".join(map(describe, reported)) or "nothing"
+        found = text_of(reported) or "nothing"
         pytest.fail(f"explain should find {wanted or 'nothing'}, and found {found}")
     for finding in reported:
         sources = [place["source"] for place in finding["places"]]
         if blames and not (sources and "# FAULT" in sources[0]):
-            pytest.fail(f"explain did not blame a line marked # FAULT:\n{describe(finding)}")
+            pytest.fail(f"explain did not blame a line marked # FAULT:\n{text_of([finding])}")
         if not blames and not all("# SAVED" in each or "# FAULT" in each for each in sources):
-            pytest.fail(f"explain blamed an unmarked line:\n{describe(finding)}")
+            pytest.fail(f"explain blamed an unmarked line:\n{text_of([finding])}")

@@ -13,6 +13,7 @@ _AS_MATRIX = "as for `repros matrix`; needs a torch version"
 
 OPTIONS: dict[str, dict[str, Any]] = {
     "explain": {**_FLAG, "help": "watch every test, and fail one that holds a training fault"},
+    "strict": {**_FLAG, "help": "as --repros-explain, and fail a test that holds a warning too"},
     "ignore": {**_MANY, "metavar": "KIND,...", "help": "do not check these kinds of finding"},
     "closely": {"metavar": "STEPS", "help": "watch every operator in these steps of each test too: 40, 40-45 or all"},
     "cases": {**_FLAG, "help": "add the built-in cases to the tests"},

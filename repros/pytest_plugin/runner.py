@@ -11,6 +11,7 @@ from typing import Any
 import pytest
 
 from repros.base.errors import ReprosError
+from repros.base.text import inert
 from repros.pytest_plugin.target import Target, choose_target
 from repros.suite.catalog.trial import Trial
 from repros.suite.execution.machine import Machine
@@ -59,7 +60,7 @@ class Runner:
             return self.suite
         except ReprosError as error:
             self._stack.close()
-            raise pytest.exit.Exception(f"repros: {error}", error.exit_code) from None
+            raise pytest.exit.Exception(inert(f"repros: {error}"), error.exit_code) from None
 
     def run_or_skip(self, item: pytest.Item, trial: Trial, **options: Any) -> Result:
         """A trial that got no answer is skipped too, and the run then exits with 3."""
@@ -67,7 +68,7 @@ class Runner:
         try:
             found, record = self.suite.run(trial, **options), record_of(item)
         except ReprosError as error:
-            raise pytest.fail.Exception(str(error), pytrace=False) from None
+            raise pytest.fail.Exception(inert(str(error)), pytrace=False) from None
         if item.get_closest_marker("repros_case") and ("result" not in record or found.unanswered):
             batch = Batch.on(self.suite.machine, self._target.label)
             record["result"], record["batch"] = asdict(found), asdict(batch) | {"warnings": self._target.warnings}
@@ -76,7 +77,7 @@ class Runner:
         if found.unanswered:
             record["unanswered"] = found.detail
         if found.outcome == "skipped":
-            pytest.skip(found.detail)
+            pytest.skip(inert(found.detail))
         return found
 
     def pytest_sessionstart(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 
+from repros.base.text import inert
 from repros.explainer.findings import Record, describe
 
 
@@ -17,7 +18,8 @@ class ReprosWarning(UserWarning):
 
 def text_of(records: Iterable[Record]) -> str:
     """The test's name is beside it already, and the option has another name here."""
-    return "\n\n".join(describe({**each, "tests": []}) for each in records).replace("`--closely", "`--repros-closely")
+    texts = (("warning: " if each.get("is_warning") else "") + describe({**each, "tests": []}) for each in records)
+    return inert("\n\n".join(texts).replace("`--closely", "`--repros-closely"))
 
 
 def fails_the_test(finding: Record) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import pytest
 
 from repros.base.errors import NoAnswer, WrongCall
+from repros.base.text import inert, one_line
 from repros.base.versions import installed
 from repros.explainer import Explanation, detectors, require_torch
 from repros.explainer.findings import Record, brief, id_of
@@ -58,6 +59,7 @@ class WatchedTests:
             raise pytest.UsageError(str(error)) from None
         except NoAnswer as error:
             pytest.exit(str(error), error.exit_code)
+        self._is_strict = given.repros_strict
         self._watch: _Watch | None = None
         self._shared: dict[Any, tuple[object, Explanation]] = {}  # by each wider fixture that is alive, with its value
         self._terminal = os.dup(2)  # pytest captures the original during a test
@@ -70,7 +72,7 @@ class WatchedTests:
         for each in watch.unless_allowed(explanation.findings):
             if each["may_hang"] and id_of(each) not in watch.announced:
                 watch.announced.add(id_of(each))
-                text = f"\nrepros explain: {watch.item.nodeid}: {watch_reports.text_of([each])}\n"
+                text = f"\nrepros explain: {inert(one_line(watch.item.nodeid))}: {watch_reports.text_of([each])}\n"
                 with contextlib.suppress(OSError):
                     os.write(self._terminal, text.encode(errors="replace"))
 
@@ -151,7 +153,15 @@ class WatchedTests:
         for part in [*self._of_shared_fixtures(item), *watch.explanations] if watch.is_wanted else []:
             explanation.merge(part.as_json())
         findings, failure = watch.unless_allowed(explanation.findings), None
-        if call.excinfo is None and (faults := list(filter(watch_reports.fails_the_test, findings))):
+        warnings = watch.unless_allowed(explanation.warnings)
+        faults = list(filter(watch_reports.fails_the_test, findings))
+        if self._is_strict:
+            faults += [
+                each | {"is_warning": True}
+                for each in (*warnings, *findings)
+                if each in warnings or each.get("passing")
+            ]
+        if call.excinfo is None and faults:
             failure = call.excinfo = watch_reports.as_failure(faults)
 
         report = yield
@@ -159,15 +169,19 @@ class WatchedTests:
         if report.failed and findings and call.excinfo is not failure:  # unittest's own is put in only now
             watch_reports.lead_with(findings, report)
         unreported = [] if report.failed else findings
-        passing = [each for each in unreported if each.get("passing")]
-        for each in [*watch.unless_allowed(explanation.warnings), *passing]:
+        warnings += [each for each in unreported if each.get("passing")]
+        for each in warnings if failure is None or not self._is_strict else ():
             watch_reports.warn(item, each)
         report.repros_watch = {
             "is_watched": watch.is_wanted,
             "steps": explanation.steps,
             "faults": [brief(each) for each in findings if report.failed],
+            "warnings": [brief(each) for each in warnings],
+            "failed_by_warning": report.failed and failure is not None and not findings,
             "unreported": [brief(each) for each in unreported if not each.get("passing")],
-            "allowed": [brief(each) for each in explanation.findings if each["kind"] in watch.allowed],
+            "allowed": [
+                brief(each) for each in (*explanation.findings, *explanation.warnings) if each["kind"] in watch.allowed
+            ],
             "notes": explanation.notes,
             "is_broken": explanation.is_broken,
         }

@@ -238,7 +238,7 @@ def test_a_child_that_escapes_earns_no_all_clear(project, run):
     project.makepyfile("""
         import os, subprocess, sys, pytest, torch
 
-        PROGRAM = "import sys, time, torch; time.sleep(2); print(flush=True); sys.stdin.read()"
+        PROGRAM = "import sys, torch; print(flush=True); sys.stdin.read()"
 
         @pytest.fixture(scope="module")
         def server():
@@ -252,7 +252,7 @@ def test_a_child_that_escapes_earns_no_all_clear(project, run):
             os.system(f"env -u REPROS_EXPLAIN {sys.executable} -c '{PROGRAM}' dropped < /dev/null")
     """)
     done = run("--repros-explain")
-    assert "1 test ran a backward, and no fault was found in what was watched." in done.outlines
+    assert "1 test ran a backward, but not everything could be watched. See the notes." in done.outlines
     notes = [line for line in done.outlines if line.startswith("Note:")]
     assert len(notes) == 2
     done.stdout.fnmatch_lines(["*dropped` loaded torch and was not watched*", "  in *::test_it"], consecutive=True)
@@ -401,3 +401,25 @@ def test_a_fault_in_an_attempt_that_was_run_again_still_denies_the_all_clear(pro
     assert (done.ret, done.parseoutcomes()["rerun"]) == (0, 1)
     assert "no fault was found" not in done.text
     done.stdout.fnmatch_lines(["Found in an attempt that was run again: overwritten (silent)*", "  in *::test_it"])
+
+
+@pytest.mark.parametrize(("flag", "workers"), [("--repros-explain", "1"), ("--repros-strict", "0")])
+def test_a_warning_is_no_all_clear_and_fails_its_test_when_strict(flag, workers, project, run):
+    project.makepyfile(
+        model=MODEL,
+        test_model="""
+        import pytest
+        from model import doubtful, sound
+
+        def test_doubtful(): doubtful()
+        def test_sound(): sound()
+
+        @pytest.mark.repros_allow("recompute-differs")
+        def test_allowed(): doubtful()
+        """,
+    )
+    done, is_strict = run(flag, "-n", workers, "-p", "no:warnings"), flag == "--repros-strict"
+    assert (done.ret, list(done.messages)) == (is_strict, ["test_doubtful"] * is_strict)
+    assert all("warning: recompute-differs" in each for each in done.messages.values())
+    verdict = f"3 tests ran a backward, and 1 {'failed with' if is_strict else 'got'} a warning."
+    done.stdout.fnmatch_lines([verdict, "Warning: recompute-differs*", "  in test_model.py::test_doubtful"])
