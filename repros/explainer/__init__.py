@@ -11,6 +11,7 @@ from repros.explainer import detectors
 from repros.explainer.explanation import Announcer, Explanation, say
 from repros.explainer.settings import STALL_SECONDS, Settings, steps
 from repros.explainer.watching import ExplainedBlock
+from repros.watch.job.unwatched import other_processes_noted
 
 __all__ = ["Explanation", "explain"]
 
@@ -44,7 +45,10 @@ def explain(
     require_torch(torch.__version__)
     explanation, error = Explanation() if quiet else Explanation(Announcer()), None
     try:
-        with ExplainedBlock(explanation, settings).watched():
+        with (
+            other_processes_noted(explanation.note) as on_step,
+            ExplainedBlock(explanation, settings, on_step=on_step).watched(),
+        ):
             yield explanation
     except BaseException as raised:
         error = None if isinstance(raised, SystemExit) and not raised.code else type(raised)
