@@ -2,11 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import sys
 
-from repros.base.errors import ReprosError
-from repros.base.text import printable
+from repros.base.errors import ReprosError, WrongCall
+from repros.base.text import inert, printable
+from repros.cli.streams import Stream
+
+
+def _run_command() -> None:
+    from repros.cli.app import app
+
+    out = Stream(sys.stdout)
+    if sys.stdout and sys.stderr:
+        sys.stdout, sys.stderr = out, Stream(sys.stderr)
+    try:
+        app(prog_name="repros")
+    finally:
+        if sys.stdout is out:
+            with contextlib.suppress(BrokenPipeError):
+                out.flush()
+        if out.error:
+            raise WrongCall(f"Cannot write to standard output: {out.error.strerror}. Send it elsewhere.")
 
 
 def main() -> None:
@@ -22,9 +40,7 @@ def main() -> None:
         for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that no child is left behind
             if signal.getsignal(number) is not signal.SIG_IGN:
                 signal.signal(number, lambda received, _: sys.exit(128 + received))
-        from repros.cli.app import app
-
-        app(prog_name="repros")
+        _run_command()
     except ReprosError as error:
-        print(f"repros: {printable(str(error))}", file=sys.stderr)
+        print(inert(f"repros: {printable(str(error))}"), file=sys.stderr)
         sys.exit(error.exit_code)

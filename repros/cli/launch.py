@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import ast
 import importlib.machinery
 import importlib.util
 import os
+import shlex
 import shutil
 import sys
 import sysconfig
@@ -35,7 +35,7 @@ def _is_python(text: bytes) -> bool:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return bool(ast.parse(text))
+            return bool(compile(text, "", "exec", dont_inherit=True))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return False
 
@@ -63,7 +63,8 @@ def _for_file(path: str, is_command: bool) -> list[str]:
         return as_python
     if path.endswith(_SHELL) or (is_executable and b"\0" not in text):
         return [shutil.which("bash") or "/bin/sh", local]
-    raise WrongCall(f"Cannot tell what runs {path}. Give the whole command, as in `repros explain -- bash {path}`.")
+    example = shlex.join(["repros", "explain", "--", "bash", path])
+    raise WrongCall(f"Cannot tell what runs {path}. Give the whole command, as in `{example}`.")
 
 
 def _for_program(name: str) -> list[str]:

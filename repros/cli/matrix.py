@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -68,6 +69,10 @@ def matrix(
                 result_file.save(json, batches)
             saved_at = time.monotonic()
 
+    def save() -> None:
+        if json and any(batch.results for batch in batches):
+            result_file.save(json, batches)
+
     how = Options(device, named or (), index or (), pre, torch_backend, python, cache_gb)
     with status() as show, Environments(how, show) as environments:
         chosen = environments.torch_releases(torch)
@@ -76,16 +81,14 @@ def matrix(
             terminal.say(out, f"Warning: {warning}", "yellow")
         job = Matrix(environments, subject, on_progress, resume=not fresh, output=json)
         batches = [job.blank(release) for release in chosen]
-        try:
-            job.run(chosen, batches)
-        finally:
-            if json and any(batch.results for batch in batches):
-                result_file.save(json, batches)
+        context.call_on_close(save)  # however the command ends, and last, so that a full disk costs no verdict
+        job.run(chosen, batches)
     terminal.print_grid(out, grid.arrange(batches))
     raise typer.Exit(exit_code(batches))
 
 
 def report(
+    context: typer.Context,
     paths: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Result files from run, matrix or pytest.")],
     markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write Markdown for a job summary.")] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained page.")] = None,
@@ -104,10 +107,9 @@ def report(
         taken.add(output.resolve())
     files.check_writable(markdown, html)
     table = grid.arrange(batch for path in paths for batch in result_file.load(path))
-    if markdown:
-        files.write_text(markdown, markdown_report.render(table))
-    if html:
-        files.write_text(html, page.render(table))
+    for path, render in (html, page.render), (markdown, markdown_report.render):
+        if path:  # after the table, and each even if the other cannot be written
+            context.call_on_close(partial(files.write_text, path, render(table)))
     terminal.print_grid(out, table)
     raise typer.Exit(exit_code([column.batch for column in table.columns]))
 

@@ -83,7 +83,7 @@ def command_in(
         raise WrongCall("Give either a case, or a command after `--`, such as `-- python train.py`.")
     try:
         pattern = None if match is None else re.compile(match, re.MULTILINE)
-    except re.error as error:
+    except (re.error, RecursionError, OverflowError) as error:
         raise WrongCall(f"--match is not a regular expression: {error}. Put a backslash before [ and (.") from None
     command = (Explained if explain else Command)(arguments, pattern, timeout or DEFAULT_TIMEOUT)
     command.check()

@@ -20,6 +20,7 @@ def _worker_count(text: str) -> int | None:
 
 
 def run(
+    context: typer.Context,
     selectors: options.Selectors = None,
     device: options.Device = "auto",
     size: options.Size = "small",
@@ -47,6 +48,8 @@ def run(
     with Suite(device, timeout=timeout or DEFAULT_TIMEOUT, processes=processes) as suite, status() as show:
         show("importing torch")
         batch = Batch.on(suite.machine)
+        if json:  # as the command ends, however it does, so that a full disk costs no verdict
+            context.call_on_close(lambda: result_file.save(json, [batch]))
         terminal.say(out, str(suite.machine), "bold")
         done: dict[int, Result] = {}
         printed = 0
@@ -63,8 +66,6 @@ def run(
             batch.results = [done[position] for position in sorted(done)]
             stopped = f"the run stopped after {len(done)} of {len(trials)} setups"
             batch.conclude(stopped if len(done) < len(trials) else "")
-            if json:
-                result_file.save(json, [batch])
     terminal.print_summary(out, batch.results)
     if not batch.ran and not batch.untested:
         raise NoAnswer("Everything was skipped, so nothing was tested. The lines above say what it needs.")

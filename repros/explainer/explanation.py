@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from repros.base.text import count, printable
+from repros.base.text import count, inert, printable
 from repros.explainer.detectors import KINDS
 from repros.explainer.findings import Record, brief, describe, id_of, in_tests, on_ranks, ranks_of
 
@@ -165,7 +165,7 @@ class Explanation:
 def say(text: str) -> None:
     """A closed or full standard error must not end the job."""
     with contextlib.suppress(OSError, ValueError):
-        print(f"\n{text}", file=sys.stderr, flush=True)
+        print(inert(f"\n{text}"), file=sys.stderr, flush=True)
 
 
 class Announcer:

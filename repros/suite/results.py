@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from repros.base.text import inert
 from repros.harness.setups import Setup
 from repros.suite.catalog.trial import Trial
 from repros.suite.execution.machine import Machine
@@ -72,7 +73,8 @@ class Result:
         """What was expected, what was seen, and how to see it again."""
         expected = f"{self.expected} ({self.signature})" if self.signature else self.expected
         lines = [f"expected: {expected}", f"seen:     {self.outcome} ({self.detail})"]
-        return "\n".join(filter(None, [*lines, self.traceback.rstrip(), self.rerun and f"rerun:    {self.rerun}"]))
+        lines += [self.traceback.rstrip(), self.rerun and f"rerun:    {self.rerun}"]
+        return inert("\n".join(filter(None, lines)))  # pytest prints it too
 
 
 @dataclass

@@ -1,3 +1,4 @@
+import contextlib
 import re
 from pathlib import Path
 
@@ -127,3 +128,62 @@ def test_a_broken_case_file_says_what_to_mend(tmp_path, old, new, message):
 )
 def test_version_ranges(version, inside):
     assert within(version, since="2.2", before="2.12") == inside
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x = " + " + ".join(["1"] * 300),
+        "x = " + "+".join(["a"] * 200_000),
+        "x = " + "-" * 50_000 + "1",
+        "x = a" + ".b" * 50_000,
+        "x = " + "lambda: " * 5000 + "1",
+        "x = " + "1 if a else " * 5000 + "1",
+        "if a: pass\n" + "elif a: pass\n" * 400,
+        "def f():\n    return a" + "()" * 600,
+    ],
+    ids=range(8),
+)
+def test_a_case_file_that_is_too_deep_is_refused(tmp_path, code):
+    (tmp_path / "deep.py").write_text(f"{TEMPLATE}\n{code}\n")
+    with pytest.raises(WrongCall, match=r"too deep or too large.*Split it"):
+        catalog.find(str(tmp_path / "deep.py"))
+
+
+def test_a_long_chain_of_names_is_read(tmp_path):
+    chain = "".join(f"a{each + 1} = a{each}\n" for each in range(20_000))
+    (tmp_path / "long.py").write_text(f"a0 = 'far'\n{chain}" + TEMPLATE.replace('"One line on what fails"', "a20000"))
+    assert catalog.find(str(tmp_path / "long.py"))[0].case.title == "far"
+
+
+OTHER_NAMES = '''
+alias = out_of_place
+def copy(hidden: Tensor):
+    """The same again."""
+    return hidden.sigmoid() + 1
+def fixed(run, how=out_of_place):
+    train(run, how)
+CASE = '''
+
+
+@pytest.mark.parametrize(
+    ("reference", "is_own"),
+    [
+        ("partial(train, activation=out_of_place)", True),
+        ("partial(partial(train, activation=in_place), activation=alias)", True),
+        ("partial(train, activation=copy)", True),
+        ("fixed", True),
+        ("lambda run: train(run, out_of_place)", True),
+        ("partial(fixed, how=written_out)", False),
+        ("lambda run: train(run, written_out)", False),
+        ("lambda run: exit(1)", False),
+    ],
+)
+def test_a_fix_that_is_its_own_reference_is_refused(tmp_path, reference, is_own):
+    path = tmp_path / "own.py"
+    text = TEMPLATE.replace("partial(train, activation=written_out)", reference)
+    path.write_text(text.replace("CASE = ", OTHER_NAMES))
+    with pytest.raises(WrongCall, match="out-of-place is its own reference") if is_own else contextlib.nullcontext():
+        catalog.select([str(path)])
+    assert catalog.select([f"{path}:reported"])
+    assert catalog.select([f"{path}:out-of-place"], setup="fp16-2ranks-scaler-reentrant")

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from repros.harness import ONE_RANK, PLAIN, TWO_RANKS, Case, Fails, Raises, failure, fix
+from repros.harness import ONE_RANK, PLAIN, TWO_RANKS, Case, Fails, Raises, control, failure, fix
 
 AT_IMPORT = random.getstate()[1][-1], torch.rand(()).item()  # before Run seeds torch
 
@@ -142,7 +142,7 @@ CASE = Case(
     variants=[
         failure("reported", "Says what it finds.", look, [TWO_RANKS, ONE_RANK, PLAIN], DONE),
         *(failure(name, "", partial(change, name=name), [TWO_RANKS], DONE) for name in NAMES.split()),
-        fix("sound", "", train, [PLAIN]),
+        control("sound", "", train, [PLAIN]),
         fix("no-memory", "", run_out_of_memory, [TWO_RANKS]),
         fix("no-memory-for-the-reference", "", train, [PLAIN], reference=run_out_of_memory),
     ],

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from importlib.util import decode_source
 from pathlib import Path
 
 import pytest
@@ -262,3 +263,13 @@ def test_a_lambda_cannot_be_exported(tmp_path):
     path = with_template(tmp_path, "activation=out_of_place", "activation=lambda x: x")
     with pytest.raises(WrongCall, match="use named functions"):
         script(catalog.select_variant(f"{path}:out-of-place")[0])
+
+
+@pytest.mark.parametrize(
+    "title", ["Positional encoding: buffer", "coding=latin-1 \u00e9", "word " * 25 + "decoding: x"]
+)
+def test_a_title_stays_a_comment(title, tmp_path):
+    path = write_case("mine", tmp_path)
+    path.write_text(path.read_text().replace("One line on what fails", title), encoding="utf-8")
+    text = script(catalog.select_variant(str(path))[0])
+    assert decode_source(text.encode()) == text

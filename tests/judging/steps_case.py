@@ -24,7 +24,6 @@ from repros.harness import (
     WrongGradient,
     control,
     failure,
-    fix,
 )
 
 
@@ -131,7 +130,7 @@ CASE = Case(
     reference=train,
     variants=[
         *(failure(name, "", partial(train, how=how), at, [fails]) for name, (how, at, fails) in DECLARED.items()),
-        *(fix(name, "", partial(train, how=how), at) for name, (how, at) in UNDECLARED.items()),
+        *(control(name, "", partial(train, how=how), at) for name, (how, at) in UNDECLARED.items()),
         control("fewer-steps", "", partial(train, count=2), [PLAIN]),
     ],
 )

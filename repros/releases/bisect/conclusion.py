@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from repros.base.text import one_line
 from repros.releases.search import UNTESTABLE
-from repros.suite.report.markdown import code
+from repros.suite.report.markdown import block, code
 
 FLAKY = "flaky: "  # starts the detail of a probe whose runs disagree
 
@@ -71,4 +72,5 @@ class Conclusion:
             if untested:
                 remarks.append(f"- Ambiguous: a change may lie among the untestable {untested}.")
         bullets = [side.bullet(self.package) for side in sides]
-        return "\n".join([f"{code(subject)} {headline}", *bullets, *remarks, f"- To repeat: {code(command)}"])
+        again = f" {code(command)}" if command == one_line(command) else f"\n\n{block(command)}"  # with its spaces
+        return "\n".join([f"{code(subject)} {headline}", *bullets, *remarks, f"- To repeat:{again}"])

@@ -10,6 +10,7 @@ from typing import Any
 
 from repros.base import interpreters, processes, versions
 from repros.base.errors import NoAnswer
+from repros.base.text import last_part
 from repros.releases.environments.cache import Entry
 from repros.releases.environments.environment import Environment
 from repros.releases.environments.indexes.release import Release
@@ -52,7 +53,7 @@ def check_imports(environment: Environment, releases: Sequence[Release]) -> dict
     try:
         found = json.loads([line for line in done.output.splitlines() if line.startswith('{"')][-1])
     except (IndexError, ValueError):
-        raise NoAnswer(f"importing it crashed ({done.code}): {done.output[-500:]}") from None
+        raise NoAnswer(f"importing it crashed ({done.code}): {last_part(done.output, 500)}") from None
     if problem := found.get("problem"):
         raise NoAnswer(f"{_EXECUTABLE_STACK} ({problem})" if "cannot enable executable stack" in problem else problem)
     builds = {each.package: environment.distributions[each.package] for each in releases}

@@ -18,7 +18,7 @@ from uv import find_uv_bin
 from repros.base import processes
 from repros.base.errors import NoAnswer
 from repros.base.exits import ending
-from repros.base.text import redacted
+from repros.base.text import last_part, one_line, redacted
 from repros.releases.environments.indexes.settings import Address
 
 # Of uv's settings only these are kept, which say how to reach the network and where to get a Python.
@@ -79,5 +79,5 @@ class Uv:
             done = processes.run(command, self._variables(), math.inf, folder=Path(name), stop=self.stop)
         if done.code != 0:
             how = "was stopped" if done.code is None else ending(done.code)
-            raise NoAnswer(redacted(" ".join(done.output.split()))[-1500:] or f"uv {how}")
+            raise NoAnswer(one_line(last_part(redacted(done.output), 1500)) or f"uv {how}")
         return done.output

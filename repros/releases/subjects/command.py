@@ -17,7 +17,7 @@ from pathlib import Path
 from repros.base import files, processes
 from repros.base.errors import NoAnswer, WrongCall
 from repros.base.messages import machine_trouble
-from repros.base.text import one_line, redacted
+from repros.base.text import last_part, one_line, redacted
 from repros.base.versions import OLDEST_TORCH
 from repros.harness.setups import PLAIN
 from repros.releases.environments.environment import Environment
@@ -153,7 +153,7 @@ class Command(Subject):
             "clean",
             detail,
             seconds=round(time.perf_counter() - start, 3),
-            traceback=redacted(files.tail(log, 2000)),
+            traceback=last_part(redacted(files.tail(log, files.MIB)), 2000),
             rerun=f"{rerun} {self.arguments(environment.device)}",
             findings=seen.findings,
         )

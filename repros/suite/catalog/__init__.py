@@ -14,6 +14,7 @@ from pathlib import Path
 
 from repros.base.errors import WrongCall
 from repros.harness.case import Case
+from repros.suite.catalog import own_reference
 from repros.suite.catalog.declaration import declared
 from repros.suite.catalog.source import Source
 from repros.suite.catalog.trial import CASES, Trial
@@ -112,6 +113,8 @@ def select(
     kept = [trial for trial in trials.values() if setup in (None, trial.setup.id)]
     if not kept:
         raise _unknown("setup", setup or "", (trial.setup.id for trial in trials.values()))
+    for trial in kept:
+        own_reference.check(read(trial.path).source, trial)
     return kept
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.util import decode_source
@@ -12,6 +14,22 @@ from repros.base import files
 from repros.base.errors import WrongCall
 
 SIZE_LIMIT = files.MIB
+DEPTH_LIMIT = 200  # whatever walks the tree then stays within Python's limit on recursion
+
+
+def _too_deep(path: Path, where: str) -> WrongCall:
+    return WrongCall(
+        f"{path} has an expression or a block{where} that is too deep or too large: the limit is {DEPTH_LIMIT} levels, "
+        "and each operator in a row is one. Split it into several statements."
+    )
+
+
+def _check_depth(path: Path, statement: ast.stmt) -> None:
+    level: list[ast.AST] = [statement]
+    for _ in range(DEPTH_LIMIT):
+        if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
+            return
+    raise _too_deep(path, f" at line {getattr(level[0], 'lineno', statement.lineno)}")
 
 
 @dataclass(frozen=True)
@@ -24,26 +42,37 @@ class Source:
     def read(cls, path: Path) -> Source:
         try:
             text = decode_source(files.read_bytes(path, SIZE_LIMIT))  # as Python itself reads a module
-        except (SyntaxError, UnicodeDecodeError):
+        except (SyntaxError, UnicodeError, LookupError):
             raise WrongCall(f"Python cannot decode {path}. Save it as UTF-8.") from None
         return cls.parse(path, text)
 
     @classmethod
     def parse(cls, path: Path, text: str) -> Source:
         try:
-            return cls(path, text, ast.parse(text, str(path)))
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                compile(text, path, "exec", dont_inherit=True)  # in Python 3.10, only this counts the depth
+            tree = ast.parse(text, str(path))
         except (SyntaxError, ValueError) as error:
             raise WrongCall(f"{path} is not valid Python: {error}. Fix that line.") from None
+        except (RecursionError, MemoryError):
+            raise _too_deep(path, "") from None
+        for statement in tree.body:
+            _check_depth(path, statement)
+        return cls(path, text, tree)
 
     def needed_for(self, names: Iterable[str], uses: Callable[[ast.stmt], set[str]] | None = None) -> list[ast.stmt]:
         """The statements that define `names` and everything that those use, in the file's order."""
-        wanted, defined = set(names), {statement: defined_by(statement) for statement in self.tree.body}
-        while True:
-            kept = [statement for statement, own in defined.items() if own & wanted]
-            more = {name for statement in kept for name in (uses or used_by)(statement)} - wanted
-            if not more:
-                return kept
-            wanted |= more
+        definers: dict[str, set[ast.stmt]] = defaultdict(set)
+        for statement in self.tree.body:
+            for name in defined_by(statement):
+                definers[name].add(statement)
+        wanted, kept = list(names), set[ast.stmt]()
+        for name in wanted:
+            for statement in definers.pop(name, set()) - kept:
+                kept.add(statement)
+                wanted += (uses or used_by)(statement)
+        return [statement for statement in self.tree.body if statement in kept]
 
 
 def defined_by(statement: ast.AST) -> set[str]:

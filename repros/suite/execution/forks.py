@@ -22,12 +22,13 @@ import torch
 
 from repros.base import files
 from repros.base.exits import ending
+from repros.base.text import last_part
 from repros.suite.execution.pickling import dumps
 from repros.suite.execution.stalls import SAMPLE_SECONDS, Frames, SleepMonitor, frames_in
 
 _EXIT_SECONDS = 5.0
 _DYING_SECONDS = 1.0
-_LOG_BYTES = 8000
+_LOG_CHARACTERS = 8000
 _STACK_BYTES = files.MIB
 _FATAL = "Fatal Python error"
 
@@ -97,9 +98,13 @@ def _answer(request: bytes) -> bytes:
         return dumps(CallResult("raised", detail=f"raised {type(error).__name__}: {error}", log=traceback.format_exc()))
 
 
+def _end_of(log: Path) -> str:
+    return last_part(files.tail(log, _STACK_BYTES), _LOG_CHARACTERS)
+
+
 def _death(child: _Child) -> CallResult:
     child.process.join(_EXIT_SECONDS)
-    code, log = child.process.exitcode or 0, files.tail(child.log, _LOG_BYTES)
+    code, log = child.process.exitcode or 0, _end_of(child.log)
     frames = frames_in(files.tail(child.log, _STACK_BYTES).rpartition(_FATAL)[2])
     return CallResult("died", None, f"{ending(code)} before it reported", log, frames, code)
 
@@ -114,7 +119,7 @@ def _with_stacks(children: Sequence[_Child], result: CallResult) -> dict[_Child,
     results = {}
     for child, size in sizes.items():
         stack = files.tail(child.log, min(child.log.stat().st_size - size, _STACK_BYTES))
-        results[child] = replace(result, log=files.tail(child.log, _LOG_BYTES), frames=frames_in(stack))
+        results[child] = replace(result, log=_end_of(child.log), frames=frames_in(stack))
     return results
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -56,7 +57,9 @@ def _header(trial: Trial) -> list[str]:
     if trial.variant.candidate:
         texts.append(_CANDIDATE)
     wrap = partial(textwrap.wrap, width=110, break_long_words=False, break_on_hyphens=False)
-    return [f"# {line}".rstrip() for text in texts for line in wrap(one_line(text)) or [""]]
+    lines = [f"# {line}".rstrip() for text in texts for line in wrap(one_line(text)) or [""]]
+    # Python takes the first such words in the first two lines for the file's encoding.
+    return ["# coding: utf-8", *lines] if re.search("coding[:=]", "".join(lines[:2])) else lines
 
 
 def _excerpt(trial: Trial, main: str) -> tuple[Excerpt, dict[str, str]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import importlib.util
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -79,7 +80,7 @@ class Excerpt:
                 continue
             if taken := defined_by(statement) & self.given:
                 raise WrongCall(f"The script needs the name {min(taken)} for itself. Rename it in the case file.")
-            code = (lines[at].partition("  # type: ignore")[0] for at in lines_of(statement))
+            code = (re.sub("  # type: ignore[^\"']*$", "", lines[at]) for at in lines_of(statement))
             if (block := Block(source.path, statement, "\n".join(code))) not in self.blocks:
                 self.blocks.append(block)
 

@@ -25,7 +25,12 @@ _START = {
 def _expression(value: object) -> str:
     if isinstance(value, partial):
         return call_of(value, None)
-    text = repr(value)
+    try:
+        text = repr(value)
+    except (RecursionError, ValueError):
+        raise WrongCall(
+            "Cannot export an argument that is so deep or so large. Build it inside the function."
+        ) from None
     if "<" in text and not isinstance(value, str):
         raise WrongCall(f"Cannot export {text}. In CASE, use named functions, partial and plain values.")
     return text

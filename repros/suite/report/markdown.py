@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from repros.base.text import one_line, printable
+from repros.base.text import first_part, last_part, one_line, printable
 from repros.suite.report.grid import LEGEND, Grid
 
 # GitHub drops a job summary over 1 MiB.
@@ -26,7 +26,7 @@ def code(text: str) -> str:
 def block(text: str) -> str:
     body = printable(text)
     if len(body) > LONGEST_BLOCK:
-        body = f"{body[: LONGEST_BLOCK // 2]}\n...\n{body[-LONGEST_BLOCK // 2 :]}"
+        body = f"{first_part(body, LONGEST_BLOCK // 2)}\n{last_part(body, LONGEST_BLOCK // 2)}"
     return f"{_ticks(body, 3)}text\n{body}\n{_ticks(body, 3)}"
 
 

@@ -16,6 +16,7 @@ from typing import TypeVar
 
 from repros.base import files, interpreters, processes
 from repros.base.errors import NoAnswer
+from repros.base.text import last_part
 from repros.suite.protocol import Fork, Request
 
 Reply = TypeVar("Reply")
@@ -72,7 +73,7 @@ class WorkerProcess:
             how = f"did not answer in over {_IMPORT_SECONDS:g} s"
         except (EOFError, OSError):
             how = "stopped"
-        log = files.tail(self._log, 2000).strip()
+        log = last_part(files.tail(self._log, files.MIB), 2000).strip()
         raise NoAnswer(f"The process that imports torch {how}. Check that `import torch` works there.\n{log}")
 
     def close(self) -> None:
