@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
 from repros.base.text import listed, printable
+from repros.explainer.releases import Releases
 from repros.explainer.stored import upgraded
 
 Place = dict[str, Any]  # file, line and source, and where known op, module, inside and callers
@@ -34,6 +35,7 @@ class Finding:
     cause: str | None
     advice: str
     case: str | None = None
+    releases: Releases | None = None
     is_warning: bool = False  # a sound job might do this on purpose
     ever_silent: bool = False  # it passed in silence once, even if the same lines raise at another time
     passing: bool = False  # it did no lasting harm
@@ -141,5 +143,6 @@ def describe(record: Record) -> str:
         lines += _place_rows(label, place, shared)
     rows = {label: record[name] for name, label in upgraded(record)["labels"]["details"].items()}
     see = record.get("case") and f"repros show {record['case']}"
-    rows |= {"cause": record.get("cause"), "fix": record["advice"], "see": see}
+    releases = record.get("releases") and record["releases"]["change"]
+    rows |= {"cause": record.get("cause"), "fix": record["advice"], "releases": releases, "see": see}
     return printable("\n".join([*lines, *(_row(label, text) for label, text in rows.items() if text)]))

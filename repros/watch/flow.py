@@ -55,7 +55,7 @@ class Context:
     has_grad: bool
     grad_off: Site | None  # the `no_grad` or the like, if it was seen
     in_function: bool  # a custom Function's forward, where gradients are always off
-    in_autocast: bool
+    by_autocast: bool  # autocast's own kernel called it, with gradients off, before torch 2.11
     reentrant: Any  # the outermost reentrant `Checkpoint`
     in_ddp: bool
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from repros.watch import keys, sites
+from repros.watch.compat import torch_since
 from repros.watch.flow import Context, TensorRecord
 from repros.watch.graph import has_history, next_node_number
 from repros.watch.memory import is_traced
@@ -23,8 +24,17 @@ from repros.watch.runtime import COMPILED, Runtime
 from repros.watch.sites import Site
 
 _C: Any = torch._C
+_CACHES_SAFELY = torch_since("2.11")
 _DECORATORS = "torch.utils._contextlib"
 Begun = tuple["Site | None", list[TensorRecord], int]  # the operator's line, its sources, and its first node's number
+
+
+def _is_by_autocast() -> bool:
+    """Its kernels turn it off while they run, so only the depth of its blocks tells that they do."""
+    if _CACHES_SAFELY or _C._is_any_autocast_enabled():
+        return False
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
 
 
 class _PerThread(threading.local):
@@ -89,7 +99,7 @@ class FlowRecorder:
         in_function = not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
         reentrant = next((each for each in self._runtime.checkpoints.all if each.reentrant), None)
         in_ddp = DistributedDataParallel._active_ddp_module is not None
-        return Context(has_grad, thread.grad_off, in_function, _C._is_any_autocast_enabled(), reentrant, in_ddp)
+        return Context(has_grad, thread.grad_off, in_function, not has_grad and _is_by_autocast(), reentrant, in_ddp)
 
     def aliased(self, op: str, tensor: Tensor, alias: Tensor | None) -> None:
         """`alias` has the values and not the history. If it is None, they have gone to Python."""

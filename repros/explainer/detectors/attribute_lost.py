@@ -16,8 +16,8 @@ from repros.watch.api import Site, Span, Watch, events, in_backward, is_readable
 _GUIDES = {
     "user": (
         "Under saved-tensor hooks, backward gets a new tensor object, without the attributes of the one saved.",
-        "Keep the value on ctx, have the unpack hook record it in a table that backward reads, or unpack to a "
-        "__torch_dispatch__ wrapper subclass.",
+        "Keep the value on ctx in forward. If only a hook knows it, have the unpack hook record it in a table that "
+        "backward reads and empties, or unpack to a __torch_dispatch__ wrapper subclass.",
     ),
     "checkpoint": (
         "A non-reentrant checkpoint gives backward a recomputed tensor object, without the original's attributes.",

@@ -21,11 +21,23 @@ from repros.watch.api import (
     ancestry,
     events,
     is_freed,
+    leaf_of,
     nodes_from,
     number_of,
 )
 
 _REMEMBERED = 16  # backward passes
+_SHARED = (
+    "If both losses are to train what made the shared tensor, make it anew for each backward, or, if one step is to "
+    "learn from both, add them up and call backward once. If one is not, as a GAN's discriminator loss is not to train "
+    "the generator, give that one the tensor detached."
+)
+_DETACH = "To stop the gradient at the state that is carried over, detach it (h = h.detach())."
+_ADD_UP = "If one step is to learn from both losses, add them up and call backward once."
+_NOT_THE_FLAG = (
+    "retain_graph=True is right only if both passes are meant to go through it, with no step between them. Otherwise "
+    "it hides the error, sends gradients where they do not belong and keeps the graph in memory."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +51,7 @@ class _Past(NamedTuple):
     next_node: int
     freed: dict[int, Site | None]  # by node, the line that saved
     roots: list[TensorRecord]
+    steps: int  # how many optimizers had taken by then
 
 
 def _joint(roots: list[TensorRecord], shared: Container[int | None]) -> tuple[TensorRecord, TensorRecord | None] | None:
@@ -55,13 +68,27 @@ def _joint(roots: list[TensorRecord], shared: Container[int | None]) -> tuple[Te
     return tops[-1], None
 
 
+def _is_carried(nodes: dict[int, Any], past: _Past, read: dict[int, Site | None]) -> bool:
+    """Whether the newer part of the graph runs a line of the shared part again, with its parameters, as an RNN does."""
+    old, new = set[int](), set[int]()
+    for number, node in nodes.items():
+        leaves = (id(leaf) for parent, _ in node.next_functions if (leaf := leaf_of(parent)) is not None)
+        (old if number < past.next_node else new).update(leaves)
+    lines = {site[:2] for number, site in past.freed.items() if site and number in nodes}
+    return bool(old & new) and any(site[:2] in lines for at, site in read.items() if site and at >= past.next_node)
+
+
 class Detector:
     def __init__(self, watch: Watch) -> None:
         self._watch, self._flow = watch, watch.follow()
         self._past: deque[_Past] = deque(maxlen=_REMEMBERED)
-        self._has_inner = False
+        self._has_inner, self._steps = False, 0
+        watch.on(events.OptimizerStepped, self._stepped)
         watch.on(events.BackwardStart, self._backward_start)
         watch.on(events.BackwardEnd, self._backward_end)
+
+    def _stepped(self, _: events.OptimizerStepped) -> None:
+        self._steps += 1
 
     def _backward_start(self, start: events.BackwardStart) -> None:
         self._has_inner = start.inside is not None
@@ -74,7 +101,7 @@ class Detector:
         if isinstance(end.error, RuntimeError) and FREED in str(end.error):
             self._explain(start, roots)
         elif not start.keeps_graph:
-            self._past.append(_Past(start.site, start.next_node, start.read, roots))
+            self._past.append(_Past(start.site, start.next_node, start.read, roots, self._steps))
 
     def _earlier(self, nodes: dict[int, Any]) -> tuple[_Past | None, int] | None:
         """The backward that freed a part of this graph, and that part's newest node."""
@@ -102,6 +129,9 @@ class Detector:
         if made is None and (maker := self._flow.maker_of(number)):
             made = maker.site
         uses = [("used", first and first[1]), ("used again", again and again[1])]
+        advice = _SHARED
+        if past and _is_carried(nodes, past, start.read):
+            advice = _DETACH if past.steps < self._steps else f"{_ADD_UP} {_DETACH}"
         unseen = "" if made else f" {reporter.closely_advice}"
         finding = GraphReused(
             silent=False,
@@ -112,10 +142,7 @@ class Detector:
                 ("backward", place(start.site)),
             ],
             cause="Two backward passes share a part of one graph. The first freed what that part had saved.",
-            advice="Detach the shared tensor for the pass that should not train what made it, make it anew for each "
-            "pass, or add the losses and call backward once. retain_graph=True is right only if both passes are meant "
-            f"to go through it. Otherwise it hides the error, sends gradients where they do not belong and keeps the "
-            f"graph in memory.{unseen}",
+            advice=f"{advice} {_NOT_THE_FLAG}{unseen}",
             case="second-backward",
         )
         reporter.report(finding)

@@ -137,7 +137,7 @@ def _judge(reporter: Reporter, clip: _Clip, unscaled: Site | None, is_scale_know
             at=[("clipped", place(clip.site)), ("unscaled", place(unscaled))],
             cause=f"They were {scale:g} times their true size when they were cut down to {limit}. They were then "
             f"divided by the scale, so the limit in effect is {scale:g} times too small.",
-            advice="Call scaler.unscale_(optimizer) before clipping.",
+            advice="Clip once, after the step's last backward, and call scaler.unscale_(optimizer) just before that.",
             case="clip-before-unscale",
         )
         reporter.report(finding)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from repros.watch.api import Site, TensorRecord, ancestry, torch_since
+from repros.watch.api import Site, TensorRecord, ancestry
 
 # The surest first.
 HOWS = "checkpoint", "autocast", "no_grad", "detach", "rewrapped", "grad", "left", "integer", "operator"
@@ -52,11 +52,10 @@ def _how(made: TensorRecord) -> tuple[str, Site | None] | None:
 
 def _cached_casts(lineage: Sequence[TensorRecord]) -> set[TensorRecord]:
     """Copies of weights that autocast made under no_grad, and handed out again with gradients on."""
-    if torch_since("2.11"):
-        return set()
-    readers = [each for each in lineage if each.context and each.context.has_grad and each.context.in_autocast]
+    readers = [each for each in lineage if each.context and each.context.has_grad]
     casts = [each for reader in readers for each in reader.parents if each.op == "aten._to_copy.default"]
-    return {each for each in casts if each.context and each.context.in_autocast and each.context.grad_off}
+    casts = [each for each in casts if any(parent.parameter is not None for parent in each.parents)]
+    return {each for each in casts if each.context and each.context.by_autocast and each.context.grad_off}
 
 
 def behind(roots: Sequence[TensorRecord]) -> tuple[list[Cut], set[int]]:

@@ -98,8 +98,8 @@ def _of_unused(unused: Sequence[NamedParameter], use: TensorRecord | None, forwa
         at=[*at, ("forward", place(forward))],
         parameters=parameters,
         cause=f"DDP waits for a gradient of every parameter. {starved(parameters)} {why}",
-        advice="Remove or freeze them before DDP is built, or add their output to the loss. "
-        "find_unused_parameters=True is right only if they are used in some steps. Otherwise it hides that they "
-        "never train, and slows every step.",
+        advice="If they are used in some steps only, pass find_unused_parameters=True. If they are never to train, "
+        "freeze them before DDP is built. If they are to train in every step, make their output reach the loss: the "
+        "flag would only hide that they do not.",
         case="ddp-unused-parameter",
     )

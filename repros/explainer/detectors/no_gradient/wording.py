@@ -9,15 +9,17 @@ from repros.base.text import listed
 from repros.explainer.detectors.no_gradient.cuts import Cut
 from repros.explainer.findings import Finding, Place
 from repros.explainer.places import place
+from repros.explainer.releases import releases_of
 from repros.watch.api import Site
 
-_FREEZE = "If they are meant to stay as they are, call requires_grad_(False) on them."
+_FOR_ITS_LOSS = "For the loss that is to train the parameters behind this cut, and for no other,"
+_FREEZE = "If they are meant to stay as they are, as a teacher's are, call requires_grad_(False) on them"
 _NOT_THE_FLAG = "find_unused_parameters=True would only silence DDP, and leave them untrained."
 _NOT_THE_LOSS = "Setting requires_grad on the loss would only silence the error, and train nothing."
 _WORDS = {  # the cause, the fix and the case
     "checkpoint": (
         "No argument of this reentrant checkpoint requires a gradient, so backward never enters it.",
-        "Pass use_reentrant=False, or call requires_grad_() on its input (in transformers, "
+        "Pass use_reentrant=False, or call requires_grad_() on its floating-point input (in transformers, "
         "enable_input_require_grads()).",
         "frozen-checkpoint-input",
     ),
@@ -28,31 +30,35 @@ _WORDS = {  # the cause, the fix and the case
     ),
     "no_grad": (
         "Gradients were off from here, so no history was recorded.",
-        "Run this part with gradients on.",
+        f"{_FOR_ITS_LOSS} run this part with gradients on.",
         "graph-cut",
     ),
     "detach": (
         "The values go on from here without their history.",
-        "Use the tensor itself, not a detached one.",
+        f"{_FOR_ITS_LOSS} use the tensor itself, not a detached one.",
         "graph-cut",
     ),
     "rewrapped": (
         "A tensor was made anew here from another's values, without their history.",
-        "Use the tensor itself, and do not wrap it in Parameter or Variable.",
+        f"{_FOR_ITS_LOSS} use the tensor itself, and do not wrap it in Parameter or Variable.",
         None,
     ),
     "left": (
         "The values left torch here, and a tensor that is built from them has no history.",
-        "Keep them as tensors: join them with torch.stack, and compute with torch's own operators.",
+        f"{_FOR_ITS_LOSS} keep the values as tensors: join them with torch.stack, and compute with torch's operators.",
         None,
     ),
-    "grad": ("What autograd.grad returns has no history.", "Pass it create_graph=True.", None),
+    "grad": ("What autograd.grad returns has no history.", f"{_FOR_ITS_LOSS} pass create_graph=True.", None),
     "integer": (
         "The result here is of integers or booleans, which have no gradient.",
-        "Train on the scores themselves, or on a soft form such as softmax or sigmoid.",
+        f"{_FOR_ITS_LOSS} use the scores themselves, or a soft form such as softmax or sigmoid.",
         "graph-cut",
     ),
-    "operator": ("This operator gave a result without history.", "Use an operator that has a derivative.", None),
+    "operator": (
+        "This operator gave a result without history.",
+        f"{_FOR_ITS_LOSS} use an operator that has a derivative.",
+        None,
+    ),
 }
 
 
@@ -83,7 +89,9 @@ def of_cuts(
     """`raised` says who did: "autograd" or "DDP"."""
     cause, fix, case = _WORDS[cuts[0].how]
     others = "Each other cut that is listed loses the history too." if len(cuts) > 1 else ""
-    caution = {"": _FREEZE, "autograd": _NOT_THE_LOSS, "DDP": f"{_FREEZE} {_NOT_THE_FLAG}"}[raised]
+    caution = {"": f"{_FREEZE}.", "autograd": _NOT_THE_LOSS, "DDP": f"{_FREEZE} before DDP is built. {_NOT_THE_FLAG}"}[
+        raised
+    ]
     return NoGradient(
         silent=not raised,
         is_warning=is_warning,
@@ -92,6 +100,7 @@ def of_cuts(
         cause=" ".join(filter(None, [cause, others, starved(parameters)])),
         advice=f"{fix} {caution}",
         case=case,
+        releases=releases_of(case),
     )
 
 
@@ -113,7 +122,8 @@ def of_idle_optimizer(
     if not trainable:
         cause, advice = "Its parameters are all frozen.", "Build it from the parameters that are to train."
     elif trainable & reached:
-        cause, advice = "Backward gave them one, and it was cleared before the step.", "Call zero_grad after the step."
+        cause = "Backward gave them one, and it was cleared before the step."
+        advice = "Move zero_grad to just ahead of the first backward that this step is to learn from."
     else:
         cause, advice = "The loss was not seen to use them.", "Check that it was built from the model that runs."
     return NoGradient(

@@ -37,7 +37,10 @@ def _account(origin: Origin) -> tuple[str, str]:
         return cause, "Check the data, and fill any tensor that comes from torch.empty."
     if origin.mask:
         cause = f"{made.op} made a NaN from the inf of a mask, as when a whole row is masked or inf is multiplied by 0."
-        return cause, "Leave at least one entry of each row unmasked, or mask with torch.finfo(dtype).min."
+        return cause, (
+            "Mask with torch.finfo(dtype).min, and zero the result of any row that is wholly masked: softmax spreads "
+            "such a row over what was to be hidden."
+        )
     cause = f"{made.op} made {what} from finite values, in {str(origin.dtype).removeprefix('torch.')}."
     if origin.is_gradient:
         advice = (
@@ -46,8 +49,15 @@ def _account(origin: Origin) -> tuple[str, str]:
         )
         return f"In backward, {cause}", advice
     if origin.dtype is torch.float16 and not origin.is_nan:
-        return f"{cause} That ends at 65504.", "Scale its inputs down first, or run it in float32 or bfloat16."
-    return (cause, "Keep its input in range, by a clamp or an epsilon. If it grows each step, lower the learning rate.")
+        return (
+            f"{cause} That ends at 65504.",
+            "Run it in float32 or bfloat16, or, if its result is scaled down afterwards, scale its input instead.",
+        )
+    return cause, (
+        "Use a stable form if there is one, such as log_softmax or logsumexp. Otherwise keep its input in range by an "
+        "epsilon, or by a clamp, which passes no gradient beyond its limit. If the input grows each step, lower the "
+        "learning rate."
+    )
 
 
 def _case(origin: Origin) -> str | None:

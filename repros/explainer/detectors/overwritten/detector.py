@@ -11,7 +11,8 @@ from torch import Tensor
 from repros.base.messages import IN_PLACE
 from repros.explainer.detectors.overwritten import wording
 from repros.explainer.detectors.overwritten.captures import Captures
-from repros.explainer.detectors.overwritten.entry import Entry, Suspicion, Taint
+from repros.explainer.detectors.overwritten.entry import Circumstances, Entry, Suspicion, Taint
+from repros.explainer.detectors.overwritten.history import WriteRecord
 from repros.explainer.detectors.overwritten.ledger import Ledger
 from repros.explainer.detectors.overwritten.pending import PendingChecks
 from repros.explainer.detectors.overwritten.recomputation import Recomputation
@@ -56,6 +57,7 @@ class Detector:
         self._watch, self._thread = watch, _PerThread()
         self._ledger, self._checks = Ledger(watch), PendingChecks(watch)
         self._stale_reads = 0
+        self._last_backward = 0  # the nodes that are older than it have lower numbers
         on = watch.on
         on(events.Save, self._save)
         on(events.Write, self._ledger.writing)
@@ -136,11 +138,23 @@ class Detector:
                 return
             # A hook that copied has the old values, and is safe.
             gets_these = None if Span(parts[at]).place == Span(now).place else ~values.differs(now, parts[at])
+        suspicion = suspicion._replace(circumstances=self._circumstances(entry, suspicion.changes[0][0]))
         hear = partial(self._add_check, read.saved.site, current_node_name(), gets_these)
         if replay and entry.history and entry.history.before is not None and not suspicion.shard and len(parts) == 1:
             replay.checks.append((read.saved, entry.history, suspicion, hear))
         else:
             hear(suspicion)
+
+    def _circumstances(self, entry: Entry, write: WriteRecord | None) -> Circumstances:
+        if write is None or not isinstance(entry.storage, Storage):
+            return Circumstances()
+        if write.agent == "ddp":
+            return Circumstances(is_ddp_alone={each.agent for each in entry.storage.versions.bumps(entry)} == {"ddp"})
+        backward, span = self._watch.backward, entry.where()
+        if backward is None or span is None or entry.node_number >= self._last_backward:
+            return Circumstances()
+        newer = self._ledger.saves_since_write(span.key)
+        return Circumstances(is_carried=any(each.node_number in backward.read for each in newer))
 
     def _add_check(self, site: Any, reader: str | None, gets_these: Flag | None, suspicion: Suspicion) -> None:
         is_wrong = suspicion.is_wrong if gets_these is None else gets_these
@@ -151,7 +165,8 @@ class Detector:
         blamed = (each.storage.versions.blame(each) if isinstance(each.storage, Storage) else None for each in entries)
         write, reader = next(filter(None, blamed), None), current_node_name()
         span = entries[0].where() if entries else None
-        wording.report(Reporter(self._watch), read.saved.site, span, write, reader, silent=False)
+        seen = self._circumstances(entries[0], write) if entries else Circumstances()
+        wording.report(Reporter(self._watch), read.saved.site, span, write, reader, seen, silent=False)
         # Mending only that write would leave an earlier, silent one.
         for entry, part in zip(entries, parts_of(read.tensor), strict=False):
             snapshots = entry.history.snapshots if entry.history else []
@@ -208,6 +223,7 @@ class Detector:
         if in_backward():
             return
         self._set_replay(None)
+        self._last_backward = end.start.next_node
         if isinstance(end.error, RuntimeError) and IN_PLACE in str(end.error) and stale_reads == self._stale_reads:
             wording.report_unwatched(Reporter(self._watch), "out of view")
         if self._checks.are_pressing or end.error is not None:

@@ -11,6 +11,13 @@ from repros.explainer.detectors.overwritten.history import WriteHistory, WriteRe
 from repros.watch.api import Flag, Site, Span, events, is_readable, version_of, without_history
 
 
+class Circumstances(NamedTuple):
+    """What decides a finding's advice and its releases."""
+
+    is_carried: bool = False  # its graph is older than the last backward, and this one has a newer use of it too
+    is_ddp_alone: bool = False  # only DDP's broadcast reached the version counter that autograd checks
+
+
 class Suspicion(NamedTuple):
     """A tensor that may have been overwritten. It holds no values, so it can wait for the end of the step."""
 
@@ -18,6 +25,7 @@ class Suspicion(NamedTuple):
     span: Span
     changes: list[tuple[WriteRecord | None, Flag]]  # each write, with whether things are wrong after it
     shard: Span | None = None  # what was written, if `span` was gathered from that
+    circumstances: Circumstances = Circumstances()
 
     @property
     def is_wrong(self) -> Flag:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Iterator
 from functools import partial
 
 from torch import Tensor
@@ -76,6 +77,9 @@ class Ledger:
             saved.attached[self] = [Entry(saved, address_of(saved.kept), next(self._order))]
         entries: list[Entry] = saved.attached.get(self, [])
         return entries
+
+    def saves_since_write(self, key: int) -> Iterator[events.Saved | Entry]:
+        return (record for each in self._fresh.get(key, ()) if (record := each()))
 
     def _entry(self, record: events.Saved | Entry) -> Entry:
         return self.entries(record)[0] if isinstance(record, events.Saved) else record

@@ -62,4 +62,5 @@ def _judge(checks: list[_PendingCheck], flags: list[Flag], numbers: list[float])
         if origin is not None and truth[id(taint.is_wrong)]:
             culprit = _culprit(origin, truth)
             if besides is None or (culprit is not None and culprit.order < besides.order):
-                wording.report(reporter, origin.site, origin.span, culprit, reader, not besides, origin.shard)
+                seen = origin.circumstances
+                wording.report(reporter, origin.site, origin.span, culprit, reader, seen, not besides, origin.shard)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
@@ -23,13 +23,16 @@ class VersionLog:
         """`alias` shares the counter that the write moves, and has no history."""
         self._log.append((write, alias, version_of(alias) if is_over else math.inf))
 
+    def bumps(self, entry: Entry) -> Iterator[WriteRecord]:
+        """The logged writes that moved its counter, even if that was then put back."""
+        for at in range(bisect_left(self._log, entry.order, key=lambda each: each[0].order), len(self._log)):
+            write, alias, version = self._log[at]
+            if entry.kept is not None and version > entry.version and share_a_counter(entry.kept, alias):
+                yield write
+
     def blame(self, entry: Entry) -> WriteRecord | None:
-        if entry.bumped_by is None and entry.kept is not None and entry.is_stale:
-            for at in range(bisect_left(self._log, entry.order, key=lambda each: each[0].order), len(self._log)):
-                write, alias, version = self._log[at]
-                if version > entry.version and share_a_counter(entry.kept, alias):
-                    entry.bumped_by = write
-                    break
+        if entry.bumped_by is None and entry.is_stale:
+            entry.bumped_by = next(self.bumps(entry), None)
         return entry.bumped_by
 
     def settle(self, entries: Iterable[Entry]) -> None:

@@ -4,43 +4,75 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from repros.explainer.detectors.overwritten.entry import Circumstances
 from repros.explainer.detectors.overwritten.history import WriteRecord
 from repros.explainer.findings import Finding, Place
 from repros.explainer.places import place
+from repros.explainer.releases import releases_of
 from repros.explainer.reporter import Reporter
 from repros.watch.api import Site, Span, owner_of
 
+_CLONE = "Give the line that saves a clone of the tensor, or, if it saved its own result, go on with a clone of that."
+_CARRIED = (
+    "Detach the state that is carried over from the last step, such as a hidden state (h = h.detach()) or a running "
+    "loss. If it is no such state, run its forward again after the step."
+)
+# For a buffer that cannot be cloned: BatchNorm reads its own, and torch.compile drops the clone.
+_NO_SYNC = (
+    "Turn buffer sync off (forward_sync_buffers=False, or broadcast_buffers=False where DDP lacks that). BatchNorm "
+    "trains as before. If another buffer must be equal on all ranks, broadcast it yourself ahead of the first forward."
+)
 # The cause, the fix and the nearest case, by who wrote or else by what was written.
 _GUIDES = {
     "ddp": (
         "DistributedDataParallel broadcast rank 0's buffers at the start of this forward, over what an earlier "
         "forward had saved.",
-        "Turn buffer sync off (forward_sync_buffers=False, or broadcast_buffers=False where DDP lacks that), join "
-        "the inputs into one forward, or use a clone of the buffer.",
+        "Compute with a clone of the buffer. Turning buffer sync off would let the ranks' buffers drift apart.",
         "poseguider-batchnorm",
     ),
     "optimizer": (
         "The optimizer updated the parameter in place while a backward through it was still to come.",
-        "Run every backward that uses this forward before the step, or run the forward again after it.",
+        "Run the forward again after the step. If its loss is not to train this optimizer's parameters, as a GAN's "
+        "generator loss is not to train the discriminator, call this optimizer's zero_grad after that backward. Move "
+        "the step after the backward only if it is to learn from that loss too.",
         "step-before-backward",
     ),
     "batch norm": (
         "BatchNorm in training mode updated its running statistics in place.",
-        "Run the earlier forward's backward first, or have that forward use a clone of the statistics.",
+        "Have the earlier forward use a clone of the statistics, or run its backward ahead of this forward, and still "
+        "after zero_grad.",
         "poseguider-batchnorm",
     ),
-    "inplace flag": ("inplace=True made this layer write over its input.", "Pass inplace=False.", "inplace-activation"),
-    "parameter": (None, "Change the parameter after backward, or compute with a clone of it.", "step-before-backward"),
-    "buffer": (None, "Compute with a clone of the buffer, or update it after backward.", "poseguider-batchnorm"),
+    "inplace flag": (
+        "inplace=True made this layer write over its input.",
+        "Pass inplace=False, and give the layer's result to any later line that relied on the write.",
+        "inplace-activation",
+    ),
+    "parameter": (
+        None,
+        "Have that forward compute with a clone of the parameter, or run it again after the change. Move the change "
+        "after backward only if it does not use .grad, and nothing reads the parameter in between.",
+        "step-before-backward",
+    ),
+    "buffer": (
+        None,
+        "Compute with a clone of the buffer, or, if nothing reads it in between, update it after backward.",
+        "poseguider-batchnorm",
+    ),
     "view": (
         None,
-        "Pass a clone on the line that saves, or build a new tensor (torch.cat, torch.where) in place of the write.",
+        f"{_CLONE} Or build a new tensor (torch.cat, torch.where) in place of the write, and use it from then on.",
         "uniformer-dpe",
     ),
-    "same": (None, "Write out of place (x = x + y, not x += y), or write to a clone.", "inplace-activation"),
+    "same": (
+        None,
+        "Write out of place (x = x + y, not x += y), and give the new tensor to all that relied on the write. "
+        "If it has to be in place, give the line that saves a clone.",
+        "inplace-activation",
+    ),
     "kernel": (
         "This kernel stored into its argument. No version counter moves for that, so autograd could not notice.",
-        "Give the kernel a clone or a new tensor to write to.",
+        "Give the kernel a clone to write to, and use that from then on.",
         "inplace-activation",
     ),
     "out of view": (
@@ -57,7 +89,7 @@ _GUIDES = {
         "Cannot tell which line wrote it: no operator in view did. Compiled code, a kernel or NumPy array that "
         "writes through a raw pointer, or a thread that began before explain did can all do that. So can many lines "
         "that all write to it.",
-        "Run without torch.compile and custom kernels to get the line, or pass a clone on the line that saves.",
+        f"Run without torch.compile and custom kernels to get the line. {_CLONE}",
         "inplace-activation",
     ),
 }
@@ -110,6 +142,7 @@ def report(
     span: Span | None,
     write: WriteRecord | None,
     reader: str | None,
+    seen: Circumstances,
     silent: bool,
     shard: Span | None = None,
 ) -> None:
@@ -119,6 +152,11 @@ def report(
     owner = next(filter(None, (owner_of(each) for each in (shard, span) if each)), None)
     alias = _aliasing(span, write.span) if span and write and write.span and span.key == write.span.key else None
     cause, advice, case = _guide(write, owner, alias)
+    agent = write and write.agent
+    if seen.is_carried and (agent == "optimizer" or (owner and owner[0] == "parameter")):
+        advice = _CARRIED
+    elif agent == "ddp" and any(each in (reader or "") for each in ("BatchNorm", "CompiledFunction")):
+        advice = _NO_SYNC
     saved = place(site, reader)
     if shard:
         cause = f"{cause or ''} FSDP gathered the changed shards again for backward.".strip()
@@ -136,6 +174,7 @@ def report(
         cause=cause,
         advice=advice,
         case=case,
+        releases=releases_of(case) if agent == "ddp" and seen.is_ddp_alone else None,
     )
     reporter.report(finding)
 

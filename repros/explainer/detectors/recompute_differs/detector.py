@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from repros.base.messages import RECOMPUTED_OTHERS
 from repros.explainer.detectors.recompute_differs import wording
 from repros.explainer.detectors.recompute_differs.buffers import Buffers
 from repros.explainer.detectors.recompute_differs.transcript import Transcript, apart, first_difference
+from repros.explainer.releases import releases_of
 from repros.explainer.reporter import Reporter
 from repros.watch.api import Flag, OnRead, Site, Watch, events, tensors_in
 
@@ -92,7 +93,8 @@ class Detector:
         if not (is_refused or has_raised) or (not is_refused and reporter.has_blamed(site)):
             return
         if runs and runs.again and (difference := first_difference(runs.forward, runs.again)):
-            reporter.report(wording.of_difference(difference, site, raised=True))
+            finding = wording.of_difference(difference, site, raised=True)
+            reporter.report(replace(finding, releases=releases_of(finding.case) if is_refused else None))
         elif is_refused:
             reporter.report(wording.of_error(site, None if runs else reporter.closely_advice))
 

@@ -10,10 +10,12 @@ from repros.explainer.places import place
 from repros.watch.api import Site
 
 _STATE = (
-    "The function runs again in backward, and sees every attribute, list and global as it is by then. Pass what it "
-    "depends on as arguments, and let it change nothing outside itself, such as a cache."
+    "The function runs again in backward, and sees every attribute, list and global as it is by then. Pass the values "
+    "that it depends on as arguments, and let it change nothing outside itself, such as a cache."
 )
-_RANDOM = "Leave preserve_rng_state on, and draw from the default generator, or draw outside the checkpoint."
+_RANDOM = (
+    "Draw outside the checkpoint and pass the result in, or draw from the default generator with preserve_rng_state on."
+)
 _NOT_THE_FLAG = 'determinism_check="none" or use_reentrant=True would only hide the error.'
 
 
@@ -52,7 +54,7 @@ def of_buffer(name: str, site: Site | None, checkpoint: Site | None) -> Recomput
         at=[("differs", place(site)), ("checkpoint", place(checkpoint))],
         cause=f"The forward updated the buffer {name}, and the recomputation updated it again. So it, and any like it "
         "in this checkpoint, ends other than it would without checkpointing.",
-        advice="Keep the layer out of the checkpoint, or skip the update when recomputing. For running statistics, "
-        "a momentum of 1 - sqrt(1 - momentum) makes two updates into one.",
+        advice="Keep the layer out of the checkpoint. For running statistics, a momentum of 1 - sqrt(1 - momentum) "
+        "makes two updates into one. Recomputing in eval mode would give wrong gradients.",
         case="batchnorm-stats-twice",
     )
