@@ -27,7 +27,7 @@ _NEAR = 8  # ranks on either side, which are looked for at the start
 _PATIENCE = 2.0  # seconds to wait for them then
 _MOST_SEARCHES = 16  # for others, by the job's own threads
 _TURN = 0.25  # seconds
-_ABSENT = "-"
+_ABSENT = "absent"  # in torch 2.2, compare_set crashes the process if it returns a single byte
 _STORE_TIMEOUT = datetime.timedelta(seconds=10)
 
 
