@@ -40,11 +40,10 @@ def torch_processes(root: int, only_new: bool = False) -> Iterator[dict[int, str
 
     def scan() -> None:
         for pid in set(table.tree(root, parents)) - commands.keys():
-            is_fork = table.read(pid, "cmdline") == table.read(
-                parents.get(pid, 0), "cmdline"
-            )  # with its parent's watch
-            if not is_fork and table.start_time(pid) >= since and b"libtorch_python" in table.read(pid, "maps"):
-                commands[pid] = table.command(pid)
+            # A fork has its parent's watch. Of a parent that has just ended, the command is empty.
+            may_be_fork = table.command(parents.get(pid, 0)) in (command := table.command(pid), "")
+            if not may_be_fork and table.start_time(pid) >= since and b"libtorch_python" in table.read(pid, "maps"):
+                commands[pid] = command
 
     with repeating(scan):
         yield commands
