@@ -9,14 +9,17 @@ from repros.watch.compat import borrows_memory, torch_since
 from repros.watch.ddp import Change, changes_to, ddp_models_with, has_joined, hook_of, replicated_by, wrapping_of
 from repros.watch.exchange import RankExchange
 from repros.watch.flow import TensorRecord, ancestry, flow_mark
+from repros.watch.functions import tensors_within
 from repros.watch.graph import (
     MADE_IN_BACKWARD,
     current_node_name,
     history_of,
+    in_function_forward,
     is_custom_function,
     is_freed,
     is_reentrant_checkpoint,
     leaf_of,
+    next_node_number,
     nodes_from,
     number_of,
     was_made_since,
@@ -56,9 +59,10 @@ __all__ = [
     "Site", "Span", "TensorRecord", "Watch", "WeakMap", "WeakSet", "WeakStorages", "WeakValues", "address_of",
     "ancestry", "base_of", "borrows_memory", "buffers_by_key", "changes_to", "clipping_limit", "current_node_name",
     "ddp_models_with", "entry_into", "events", "flow_mark", "group_of", "groups", "has_joined", "held_by", "history_of",
-    "hook_of", "in_backward", "is_custom_function", "is_freed", "is_readable", "is_reentrant_checkpoint", "is_traced",
-    "is_wrapper", "key_of", "leaf_of", "line_of_thread", "module_mark", "named_parameters", "names_of", "nodes_from",
-    "number_of", "owner_of", "parameters_in", "parameters_of", "parts_in", "parts_of", "path_of", "position_of_thread",
-    "reference_to", "replicated_by", "share_a_counter", "tensors_in", "torch_since", "unobserved", "values",
-    "version_of", "was_made_since", "whole_of", "without_history", "wrapping_of", "writer",
+    "hook_of", "in_backward", "in_function_forward", "is_custom_function", "is_freed", "is_readable",
+    "is_reentrant_checkpoint", "is_traced", "is_wrapper", "key_of", "leaf_of", "line_of_thread", "module_mark",
+    "named_parameters", "names_of", "next_node_number", "nodes_from", "number_of", "owner_of", "parameters_in",
+    "parameters_of", "parts_in", "parts_of", "path_of", "position_of_thread", "reference_to", "replicated_by",
+    "share_a_counter", "tensors_in", "tensors_within", "torch_since", "unobserved", "values", "version_of",
+    "was_made_since", "whole_of", "without_history", "wrapping_of", "writer",
 ]  # fmt: skip

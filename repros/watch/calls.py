@@ -1,11 +1,11 @@
-"""The events that say only that a method of a module, optimizer, loader or scheduler has returned."""
+"""The events that say only that a method of a tensor, module, optimizer, loader or scheduler has returned."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import nn, optim
+from torch import Tensor, nn, optim
 from torch.utils.data import dataloader
 
 from repros.watch import events
@@ -24,6 +24,7 @@ _SCHEDULERS = [
 ]
 _STATEFUL: list[type] = [nn.Module, optim.Optimizer]
 METHODS: dict[type, _Method] = {
+    events.Listed: _Method([Tensor], "tolist"),
     events.ModuleCalled: _Method([nn.Module], "_call_impl", lambda call: (call.args[1:], call.result)),
     events.ModeSet: _Method([nn.Module], "train"),
     events.StateTaken: _Method(_STATEFUL, "state_dict", lambda call: (call.result,)),

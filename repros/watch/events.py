@@ -52,6 +52,12 @@ class Saved:
         self.recomputed: Saved | None = None  # what a non-reentrant checkpoint has made in its place, until it is read
         self.token: object = None  # the watch's own
 
+    def another(self) -> Saved:
+        """For a further tensor that was kept with this one."""
+        other = Saved(self.site, self.node_number, self.hooks)
+        other.token = self.token
+        return other
+
 
 @dataclass(slots=True)
 class Write:
@@ -101,6 +107,37 @@ class Unpacked:
     """What the user's or a checkpoint's hook has unpacked goes to Python: in `ctx.saved_tensors`, or as an input."""
 
     saved: Saved
+    tensor: Tensor
+
+
+@dataclass(slots=True)
+class KeptOnContext:
+    """A Function's forward puts tensors, or an empty container, in `ctx`'s attribute. No `Read` will follow."""
+
+    ctx: Any
+    name: str
+    saved: Saved
+
+
+@dataclass(slots=True)
+class FunctionBackwardStart:
+    """Of an `autograd.Function` that is not torch's own."""
+
+    ctx: Any
+    gradients: Sequence[object]
+
+
+@dataclass(slots=True)
+class FunctionBackwardEnd:
+    ctx: Any
+    gradients: list[Tensor]
+    has_raised: bool
+
+
+@dataclass(slots=True)
+class Listed:
+    """`tolist` has given Python the tensor's values, which takes no operator."""
+
     tensor: Tensor
 
 

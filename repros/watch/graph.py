@@ -68,6 +68,11 @@ def current_node_name() -> str | None:
     return node.name() if node else None
 
 
+def in_function_forward() -> bool:
+    """Of a custom Function, or its `setup_context`."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def is_custom_function(node: Any) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 

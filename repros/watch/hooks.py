@@ -120,16 +120,26 @@ class Hooks:
                 runtime.note(COMPILED)
         saved = Saved(site, node_number, hooks)
         saved.token = self._token()
+        if saved.token is None or self._dispatch.thread.skips_writes:
+            self._hold(saved)
+        if not runtime.backwards.running:
+            saved.is_from_forward = True
+            if not runtime.checkpoints.all and runtime.closely.count_save():
+                self._dispatch.set_keys()
+        return saved
+
+    def record_kept(self, caller: FrameType | None) -> Saved:
+        """For a tensor that backward will get from Python, and so unchecked, as from the user's hooks."""
+        return self._hold(Saved(self._runtime.here(caller), graph.next_node_number() - 1, "user"))
+
+    def _hold(self, saved: Saved) -> Saved:
+        saved.token = self._token()
         if saved.token is None:
             saved.token = token = _Token()
             self._token = weakref.ref(token)
             graph.graphs_were_freed()
         if self._dispatch.thread.skips_writes:
             self._dispatch.skip_writes(False)
-        if not runtime.backwards.running:
-            saved.is_from_forward = True
-            if not runtime.checkpoints.all and runtime.closely.count_save():
-                self._dispatch.set_keys()
         return saved
 
     def _keep(self, tensor: Tensor, caller: FrameType | None) -> Saved | None:

@@ -1,4 +1,4 @@
-"""The ways to a tensor's memory that pass no operator: `.data`, raw pointers, Triton kernels and FSDP2's gathering."""
+"""The ways to a tensor's memory that pass no operator: `.data`, `apply_`, pointers, Triton, FSDP2's gathering."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ class RawMemory:
     def install(self, patcher: Patcher) -> None:
         closely = self._runtime.closely
         patcher.observe_attribute(Tensor, "data", self._getting_data, self._setting_data, when=lambda: closely.is_on)
+        for name in ("apply_", "map_", "map2_"):
+            patcher.observe(Tensor, name, partial(self._calling_back, Operator(f"Tensor.{name}")))
         patcher.observe(Tensor, "numpy", self._to_numpy)
         patcher.observe(Tensor, "data_ptr", self._taking_address)
         patcher.observe(Tensor, "__dlpack__", self._taking_address)
@@ -46,6 +48,9 @@ class RawMemory:
         write = Write(operator, targets, next_node_number(), [])
         self._runtime.emit(write)
         call.afterwards += reversed(write.afterwards)
+
+    def _calling_back(self, operator: Operator, call: Call) -> None:
+        self._writing(call, operator, tensors_in(call.args[:1]))
 
     def _getting_data(self, call: Call) -> None:
         call.on_return(lambda: self._recorder.aliased("data", call.args[0], call.result))

@@ -11,17 +11,18 @@ from torch import Tensor
 from repros.base.messages import IN_PLACE
 from repros.explainer.detectors.overwritten import wording
 from repros.explainer.detectors.overwritten.captures import Captures
+from repros.explainer.detectors.overwritten.contexts import Contexts
 from repros.explainer.detectors.overwritten.entry import Circumstances, Entry, Suspicion, Taint
+from repros.explainer.detectors.overwritten.functions import FunctionBackward
 from repros.explainer.detectors.overwritten.history import WriteRecord
 from repros.explainer.detectors.overwritten.ledger import Ledger
 from repros.explainer.detectors.overwritten.pending import PendingChecks
+from repros.explainer.detectors.overwritten.proof import gets_the_new
 from repros.explainer.detectors.overwritten.recomputation import Recomputation
 from repros.explainer.detectors.overwritten.replay import Replay
 from repros.explainer.detectors.overwritten.storage import Storage
 from repros.explainer.reporter import Reporter
 from repros.watch.api import (
-    Flag,
-    Span,
     Watch,
     current_node_name,
     events,
@@ -32,13 +33,16 @@ from repros.watch.api import (
     number_of,
     parts_of,
     unobserved,
-    values,
     was_made_since,
 )
 
+_RECOMPUTED = "read again by the recomputation"
+
 
 class _PerThread(threading.local):
-    replay: Replay | None = None
+    def __init__(self) -> None:
+        self.replay: Replay | None = None
+        self.functions: list[FunctionBackward] = []  # those that are running
 
 
 def _same_place(one: Entry, other: Entry) -> bool:
@@ -56,7 +60,7 @@ class Detector:
     def __init__(self, watch: Watch) -> None:
         self._watch, self._thread = watch, _PerThread()
         self._ledger, self._checks = Ledger(watch), PendingChecks(watch)
-        self._stale_reads = 0
+        self._contexts, self._stale_reads = Contexts(watch, self._ledger), 0
         self._last_backward = 0  # the nodes that are older than it have lower numbers
         on = watch.on
         on(events.Save, self._save)
@@ -65,6 +69,8 @@ class Detector:
         on(events.StorageShrunk, self._ledger.released)
         on(events.Gathered, self._ledger.gathered)
         on(events.FlaggedRead, self._read)
+        on(events.FunctionBackwardStart, self._function_start)
+        on(events.FunctionBackwardEnd, self._function_end)
         on(events.CheckpointStart, self._checkpoint_start)
         on(events.CheckpointEnd, self._checkpoint_end)
         on(events.BackwardStart, self._backward_start)
@@ -87,7 +93,7 @@ class Detector:
             if recomputation and recomputation.is_followed:
                 entries = self._ledger.entries(saved)
                 if entries and not entries[0].unread:
-                    recomputation.saved(entries[0], save.tensor)
+                    recomputation.saved(saved, entries[0], save.tensor)
 
     def _saved_by_a_write(self, save: events.Save, write: events.Write) -> None:
         """A writing operator saves its output afterwards, and its inputs before: `x.mul_(x)` spoils its own."""
@@ -126,24 +132,56 @@ class Detector:
         is_suspect = self._ledger.is_suspect(entry)
         if not (is_suspect or entry.taint) or not in_backward() or not self._watch.can_use_tensors():
             return
+        parts, reader = parts_of(read.tensor), current_node_name()
+        part = parts[at] if at < len(parts) else None
+        given = part if len(parts) == 1 and not read.nested else None
         if entry.taint and not _is_written_again(entry, entry.taint):
-            self._checks.add(entry.taint, "read again by the recomputation")
-        parts = parts_of(read.tensor)
-        if not is_suspect or at >= len(parts) or entry.span is None:
+            tell = partial(self._checks.add, reader=_RECOMPUTED)
+            if replay and entry.right is not None and len(parts) == 1:
+                replay.recomputed.append((read.saved, entry.right, entry.taint, tell))
+            else:
+                self._hear(_RECOMPUTED, given, entry.taint, entry.right)
+        if not is_suspect or part is None or entry.span is None:
             return
         with unobserved():
-            now = parts[at] if entry.kept is not None else entry.span.tensor()
+            # In the same memory it is the tensor itself, though perhaps in another shape. A hook may have copied it.
+            now = part if entry.kept is not None or key_of(part) == entry.span.key else entry.span.tensor()
             suspicion = None if now is None else self._ledger.suspicion(entry, now)
             if now is None or suspicion is None:
                 return
-            # A hook that copied has the old values, and is safe.
-            gets_these = None if Span(parts[at]).place == Span(now).place else ~values.differs(now, parts[at])
+            before = entry.history.before if entry.history and not suspicion.shard else None
+            gets_these = None if now is part else gets_the_new(self._watch, part, before, now)
+
         suspicion = suspicion._replace(circumstances=self._circumstances(entry, suspicion.changes[0][0]))
-        hear = partial(self._add_check, read.saved.site, current_node_name(), gets_these)
-        if replay and entry.history and entry.history.before is not None and not suspicion.shard and len(parts) == 1:
-            replay.checks.append((read.saved, entry.history, suspicion, hear))
+
+        def settled(suspicion: Suspicion) -> None:
+            is_wrong = suspicion.is_wrong if gets_these is None else gets_these
+            taint = Taint((suspicion._replace(site=read.saved.site),), is_wrong)
+            self._hear(reader, given, taint, before if now is part else None)
+
+        if replay and entry.history and before is not None and len(parts) == 1:
+            replay.checks.append((read.saved, entry.history, suspicion, settled))
         else:
-            hear(suspicion)
+            settled(suspicion)
+
+    def _hear(self, reader: str | None, tensor: Tensor | None, taint: Taint, right: Tensor | None) -> None:
+        """Backward has been given `tensor`. Only what a Function of the job's does with it can still clear it."""
+        functions = self._thread.functions
+        if functions and functions[-1].can_be_followed and tensor is not None and not taint.is_routine:
+            functions[-1].suspect(tensor, taint, right)
+        else:
+            self._checks.add(taint, reader)
+
+    def _function_start(self, start: events.FunctionBackwardStart) -> None:
+        self._thread.functions.append(FunctionBackward(self._watch, self._checks, start))
+        for suspect in self._contexts.suspects(start.ctx):
+            self._hear(start.ctx.name(), *suspect)
+
+    def _function_end(self, end: events.FunctionBackwardEnd) -> None:
+        if self._thread.functions:
+            self._thread.functions.pop().end(end)
+        if (backward := self._watch.backward) and not backward.keeps_graph:
+            self._contexts.forget(end.ctx)
 
     def _circumstances(self, entry: Entry, write: WriteRecord | None) -> Circumstances:
         if write is None or not isinstance(entry.storage, Storage):
@@ -155,10 +193,6 @@ class Detector:
             return Circumstances()
         newer = self._ledger.saves_since_write(span.key)
         return Circumstances(is_carried=any(each.node_number in backward.read for each in newer))
-
-    def _add_check(self, site: Any, reader: str | None, gets_these: Flag | None, suspicion: Suspicion) -> None:
-        is_wrong = suspicion.is_wrong if gets_these is None else gets_these
-        self._checks.add(Taint((suspicion._replace(site=site),), is_wrong), reader)
 
     def _report_stale(self, read: events.Read, entries: list[Entry]) -> None:
         self._stale_reads += 1
@@ -195,6 +229,8 @@ class Detector:
 
     def _backward_start(self, start: events.BackwardStart) -> None:
         """Hook the nodes that hold a copied tensor now: the engine keeps a node's inputs only if it had a hook."""
+        if self._thread.functions:
+            self._thread.functions[-1].give_up()
         handles, numbers = [], self._ledger.nodes_with_copies()
         roots = start.roots if numbers else []  # most steps copy nothing, and need no walk
         for node in nodes_from(roots):

@@ -12,10 +12,12 @@ from repros.watch.api import Flag, Site, Span, events, is_readable, version_of, 
 
 
 class Circumstances(NamedTuple):
-    """What decides a finding's advice and its releases."""
+    """What decides a finding's wording and its releases."""
 
     is_carried: bool = False  # its graph is older than the last backward, and this one has a newer use of it too
     is_ddp_alone: bool = False  # only DDP's broadcast reached the version counter that autograd checks
+    attribute: str | None = None  # of a Function's `ctx`, if it was kept there and not saved
+    doubt: str | None = None  # why this is only a warning
 
 
 class Suspicion(NamedTuple):
@@ -33,10 +35,23 @@ class Suspicion(NamedTuple):
 
 
 class Taint(NamedTuple):
-    """On what a checkpoint has recomputed from suspect tensors."""
+    """On suspect tensors, and on what has been computed from them."""
 
     origins: tuple[Suspicion, ...]
     is_wrong: Flag
+
+    @property
+    def is_routine(self) -> bool:
+        """A kernel or a pointer that only reads is. An operator's write to a saved tensor is not."""
+        return not any(write and not write.is_opaque for origin in self.origins for write, _ in origin.changes)
+
+    def only_if(self, flag: Flag) -> Taint:
+        """Never wider, or the noise of a kernel that does not repeat itself would count further on."""
+        return Taint(self.origins, flag & self.is_wrong.to(flag.device))
+
+    def with_doubt(self, doubt: str) -> Taint:
+        origins = (each._replace(circumstances=each.circumstances._replace(doubt=doubt)) for each in self.origins)
+        return Taint(tuple(origins), self.is_wrong)
 
 
 class Entry:
@@ -51,6 +66,7 @@ class Entry:
     released = False  # its memory was freed, to be filled again
     shard: Entry | None = None  # what FSDP2 gathered it from
     taint: Taint | None = None
+    right: Tensor | None = None  # what a recomputation should have given, if it is tainted and that is known
     wholes: list[Entry] | None = None  # of a checkpoint that read it, perhaps as a view of a tensor that then moves
     moves = 0
 

@@ -19,6 +19,7 @@ class WriteRecord(NamedTuple):
     span: Span | None
     agent: str  # the part of PyTorch that wrote on the user's behalf, if any
     is_opaque: bool  # it may have written nothing
+    has_history: bool  # the tensor that it went through
 
     @property
     def line(self) -> object:

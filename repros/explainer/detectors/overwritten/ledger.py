@@ -146,7 +146,8 @@ class Ledger:
         if agent == "fsdp" and key in self._gathered:
             return
         span = Span(part) if is_readable(part) else None
-        written = WriteRecord(next(self._order), self._watch.here(), operator.name, span, agent, operator.is_opaque)
+        order, site = next(self._order), self._watch.here()
+        written = WriteRecord(order, site, operator.name, span, agent, operator.is_opaque, target.requires_grad)
         can_copy = span is not None and self._watch.can_use_tensors()
         with unobserved():
             if operator.rebinds and span and can_copy:

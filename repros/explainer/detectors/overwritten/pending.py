@@ -40,9 +40,7 @@ class PendingChecks:
     def add(self, taint: Taint, reader: str | None, besides: WriteRecord | None = None) -> None:
         self._pending.append(_PendingCheck(taint, reader, Reporter(self._watch), besides))
         self._watch.set_pending(self, True)
-        # A kernel or a pointer that only reads is routine. An operator's write to a saved tensor is not.
-        writes = [write for origin in taint.origins for write, _ in origin.changes]
-        self.are_pressing |= any(write and not write.is_opaque for write in writes) or len(self._pending) > _MOST
+        self.are_pressing |= not taint.is_routine or len(self._pending) > _MOST
 
     def ask(self) -> None:
         """Have them judged when the device is next read."""
@@ -58,7 +56,8 @@ class PendingChecks:
 def _judge(checks: list[_PendingCheck], flags: list[Flag], numbers: list[float]) -> None:
     truth = {id(flag): bool(number) for flag, number in zip(flags, numbers, strict=True)}
     for taint, reader, reporter, besides in checks:
-        origin = next((each for each in taint.origins if truth[id(each.is_wrong)]), None)
+        wrong = (each for each in taint.origins if truth[id(each.is_wrong)])
+        origin = min(wrong, key=lambda each: each.circumstances.doubt is not None, default=None)
         if origin is not None and truth[id(taint.is_wrong)]:
             culprit = _culprit(origin, truth)
             if besides is None or (culprit is not None and culprit.order < besides.order):

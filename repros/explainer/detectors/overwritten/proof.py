@@ -23,6 +23,10 @@ _UNREPEATABLE = (
     "A saved tensor was written to, and what reads it gives other results each time. Whether the write did harm was "
     "not checked."
 )
+_ALTERED = (
+    "A saved tensor was written to, and your saved-tensor hooks gave backward other values again. Whether the write "
+    "reached backward was not checked."
+)
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -55,6 +59,18 @@ def change_of(pairs: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
         for old, new in pairs
     ]
     return torch.stack([each.to(shares[0].device, torch.float64) for each in shares]).amax().clamp(max=1)
+
+
+def gets_the_new(watch: Watch, unpacked: Tensor, old: Tensor | None, new: Tensor) -> Flag:
+    """Of a hook that unpacks to other memory. It may have copied before the write or after, and may round."""
+    is_new = ~values.differs(new, unpacked)
+    if old is None or not old.shape == new.shape == unpacked.shape:
+        return is_new
+    to_old, to_new = (_total(_gaps(unpacked, each)) for each in (old, new))
+    is_new = is_new | (to_old > _TIMES_THE_NOISE * to_new)
+    is_unclear = ~is_new & (to_new <= _TIMES_THE_NOISE * to_old) & values.differs(old, new).to(is_new.device)
+    watch.read_later([is_unclear], lambda flags: watch.note(_ALTERED) if any(flags) else None)
+    return is_new
 
 
 def is_proved(watch: Watch, result: Tensor, right: Tensor, control: Tensor, change: Tensor) -> Flag:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from repros.explainer.detectors.overwritten.entry import Suspicion
+from repros.explainer.detectors.overwritten.entry import Suspicion, Taint
 from repros.explainer.detectors.overwritten.history import WriteHistory
 from repros.explainer.detectors.overwritten.proof import change_of, is_proved
 from repros.watch.api import Flag, Watch, events, is_readable, is_wrapper, parts_of, unobserved, values
@@ -24,6 +24,11 @@ def _bare(tensor: Tensor) -> Tensor:
     return part
 
 
+def _fitted(gradient: Tensor, right: Tensor) -> Tensor:
+    """As the engine does, for a tensor whose shape was changed in place."""
+    return gradient if gradient.is_nested or gradient.shape == right.shape else gradient.sum_to_size(right.shape)
+
+
 class Replay:
     """One run of one node: what it unpacked, and which of that is suspect."""
 
@@ -33,6 +38,7 @@ class Replay:
         self.checks: list[
             tuple[events.Saved, WriteHistory, Suspicion, Callable[[Suspicion], None]]
         ] = []  # with who hears of it
+        self.recomputed: list[tuple[events.Saved, Tensor, Taint, Callable[[Taint], None]]] = []  # with the right values
 
     def _gradients(self, incoming: Sequence[Tensor | None], saved: events.Saved, held: Tensor) -> list[Tensor]:
         bare = {each: _bare(tensor) for each, tensor in self.unpacked.items()}
@@ -44,6 +50,7 @@ class Replay:
     def _matters(self, incoming: Sequence[Tensor | None], saved: events.Saved, before: Tensor, after: Tensor) -> Flag:
         try:
             runs = list(zip(*(self._gradients(incoming, saved, each) for each in (after, before, before)), strict=True))
+            runs = [(_fitted(wrong, right), right, control) for wrong, right, control in runs]
         except (RuntimeError, ValueError, IndexError):  # the old values no longer fit, or a wrapper has several parts
             return values.always(before.device)
         change = change_of([(before, after)])
@@ -57,6 +64,9 @@ class Replay:
 
     def settle(self, incoming: Sequence[Tensor | None]) -> None:
         """Narrow each suspicion to the writes after which the gradient differs."""
+        for saved, right, taint, tell in self.recomputed:
+            with unobserved():
+                tell(taint.only_if(self._matters(incoming, saved, right, parts_of(self.unpacked[saved])[0])))
         for saved, history, suspicion, hear in self.checks:
             with unobserved():
                 before, changes = history.before, []

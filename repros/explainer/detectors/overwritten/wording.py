@@ -12,6 +12,11 @@ from repros.explainer.releases import releases_of
 from repros.explainer.reporter import Reporter
 from repros.watch.api import Site, Span, owner_of
 
+# Why one is only a warning.
+UNSEEN_KERNEL = "Whether that changes a gradient cannot be told: the backward runs a kernel that explain cannot see."
+UNPROVED = "Whether that changes a gradient was not checked."
+NO_HISTORY = "It has no history, so backward may be meant to see its latest value, as of a running scale."
+
 _CLONE = "Give the line that saves a clone of the tensor, or, if it saved its own result, go on with a clone of that."
 _CARRIED = (
     "Detach the state that is carried over from the last step, such as a hidden state (h = h.detach()) or a running "
@@ -147,7 +152,7 @@ def report(
     shard: Span | None = None,
 ) -> None:
     """`reader` is the backward node that needed the tensor at `span`, which may have been gathered from `shard`."""
-    if not reporter.is_new(Overwritten, site, write and write.site, silent):
+    if not reporter.is_new(Overwritten, site, write and write.site, silent, seen.doubt):
         return
     owner = next(filter(None, (owner_of(each) for each in (shard, span) if each)), None)
     alias = _aliasing(span, write.span) if span and write and write.span and span.key == write.span.key else None
@@ -160,12 +165,17 @@ def report(
     saved = place(site, reader)
     if shard:
         cause = f"{cause or ''} FSDP gathered the changed shards again for backward.".strip()
+    if seen.attribute:
+        cause = f"{cause or ''} It was kept as `ctx.{seen.attribute}`, which autograd does not check.".strip()
+    if seen.doubt:
+        cause = f"{cause or ''} {seen.doubt}".strip()
     if saved is None:
         cause = f"{cause or ''} Cannot tell which line saved it: that was in compiled code, or none of yours.".strip()
     shape = f"{str(span.dtype).removeprefix('torch.')} {list(span.shape)}" if span else None
     finding = Overwritten(
         silent=silent,
         ever_silent=silent,
+        is_warning=seen.doubt is not None,
         saved=saved,
         write=place(write.site, write.op) if write else None,
         name=owner[1] if owner else None,
