@@ -21,6 +21,7 @@ class Doubles(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         ctx.save_for_backward(x)
+        ctx.scale = torch.ones(1)
         return x * 2
 
     @staticmethod
@@ -41,6 +42,7 @@ def everything():
     model.load_state_dict(model.state_dict())
     torch.ones(2).untyped_storage().resize_(0)
     torch.ones(2).data_ptr()
+    torch.ones(2).tolist()
     with pytest.raises(RuntimeError, match="inplace"):
         make_fx(lambda x: torch.autograd.grad(x.exp().add_(1), x))(leaf(1))
     dist.destroy_process_group()

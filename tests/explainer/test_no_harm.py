@@ -96,6 +96,7 @@ def test_modules_and_optimizers_are_never_hashed_or_compared():
 def test_no_python_of_ours_runs_when_an_object_dies():
     """A Ctrl-C that arrived then would be swallowed."""
     calls = []
+    gc.collect()  # what earlier tests have left
     with repros.explain(quiet=True):
         model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
