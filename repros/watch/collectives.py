@@ -18,6 +18,7 @@ from repros.watch.events import Collective, Group, Waited, WorldEnd, WorldStart
 from repros.watch.observers import Call, Patcher
 from repros.watch.operators import tensors_in
 from repros.watch.runtime import Runtime
+from repros.watch.shares import shares_of
 
 _C: Any = torch._C
 # The first that is part of an operator's name says which collective it is, whatever form its tensors take.
@@ -36,7 +37,7 @@ _FAMILIES = {
     "recv": "recv",
 }
 _UNKNOWN_GROUP = "This torch cannot tell which of several process groups a collective is in, so they were not compared."
-_worlds = itertools.count(1)
+_worlds, _late_blocks = itertools.count(1), itertools.count(1)
 
 
 def _issued(process_group: Any) -> int | None:
@@ -72,6 +73,12 @@ def _device_key(tensors: Sequence[Tensor]) -> str:
     return f"Sparse{key}" if tensors[0].is_sparse else key
 
 
+def _reduction(boxed: Any) -> str | None:
+    if boxed is None:
+        return None
+    return dist.ReduceOp.RedOpType(boxed.op()).name if hasattr(boxed, "op") else "SUM"  # old releases cannot say
+
+
 def _is_queued(process_group: Any, tensors: Sequence[Tensor]) -> bool:
     return bool(tensors) and not tensors[0].is_cpu and dist.get_backend(process_group) != "gloo"
 
@@ -94,24 +101,23 @@ class Collectives:
             family = next((family for part, family in _FAMILIES.items() if part in name), None)
             if name.startswith("c10d::") and family:
                 overload = _C._get_operation_overload(name, "")
-                arguments = [each.name for each in _C._get_schema(name, "").arguments]
-                root = arguments.index("root_rank") if "root_rank" in arguments else None
-                kernel = functools.partial(self._issue, name, family, root, overload)
+                names = [each.name for each in _C._get_schema(name, "").arguments]
+                kernel = functools.partial(self._issue, name, family, names, overload)
                 self._library.impl(name, _C.DispatchKey.BackendSelect, kernel)
 
     @compat.never_compile
-    def _issue(self, name: str, family: str, root: int | None, overload: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _issue(self, name: str, family: str, names: list[str], overload: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _C.DisableTorchFunction():
             tensors = tensors_in(args)
             key = _device_key(tensors)
             if self._is_wanted() and key != "Meta" and (patcher := self._patcher):
-                patcher.guard(self._tell)(patcher, family, args, None if root is None else args[root])
+                patcher.guard(self._tell)(patcher, name, family, dict(zip(names, args, strict=False)), tensors)
             if _C._dispatch_has_kernel_for_dispatch_key(name, key):
                 return overload[1](_C._dispatch_key_parse(key), *args, **kwargs)
             with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.BackendSelect)):
                 return overload[0](*args, **kwargs)
 
-    def _tell(self, patcher: Patcher, family: str, args: Sequence[Any], root: int | None) -> None:
+    def _tell(self, patcher: Patcher, name: str, family: str, args: dict[str, Any], tensors: list[Tensor]) -> None:
         if not dist.is_initialized():
             return
         process_group: Any
@@ -119,18 +125,20 @@ class Collectives:
         if has_several and not self._sees_waits:  # only then can the order of waiting matter
             self._patch_waits(patcher)
         if hasattr(dist.ProcessGroup, "unbox"):
-            process_group = dist.ProcessGroup.unbox(next(each for each in args if type(each) is torch.ScriptObject))
+            process_group = dist.ProcessGroup.unbox(args["process_group"])
         elif not has_several:
             process_group = dist.group.WORLD
         else:
             self._runtime.note(_UNKNOWN_GROUP)
             return
         if group := _group(process_group):
-            tensors = tensors_in(args[:1])
-            is_wait_seen = self._sees_waits and sites.is_in_distributed(sys._getframe())
-            self._runtime.emit(
-                Collective(family, group, tensors, root, _is_queued(process_group, tensors), is_wait_seen)
-            )
+            is_queued = _is_queued(process_group, tensors)
+            event = Collective(family, group, tensors, args.get("root_rank"), is_queued)
+            event.is_wait_seen = self._sees_waits and sites.is_in_distributed(sys._getframe())
+            event.reduction, event.peer = _reduction(args.get("reduce_op")), args.get("dst", args.get("src"))
+            event.sent, event.expected = shares_of(name, family, args, len(group.ranks))
+            event.tag = 0 if is_queued else args.get("tag", 0)  # NCCL ignores it
+            self._runtime.emit(event)
 
     def install(self, patcher: Patcher) -> None:
         def updating(call: Call) -> None:
@@ -149,12 +157,19 @@ class Collectives:
         if not self._has_patched_ddp:
             self._has_patched_ddp = True
             ddp.install(self._runtime, patcher)
+            patcher.observe(dist.distributed_c10d, "_process_group_name", self._naming_a_group)
         if self._library is None and self._is_wanted():
             self._register()
         # A launcher's store outlives a group, and keeps what was put there.
-        name = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}.{next(_worlds) if is_new else 0}"
+        name = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}.{next(_worlds) if is_new else -next(_late_blocks)}"
         world: Any = dist.group.WORLD
         self._runtime.emit(WorldStart(world.rank(), world.size(), name, is_new))
+
+    def _naming_a_group(self, call: Call) -> None:
+        """Ranks meet under that name, which is a count of their calls of `new_group`."""
+        if call.caller and call.caller.f_code.co_name == "_new_group_with_tag":
+            ranks = tuple(call.argument(0, "ranks"))
+            call.on_return(lambda: self._runtime.emit(Collective("new_group", Group(call.result, ranks, None))))
 
     def join(self) -> None:
         """Tell of a default group that is older than the watch."""

@@ -278,14 +278,19 @@ class Group(NamedTuple):
 
 @dataclass(slots=True)
 class Collective:
-    """A collective, or a send or receive, is about to be issued."""
+    """A collective, a send or a receive is about to be issued. So is `new_group`, of which every rank hears."""
 
     name: str  # as in torch.distributed: all_reduce
     group: Group
-    tensors: list[Tensor]  # of its first argument
-    root: int | None  # within the group
-    is_queued: bool  # on a device, as NCCL's are: the call, and a wait for it, return before it has run
-    is_wait_seen: bool  # a wait for it will be `Waited`. It is not if C++ waits
+    tensors: Sequence[Tensor] = ()
+    root: int | None = None  # within the group
+    is_queued: bool = False  # on a device, as NCCL's are: the call, and a wait for it, return before it has run
+    is_wait_seen: bool = False  # a wait for it will be `Waited`. It is not if C++ waits
+    reduction: str | None = None  # as in ReduceOp: SUM
+    sent: int | list[int] | None = None  # the bytes for every rank of the group, or for each, if it deals them out
+    expected: int | list[int] | None = None
+    peer: int | None = None  # within the group, of a send or of a receive that names its source
+    tag: int = 0
 
 
 @dataclass(slots=True)

@@ -152,6 +152,10 @@ class RankExchange:
         at = ranks.index(self.world.rank)
         return {ranks[at - 1], ranks[(at + 1) % len(ranks)]} - {self.world.rank}
 
+    def all_near(self, ranks: Sequence[int]) -> set[int] | None:
+        """The other ranks of a group, unless they are too many to read at each collective."""
+        return set(ranks) - {self.world.rank} if len(ranks) <= 2 * _NEAR else None
+
     def never_found(self, groups: Iterable[Sequence[int]]) -> list[int]:
         """This rank's neighbours in those groups that have posted nothing."""
         return sorted(set().union(*map(self.neighbours, groups)) - self._pages.keys())

@@ -43,7 +43,9 @@ PRIVATE = {
     },
     "distributed": {
         "torch:_C._distributed_c10d": "Work ProcessGroup._get_sequence_number_for_group",
-        "torch.distributed.distributed_c10d": "_get_default_store _world.pg_group_ranks _world.pg_map _world.pg_names",
+        "torch.distributed.distributed_c10d": """
+            _get_default_store _new_group_with_tag _process_group_name _world.pg_group_ranks _world.pg_map
+            _world.pg_names""",
         "torch.nn.parallel:DistributedDataParallel": "_get_ddp_logging_data _post_forward _pre_forward",
     },
 }

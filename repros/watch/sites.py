@@ -167,15 +167,23 @@ def entry_into(ddp: Any) -> tuple[Site | None, bool]:
 
 
 def line_of_thread(thread: int | None) -> tuple[Site | None, bool]:
-    """Another thread's line, and whether it is inside a call of torch.distributed."""
+    """Another thread's line, and whether it is inside a call of torch.distributed's or DDP's that may wait."""
     frame = sys._current_frames().get(thread or 0)
-    return locate(frame), is_in_distributed(frame)
+    return locate(frame), is_in_distributed(frame, "torch.distributed.utils", "torch.nn.parallel.distributed")
 
 
-def is_in_distributed(frame: FrameType | None) -> bool:
-    """Whether one of torch.distributed's own functions has made the innermost call."""
+def frames_of_thread(thread: int | None) -> list[tuple[str, int]]:
+    """The file and line of each of the user's frames, innermost first."""
+    frames = callers(sys._getframe() if thread is None else sys._current_frames().get(thread))
+    own = (each for each in frames if not is_machinery(each) and _kinds[each.f_code.co_filename] == _USER)
+    return [(each.f_code.co_filename, each.f_lineno) for each in own]
+
+
+def is_in_distributed(frame: FrameType | None, *others: str) -> bool:
+    """Whether one of torch.distributed's own functions, or one of those other modules, has made the innermost call."""
     innermost = next(callers(frame), None)
-    return innermost is not None and innermost.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
+    name = innermost and innermost.f_globals.get("__name__")
+    return name in ("torch.distributed.distributed_c10d", *others)
 
 
 def position_of_thread(thread: int | None) -> object:

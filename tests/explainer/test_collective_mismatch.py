@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import repros
+from repros import compat
 from repros.watch import collectives
 from tests.explainer import ranks
 from tests.explainer.marks import assert_quiet, assert_told, fit, needs_groups
@@ -42,7 +43,7 @@ def one_batch_fewer(rank):
 )
 def test_ddps_own_collective_counts_by_the_users_line(options, roles):
     finding = assert_told(on_ranks(one_batch_fewer, **{"timeout": 3, **options}), "collective-mismatch", *roles)
-    assert [each["op"] for each in finding["places"]] == ["all_reduce", "barrier"]
+    assert [each["op"] for each in finding["places"][:2]] == ["all_reduce", "barrier"]
 
 
 def the_last_of_three_strays(rank):
@@ -106,7 +107,7 @@ def in_a_circle(rank, like_nccl, waits, then, order=1):
     own = [groups[rank], groups[rank - 1]]
     own = own if order else sorted(own, key=groups.index)
     collectives._is_queued = lambda *_: like_nccl
-    first = dist.all_reduce(torch.ones(1), group=own[0], async_op=True)  # RANK 0, RANK 1, RANK 2
+    first = dist.all_reduce(torch.ones(1), group=own[0], async_op=True)  # RANK 0, RANK 1, RANK 2, RANK 3, RANK 4
     second = dist.all_reduce(torch.ones(1), group=own[1], async_op=True)
     for work in (first, second) if waits else ():
         waits(work)
@@ -135,8 +136,8 @@ def a_step_and_then_item():
 @needs_groups
 @pytest.mark.parametrize(
     ("like_nccl", "waits", "options"),
-    [(False, None, {}), (True, wait, {}), (True, wait, {"size": 3}), (True, wait, {"far": True, "tcp": True})],
-    ids=["never waited for", "a wait that returns at once", "three ranks", "two machines"],
+    [(False, None, {}), (True, wait, {}), (True, wait, {"size": 5}), (True, wait, {"far": True, "tcp": True})],
+    ids=["never waited for", "a wait that returns at once", "five ranks", "two machines"],
 )
 def test_groups_in_opposite_orders_where_collectives_return_at_once(like_nccl, waits, options):
     explanation = on_ranks(in_a_circle, like_nccl, waits, item, stall=1, **options)
@@ -240,7 +241,7 @@ def test_a_rank_that_fails_for_its_own_reasons_is_not_blamed():
     assert (explanation.findings, explanation.failure) == ([], "raised RuntimeError")
 
 
-def uneven_but_matched(rank):
+def uneven_but_matched(rank, late):
     weight = torch.ones(1, requires_grad=True)
     fit([weight], lambda _: weight.sum(), 1)
     dist.all_gather_object([None, None], "x" * 100 * rank)
@@ -249,7 +250,15 @@ def uneven_but_matched(rank):
     dist.gather(torch.ones(1), [torch.ones(1), torch.ones(1)] if rank == 0 else None)
     dist.scatter(torch.ones(1), [torch.ones(1), torch.ones(1)] if rank == 0 else None)
     dist.all_reduce(torch.eye(3)[rank:].sum(0).to_sparse())
+    dist.all_to_all_single(torch.empty(3 * rank, 2), torch.ones(1 + rank, 2), [rank, 2 * rank], [0, 1 + rank])
+    dist.all_gather([torch.ones(2), torch.ones(2)], torch.ones(2))
+    if late:
+        return
     (dist.send if rank else dist.recv)(torch.ones(1), 1 - rank)
+    for root in (0, 1):
+        dist.broadcast(torch.ones(1), root) if rank == root else None
+        dist.broadcast(torch.ones(1), root) if rank != root else None
+    dist.new_group([rank])
     groups = [dist.new_group(), dist.new_group()]
     for work in [dist.all_reduce(torch.ones(1), group=groups[at], async_op=True) for at in (rank, 1 - rank)]:
         work.wait()
@@ -258,7 +267,269 @@ def uneven_but_matched(rank):
 @needs_groups
 @pytest.mark.parametrize("late", [False, True])
 def test_collectives_that_differ_as_they_may_are_sound(late):
-    assert_quiet(on_ranks(uneven_but_matched, late=late))
+    assert_quiet(on_ranks(uneven_but_matched, late, late=late))
+
+
+def stops_early(rank):
+    model = DistributedDataParallel(nn.Linear(4, 1))
+    for epoch in range(3):
+        for _ in range(2):
+            model(torch.ones(4)).sum().backward()  # RANK 0
+        for _ in range(2):
+            break
+        if epoch == 2 - rank:  # BRANCH
+            break  # EXIT
+    dist.barrier()  # RANK 1
+
+
+def total():
+    dist.all_reduce(torch.ones(1))  # RANK 0
+
+
+def logs_on_one_rank(rank):
+    train(1)
+    if rank == 0:  # BRANCH
+        total()
+    dist.barrier()  # RANK 1
+
+
+def fewer_batches(rank):
+    model = DistributedDataParallel(nn.Linear(4, 1))
+    for _ in range(3 - rank):  # LOOP
+        model(torch.ones(4)).sum().backward()  # RANK 0
+    dist.barrier()  # RANK 1
+
+
+def goes_on_to_the_next_batch(rank):
+    model = DistributedDataParallel(nn.Linear(4, 1))
+    for step in range(3):
+        if (rank, step) == (1, 1):  # BRANCH
+            continue  # EXIT
+        model(torch.ones(4)).sum().backward()  # RANK 0
+    dist.barrier()  # RANK 1
+
+
+@pytest.mark.parametrize(
+    ("program", "roles"),
+    [
+        (stops_early, ["branch", "exit"]),
+        (goes_on_to_the_next_batch, ["branch", "exit"]),
+        (logs_on_one_rank, ["branch"]),
+        (fewer_batches, ["loop"]),
+    ],
+)
+def test_where_the_ranks_parted(program, roles):
+    assert_told(on_ranks(program, timeout=1), "collective-mismatch", "rank 0", "rank 1", *roles)
+
+
+def told_without_issuing(rank, collective):
+    """Gloo would abort, and take the explanation with it. So each kernel returns once it has been compared."""
+
+    def stop(*_):
+        dist.distributed_c10d._get_default_store().set(str(rank), "")
+        dist.distributed_c10d._get_default_store().wait(list(map(str, range(dist.get_world_size()))))
+        raise RuntimeError
+
+    torch._C._dispatch_has_kernel_for_dispatch_key = stop
+    collective(rank)  # RANK 0, RANK 1, RANK 2
+
+
+def in_equal_parts(rank):
+    dist.all_to_all_single(torch.ones(2 + 2 * rank), torch.ones(2 + 2 * rank))
+
+
+def by_splits(rank):
+    dist.all_to_all_single(torch.ones(4), torch.ones(4 + (rank == 0)), [1] * 4, [1, 1, 1 + (rank == 0), 1])
+
+
+def by_lists(rank):
+    dist.all_to_all([torch.ones(1), torch.ones(1)], [torch.ones(1 + rank), torch.ones(1)])
+
+
+def gathered_by_all(rank):
+    dist.all_gather([torch.ones(1 + rank)] * 2, torch.ones(1 + rank))
+
+
+def reduced_and_scattered(rank):
+    dist.reduce_scatter(torch.ones(1 + rank), [torch.ones(1 + rank)] * 2)
+
+
+def gathered(rank):
+    dist.gather(torch.ones(1 + rank), None if rank else [torch.ones(1)] * 2)
+
+
+def scattered(rank):
+    dist.scatter(torch.ones(1 + rank), None if rank else [torch.ones(1)] * 2)
+
+
+def sent(rank):
+    (dist.send if rank else dist.recv)(torch.ones(1 + rank), 1 - rank)
+
+
+@pytest.mark.parametrize(
+    ("collective", "words"),
+    [
+        (in_equal_parts, "rank 0 sends 4 bytes to rank 1, which expects 8"),
+        (by_splits, "rank 0 sends 8 bytes to rank 2, which expects 4"),
+        (by_lists, "rank 1 sends 8 bytes to rank 0, which expects 4"),
+        (gathered_by_all, "rank 0 sends 4 bytes to rank 1, which expects 8"),
+        (reduced_and_scattered, "rank 0 sends 4 bytes to rank 1, which expects 8"),
+        (gathered, "rank 1 issued gather of 8 bytes"),
+        (scattered, "rank 1 issued scatter of 8 bytes"),
+        (sent, "rank 1 sends 8 bytes to rank 0, which expects 4"),
+    ],
+)
+def test_buffers_of_different_sizes(collective, words):
+    explanation = on_ranks(told_without_issuing, collective, size=4 if collective is by_splits else 2)
+    assert words in assert_told(explanation, "collective-mismatch")["cause"]
+
+
+def sums_or_takes_the_largest(rank):
+    dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM)  # RANK 0, RANK 1
+
+
+@pytest.mark.skipif(not compat.torch_since("2.14"), reason="old releases do not show a kernel its ReduceOp")
+@pytest.mark.parametrize("late", [False, True])
+def test_a_mismatch_that_does_not_hang(late):
+    explanation = on_ranks(sums_or_takes_the_largest, late=late)
+    assert "by MAX" in assert_told(explanation, "collective-mismatch", "rank 0", "rank 1")["cause"]
+
+
+def a_buffer_with_room_to_spare(rank):
+    (dist.send if rank else dist.recv)(torch.ones(2 - rank), 1 - rank)  # RANK 0, RANK 1
+
+
+def in_opposite_orders(rank):
+    sums = [
+        lambda: dist.all_reduce(torch.ones(1)),  # RANK 0
+        lambda: dist.all_reduce(torch.zeros(1)),  # RANK 1
+    ]
+    for each in sums[:: 1 - 2 * rank]:
+        each()
+
+
+@pytest.mark.parametrize("program", [a_buffer_with_room_to_spare, in_opposite_orders])
+def test_what_may_be_meant_gets_a_warning(program):
+    assert_told(on_ranks(program), "collective-mismatch", "rank 0", "rank 1", warning=True)
+
+
+PATIENCE = datetime.timedelta(seconds=3)
+
+
+def a_group_on_one_rank(rank):
+    if rank == 0:  # BRANCH
+        dist.new_group(timeout=PATIENCE)  # RANK 0
+    DistributedDataParallel(nn.Linear(1, 1))  # RANK 1
+
+
+def a_group_too_many(rank):
+    if rank == 0:  # BRANCH
+        dist.new_group([0])  # RANK 0
+    dist.new_group(timeout=PATIENCE)  # RANK 1
+
+
+@needs_groups
+@pytest.mark.parametrize("program", [a_group_on_one_rank, a_group_too_many])
+def test_new_group_on_one_rank(program):
+    finding = assert_told(on_ranks(program, timeout=3), "collective-mismatch", "rank 0", "rank 1", "branch")
+    assert "new_group on every rank" in finding["advice"]
+
+
+def all_receive_first(rank):
+    dist.recv(torch.ones(1), (rank + 1) % 4)  # RANK 0, RANK 1, RANK 2, RANK 3
+
+
+def each_waits_for_the_next(rank):
+    groups = [dist.new_group([at, (at + 1) % 4], PATIENCE) for at in range(4)]
+    dist.all_reduce(torch.ones(1), group=groups[rank])  # RANK 0, RANK 1, RANK 2, RANK 3
+
+
+def by_other_tags(rank):
+    (dist.send if rank else dist.recv)(torch.ones(1), 1 - rank, tag=rank)  # RANK 0, RANK 1
+
+
+def nobody_sends(rank):
+    rank or dist.recv(torch.ones(1), 1)  # RANK 0
+
+
+@pytest.mark.parametrize(
+    ("program", "size", "roles"),
+    [
+        (all_receive_first, 4, ["rank 0", "rank 1", "rank 2", "rank 3"]),
+        pytest.param(each_waits_for_the_next, 4, ["rank 0", "rank 1", "rank 2", "rank 3"], marks=needs_groups),
+        (by_other_tags, 2, ["rank 0", "rank 1"]),
+        (nobody_sends, 2, ["rank 0"]),
+    ],
+)
+def test_ranks_that_wait_for_each_other(program, size, roles):
+    assert_told(on_ranks(program, size=size, timeout=3), "collective-mismatch", *roles)
+
+
+def pipeline(rank):
+    """Four stages, of which the middle two also share a group that the others never hear of."""
+    layer = nn.Linear(2, 2)
+    if rank in (1, 2) and compat.torch_since("2.2"):
+        dist.barrier(dist.new_group([1, 2], use_local_synchronization=True))
+
+    def loss(step):
+        x, gradient = torch.ones(1 + step, 2), torch.ones(1 + step, 2)
+        if rank:
+            dist.recv(x, rank - 1, tag=step)
+        y = layer(x.requires_grad_())
+        if rank < 3:
+            time.sleep(1.5 * (rank == step == 1))
+            dist.send(y.detach(), rank + 1, tag=step)
+            dist.recv(gradient, rank + 1)
+        if rank:
+            x.register_hook(lambda own: dist.send(own, rank - 1))
+        return (y * gradient).sum()
+
+    fit(layer.parameters(), loss)
+    ring = [
+        dist.P2POp(dist.isend, torch.ones(1), (rank + 1) % 4),
+        dist.P2POp(dist.irecv, torch.ones(1), (rank - 1) % 4),
+    ]
+    for work in dist.batch_isend_irecv(ring):
+        work.wait()
+
+
+def test_a_pipeline_is_sound():
+    assert_quiet(on_ranks(pipeline, size=4))
+
+
+def from_any_source(rank):
+    dist.send(torch.ones(1), 0) if rank else dist.recv(torch.ones(1))
+
+
+def tags_in_another_order(rank):
+    for work in [
+        (dist.isend if rank else dist.irecv)(torch.ones(1 + tag), 1 - rank, tag=tag) for tag in (rank, 1 - rank)
+    ]:
+        work.wait()
+
+
+def offset():
+    dist.get_rank() or dist.barrier(async_op=True)
+
+
+def after_an_offset(rank, _):
+    rank and dist.barrier()
+    dist.barrier()
+
+
+@pytest.mark.parametrize(
+    ("program", "late", "words"),
+    [
+        (from_any_source, False, "no source"),
+        (tags_in_another_order, False, "order of tags"),
+        (a_buffer_with_room_to_spare, True, "began after init_process_group"),
+        (after_an_offset, offset, "do not begin and end"),
+    ],
+)
+def test_what_is_not_compared_gets_a_note(program, late, words):
+    explanation = on_ranks(program, late=late)
+    assert (explanation.findings, explanation.warnings, explanation.failure) == ([], [], None)
+    assert {words in note for note in explanation.notes} == {True}
 
 
 SCRIPT = """
