@@ -172,13 +172,6 @@ def line_of_thread(thread: int | None) -> tuple[Site | None, bool]:
     return locate(frame), is_in_distributed(frame, "torch.distributed.utils", "torch.nn.parallel.distributed")
 
 
-def frames_of_thread(thread: int | None) -> list[tuple[str, int]]:
-    """The file and line of each of the user's frames, innermost first."""
-    frames = callers(sys._getframe() if thread is None else sys._current_frames().get(thread))
-    own = (each for each in frames if not is_machinery(each) and _kinds[each.f_code.co_filename] == _USER)
-    return [(each.f_code.co_filename, each.f_lineno) for each in own]
-
-
 def is_in_distributed(frame: FrameType | None, *others: str) -> bool:
     """Whether one of torch.distributed's own functions, or one of those other modules, has made the innermost call."""
     innermost = next(callers(frame), None)

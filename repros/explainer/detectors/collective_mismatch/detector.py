@@ -7,7 +7,6 @@ from a device's thread, and it compares nothing while the job runs.
 
 from __future__ import annotations
 
-import json
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -18,19 +17,10 @@ from repros.explainer.detectors.collective_mismatch.ledger import BUSY, QUIET, L
 from repros.explainer.detectors.collective_mismatch.pages import MESSAGES, Call, Clash, Page
 from repros.explainer.detectors.collective_mismatch.queue import Queue
 from repros.explainer.reporter import Reporter, stall_seconds
-from repros.watch.api import Site, Watch, events, frames_of_thread, groups, line_of_thread
+from repros.watch.api import Site, Watch, events, groups, line_of_thread
 
 _QUIET_SECONDS = 1.0
 _MOST_IN_A_CIRCLE = 256  # ranks whose pages are read, in search of one
-
-
-def _line(site: Site | None) -> pages.Line | None:
-    return [site.file, site.line, *(site.inside or ())] if site and site.file else None
-
-
-def _frames(thread: int | None = None) -> str:
-    """A device's thread has none of the user's."""
-    return json.dumps(frames_of_thread(thread) or frames_of_thread(threading.main_thread().ident))
 
 
 class Detector:
@@ -86,8 +76,7 @@ class _Rank:
             any_source=ledger.any_source,
             calls=ledger.latest(most),
             waits_in=waits_in,
-            line=_line(line),
-            frames=_frames() if line else "[]",
+            line=pages.text_of(line),
             ranks={name: ledger.ranks[name] for name in held_up if name in ledger.ranks},
             stuck_after=list(stuck_after),
         )
@@ -116,7 +105,7 @@ class _Rank:
             self._quiet_since, self._last = time.monotonic(), None
             if not self._can_count(collective):
                 return
-            make = partial(Call, line=_line(watch.here()), frames=_frames(), step=Reporter(watch).step)
+            make = partial(Call, line=pages.text_of(watch.here()), step=Reporter(watch).step)
             name, call = self._ledger.add(collective, make)
             self._post(BUSY)
             if name not in self._ledger.ranks:
@@ -234,7 +223,7 @@ class _Rank:
                 continue
             if theirs["state"] == "unwatched":
                 self._watch.note(wording.OTHER_SPAN)
-            elif Reporter(self._watch).is_new(Call, *call.line or ()):
+            elif Reporter(self._watch).is_new(Call, call.line):
                 finding = wording.of_stall(Clash(name, number), self._pages(name), self._world.name, waited)
                 Reporter(self._watch).report(finding)
 

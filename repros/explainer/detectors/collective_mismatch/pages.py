@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import graphlib
 import itertools
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
-Line = list[Any]  # a file and a line, then those of the library that it led to
+from repros.watch.api import Site
+
 Shares = int | list[int] | None  # bytes: the same for every rank, or for each
 MESSAGES = "send", "recv"
 _OPTIONAL = (*MESSAGES, "new_group")  # left unmatched, these do no harm unless the rank waits for them
@@ -21,8 +23,7 @@ class Call(NamedTuple):
     sent: Shares
     expected: Shares
     tags: int  # of a send or a receive: the same on both sides while they take tags in the same order
-    line: Line | None
-    frames: str  # the user's, as JSON, which is quicker to post as text
+    line: str  # as `text_of` gives it
     step: int
 
 
@@ -32,8 +33,7 @@ class Page(TypedDict):
     any_source: list[str]  # the groups in which it has received from whichever rank sent
     calls: dict[str, list[Any]]  # each group's latest
     waits_in: str | None  # the group whose latest collective holds up its thread
-    line: Line | None  # where it is, if it has been quiet for a while, or where it left
-    frames: str  # the same, as in a call
+    line: str  # where it is, if it has been quiet for a while, or where it left
     ranks: dict[str, Sequence[int]]  # of the groups that it waits in or is stuck after
     stuck_after: list[Any]  # if it has stalled in one call: each group and number that may not have run, in order
 
@@ -42,6 +42,18 @@ class Clash(NamedTuple):
     group: str
     number: int
     sizes: tuple[int, int, int, int] | None = None  # the sender, its bytes, the receiver, and the bytes that it expects
+
+
+def text_of(site: Site | None) -> str:
+    """Text is quicker to post and to compare than nested lists."""
+    return json.dumps([site.file, site.line, site.inside, site.callers or ()]) if site and site.file else ""
+
+
+def site_of(text: str) -> Site | None:
+    if not text:
+        return None
+    file, line, inside, callers = json.loads(text)
+    return Site(file, line, None, inside and tuple(inside), tuple(map(tuple, callers)))
 
 
 def calls(page: Page, group: str) -> list[Call]:
@@ -97,6 +109,11 @@ def clash(by_rank: Mapping[int, Page], group: str, ranks: Sequence[int]) -> Clas
         is_last = own.number + 1 == count(ours, group) == count(theirs, group)
         if own.tags != other.tags and is_last and ours["waits_in"] == theirs["waits_in"] == group:
             return Clash(group, own.number)
+    if (made := call(ours, group, 0)) and made.name == "new_group" and not count(theirs, group):
+        for name in theirs["calls"]:  # it may have made this group where we made another
+            here, there = call(ours, name, 0), call(theirs, name, 0)
+            if here and there and here.name == "new_group" and here.terms != there.terms == made.terms:
+                return Clash(name, 0)
     for gone, left in ((ours, theirs), (theirs, ours)) if are_aligned(group, ours, theirs) else ():
         if gone["state"] == "left" and count(gone, group) < count(left, group):
             is_held_up = left["waits_in"] == group or left["state"] == "failed"
@@ -108,7 +125,7 @@ def clash(by_rank: Mapping[int, Page], group: str, ranks: Sequence[int]) -> Clas
 def swap(ours: Page, theirs: Page, group: str) -> Clash | None:
     """Two collectives that are alike, which the ranks issue from the same two places, but in opposite orders."""
     for (first, their_first), (second, their_second) in itertools.pairwise(pairs(ours, theirs, group)):
-        is_crossed = first.frames == their_second.frames != second.frames == their_first.frames
+        is_crossed = first.line == their_second.line != second.line == their_first.line
         if is_crossed and first.name.startswith("all_") and first.step == second.step:
             return Clash(group, first.number)
     return None

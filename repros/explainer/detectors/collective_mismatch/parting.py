@@ -28,6 +28,14 @@ class Fork(NamedTuple):
     loop: int | None = None
 
 
+class Path(NamedTuple):
+    """A rank's frames, innermost first."""
+
+    now: Sequence[Line]
+    before: Sequence[Line]  # at the last collective in which the ranks met
+    has_issued: bool  # a collective, from where it is now
+
+
 def _spans(node: ast.AST, line: int) -> bool:
     return isinstance(node, ast.stmt | ast.ExceptHandler) and node.lineno <= line <= (node.end_lineno or 0)
 
@@ -87,8 +95,8 @@ def _arm(node: ast.If, line: int) -> list[ast.stmt]:
     return node.orelse if any(_spans(each, line) for each in node.orelse) else node.body
 
 
-def forks(one: Sequence[Line], other: Sequence[Line], before: Sequence[Sequence[Line]]) -> list[Fork]:
-    """Of two ranks' frames now, and `before`, at the last collective in which they met."""
-    found = list(dict.fromkeys([*_ways_round(one, other, before[1]), *_ways_round(other, one, before[0])]))
+def forks(one: Path, other: Path) -> list[Fork]:
+    sides = [(ours, theirs) for ours, theirs in ((one, other), (other, one)) if ours.has_issued]
+    found = dict.fromkeys(each for ours, theirs in sides for each in _ways_round(ours.now, theirs.now, theirs.before))
     branches, loops = [each for each in found if not each.loop], [each for each in found if each.loop]
     return branches[:_MOST_BRANCHES] + loops[:_MOST_LOOPS]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -39,7 +38,7 @@ ANY_SOURCE = "A receive named no source, so sends and receives in its group were
 TAGS = "Messages were received in another order of tags than they were sent in, so their sizes were not compared."
 TOO_MANY = "In an uneven collective of {} ranks, only neighbouring ranks' sizes were compared."
 CUT_OFF = "The job's store closed before rank {} was last heard from, so the last collectives were not compared."
-_Doing = tuple[pages.Line | None, str | None, str]  # a rank's line, its collective, and the words for that
+_Doing = tuple[str, str | None, str]  # a rank's line, its collective, and the words for that
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,19 +60,23 @@ def _doing(page: Page, clash: Clash) -> _Doing:
     return page["line"], None, "ended without it" if page["state"] == "left" else "had not come to it"
 
 
-def _place(line: pages.Line | None, op: str | None) -> Place | None:
-    return place(Site(line[0], line[1], None, tuple(line[2:]) or None) if line else None, op)
+def _place(line: str, op: str | None) -> Place | None:
+    return place(pages.site_of(line), op)
+
+
+def _frames(line: str) -> list[parting.Line]:
+    return [(site.file, site.line), *(site.callers or ())] if (site := pages.site_of(line)) else []
 
 
 def _told(doings: Mapping[int, _Doing]) -> tuple[list[tuple[str, Place | None]], str]:
     """The places and the account. Ranks that did the same are told together."""
     together = defaultdict(list)
     for rank, (line, name, words) in sorted(doings.items()):
-        together[json.dumps(line), name, words].append(rank)
+        together[line, name, words].append(rank)
     at, accounts = [], []
-    for (text, name, words), ranks in together.items():
+    for (line, name, words), ranks in together.items():
         who = f"rank{'s' if len(ranks) > 1 else ''} {listed(ranks)}"
-        at.append((who, _place(json.loads(text), name)))
+        at.append((who, _place(line, name)))
         accounts.append(f"{who} {words}")
     return at, "; ".join(accounts)
 
@@ -100,18 +103,18 @@ def _advice(doings: Mapping[int, _Doing], otherwise: str) -> str:
     return _SAME_GROUPS if "new_group" in names else _PAIRED if names <= {*MESSAGES} else otherwise
 
 
-def _forks(now: Sequence[tuple[str, str]]) -> list[tuple[str, Place | None]]:
-    """Given each rank's frames, now and at the last collective in which they met."""
-    one, *others = [[list(map(tuple, json.loads(each))) for each in pair] for pair in now]
-    other = next((each for each in others if each[0] != one[0]), None)
-    forks = parting.forks(one[0], other[0], [one[1], other[1]]) if other else []
+def _forks(paths: Sequence[parting.Path]) -> list[tuple[str, Place | None]]:
+    other = next((each for each in paths if each.now != paths[0].now), None)
+    forks = parting.forks(paths[0], other) if other else []
     lines = [(role, each.file, line) for each in forks for role, line in zip(each._fields[1:], each[1:], strict=True)]
     return [(role, place(Site(file, line))) for role, file, line in dict.fromkeys(lines) if line]
 
 
-def _frames(page: Page, clash: Clash) -> tuple[str, str]:
+def _path(page: Page, clash: Clash) -> parting.Path:
     call, before = (pages.call(page, clash.group, clash.number - back) for back in (0, 1))
-    return call.frames if call else page["frames"], before.frames if before else "[]"
+    return parting.Path(
+        _frames(call.line if call else page["line"]), _frames(before.line if before else ""), bool(call)
+    )
 
 
 def of_clash(clash: Clash, by_rank: Mapping[int, Page], world: str) -> CollectiveMismatch:
@@ -121,11 +124,8 @@ def of_clash(clash: Clash, by_rank: Mapping[int, Page], world: str) -> Collectiv
         return _of_sizes(clash.sizes, doings, world)
     at, account = _told(doings)
     known = [rank for rank, page in sorted(by_rank.items()) if doings[rank][1] or page["state"] == "left"]
-    frames = [_frames(by_rank[rank], clash) for rank in known]
-    forks, is_by_size = (
-        _forks(frames),
-        len({(doings[rank][1], now) for rank, (now, _) in zip(known, frames, strict=True)}) == 1,
-    )
+    forks = _forks([_path(by_rank[rank], clash) for rank in known])
+    is_by_size = len({doings[rank][:2] for rank in known}) == 1  # it is one call, with other arguments
     return CollectiveMismatch(
         silent=True,
         at=at + forks,
@@ -175,7 +175,7 @@ def of_deadlock(by_rank: Mapping[int, Page], world: str) -> CollectiveMismatch:
         where = call.terms if call.name in (*MESSAGES, "new_group") else f"in group {by_rank[rank]['waits_in']}"
         doings[rank] = call.line, call.name, f"waits in {call.name} {where}"
     at, account = _told(doings)
-    forks = _forks([(call.frames, "[]") for _, call in sorted(calls.items())])
+    forks = _forks([parting.Path(_frames(call.line), [], True) for _, call in sorted(calls.items())])
     return CollectiveMismatch(
         silent=True,
         at=at + forks,
