@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 
 import repros
-from repros.explainer import Explanation, detectors
+from repros.explainer import Explanation
 from repros.watch import exchange
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([__name__, "torch._dynamo", *map(detectors.module_of, detectors.KINDS)])
+_CONTEXT.set_forkserver_preload([__name__, "torch._dynamo", "tests.explainer.warm"])
 own_explanation = None  # in a rank, for its program
 
 

@@ -143,15 +143,13 @@ def both(net, x):
 
 
 def without_b(way):
-    net = Net(both if way == "add their output" else first_only)
-    if way == "Remove":
-        del net.b
-    elif way == "freeze":
+    net = Net(both if way == "make their output reach the loss" else first_only)
+    if way == "freeze":
         net.b.requires_grad_(False)
     return net
 
 
-@advised("Remove", "freeze", "add their output", reference=lambda way: alone(without_b(way)))
+@advised("freeze", "make their output reach the loss", reference=lambda way: alone(without_b(way)))
 def unused(way):
     return train(DDP(without_b(way)))
 
@@ -437,9 +435,11 @@ def other_roots(way):
 def swapped(way):
     def total(flat):
         halves = flat.chunk(2)
-        sums = [lambda: dist.all_reduce(halves[0]), lambda: dist.all_reduce(halves[1])]
-        for each in sums if way or dist.get_rank() else sums[::-1]:
-            each()
+        for at in (0, 1) if way or dist.get_rank() else (1, 0):
+            if at:
+                dist.all_reduce(halves[1])
+            else:
+                dist.all_reduce(halves[0])
         return flat
 
     return by_hand(total)
