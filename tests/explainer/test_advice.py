@@ -4,8 +4,6 @@ A job takes `how`: "fault", "reference", or the name of an alternative, whose ro
 alternative is one that the advice rules out for this job. It must miss the reference, which shows that a miss is seen.
 """
 
-import contextlib
-import copy
 import math
 import re
 from collections.abc import Callable
@@ -15,14 +13,15 @@ from typing import NamedTuple
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from repros.compat import no_buffer_sync, torch_since
 from repros.explainer.detectors import KINDS
-from tests.explainer import advice
-from tests.explainer.marks import Descent, assert_quiet, leaf, needs_scaler, watch
+from tests.explainer import advice, ranks
+from tests.explainer.marks import Descent, assert_quiet, fit, leaf, needs_scaler, watch
 from tests.explainer.ranks import on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs", "ignore:Converting a tensor")
@@ -36,14 +35,17 @@ class Row(NamedTuple):
     fixes: dict[str, str]
     harmful: dict[str, str]
     tolerance: float
+    on_two_ranks: bool
 
 
 ROWS, RERUNS = [], []
+REMARKS = ["The function runs again in backward"]  # there is nothing to do about these
 
 
-def advised(kind, harmful=(), tolerance=1e-5, marks=(), **fixes):
+def advised(kind, harmful=(), tolerance=1e-5, on_two_ranks=False, marks=(), **fixes):
     def add(job):
-        ROWS.append(pytest.param(Row(kind, job, fixes, dict(harmful), tolerance), id=job.__name__, marks=marks))
+        row = Row(kind, job, fixes, dict(harmful), tolerance, on_two_ranks)
+        ROWS.append(pytest.param(row, id=job.__name__, marks=marks))
         return job
 
     return add
@@ -74,7 +76,7 @@ def gradient(loss):
         layer = linear()
         loss(layer, how).backward()
         Descent(layer.parameters()).step()
-        return layer.weight.grad.flatten()
+        return X.new_zeros(9) if layer.weight.grad is None else layer.weight.grad.flatten()
 
     return job
 
@@ -139,7 +141,7 @@ def dcgan(how):
 
 @advised(
     "overwritten",
-    again="or run it again after the change",
+    again="run it again after the change",
     harmful={"change_last": "Move the change after backward only if it does not use .grad"},
 )
 def dcgan_updated_by_hand(how):
@@ -675,7 +677,7 @@ def loss_of_the_argmax(layer, how):
 @gradient
 def operator_without_a_derivative(layer, how):
     hidden = layer(X)
-    return (torch.zeros_like(hidden).copy_(X) if how == "fault" else hidden.sin()).sum()
+    return (torch.ops.aten.detach_copy(hidden) if how == "fault" else hidden.clone()).sin().sum()
 
 
 @advised("no-gradient", unfrozen="Check that the parameters to train have requires_grad set")
@@ -701,7 +703,7 @@ def log_of_a_softmax(layer, how):
     return {"hidden": loss.nan_to_num(), "skipped": 0 * scores.sum()}.get(how, loss)
 
 
-@advised("non-finite", epsilon="Otherwise keep its input in range by an epsilon", clamp="or by a clamp")
+@advised("non-finite", epsilon="Otherwise keep its input in range by an epsilon", clamp="by a clamp")
 @gradient
 def mean_of_an_empty_selection(layer, how):
     chosen = X.new_tensor([[1, 1, 0]]).expand(4, 3)
@@ -772,7 +774,7 @@ def bad_data(layer, how):
 @advised("non-finite", mended="Check how it is initialised or loaded")
 @gradient
 def bad_weights(layer, how):
-    layer.load_state_dict({"bias": X.new_tensor([0, math.nan if how == "fault" else 0, 0])}, strict=False)
+    layer.bias.detach().numpy()[1] = math.nan if how == "fault" else 0
     return layer(X).sin().sum()
 
 
@@ -798,19 +800,184 @@ def clipped_while_accumulating(how):
     return flat(layer)
 
 
-def run(job, how):
-    """Its explanation, and what it gave unless it raised."""
-    results = []
-    return watch(lambda: results.append(job(how))), next(iter(results), None)
+# Under DDP. Each rank has half of the data, and a reference does the work of both.
 
 
-def reference_of(job):
+def halves(how):
+    return X.chunk(2) if how == "reference" else [X.chunk(2)[torch.distributed.get_rank()]]
+
+
+def wrap(model, how, **options):
+    return model if how == "reference" else DistributedDataParallel(model, **options)
+
+
+class Shifted(nn.Module):
+    """Each forward moves its buffer, by the rank's own data."""
+
+    def __init__(self, how, norm):
+        super().__init__()
+        self.layer, self.norm, self.how = linear(), norm, how
+        self.register_buffer("scale", X.new_ones(3))
+
+    def forward(self, x):
+        self.scale = self.scale + x.mean(0)
+        return self.norm(self.layer(x) * (self.scale if self.how == "fault" else self.scale.clone())).sin().sum()
+
+
+@advised(
+    "overwritten",
+    on_two_ranks=True,
+    clone="Compute with a clone of the buffer",
+    harmful={"no_sync": "Turning buffer sync off would let the ranks' buffers drift apart"},
+)
+def buffer_that_ddp_rewrites(how):
+    model = Shifted(how, nn.Identity())
+    if how == "reference":  # the second forward starts from rank 0's buffer
+        starts = [(1, 1 + X[:2].mean(0))] * 2
+        scaled = [model.layer(x) * (at + x.mean(0)) for x, both in zip(X.chunk(2), starts, strict=True) for at in both]
+        return torch.autograd.grad(torch.cat(scaled).sin().sum() / 2, model.layer.weight)[0]
+    ddp, (x,) = wrap(model, how, **(no_buffer_sync() if how == "no_sync" else {})), halves(how)
+    (ddp(x) + ddp(x)).backward()
+    return model.layer.weight.grad
+
+
+class Normalised(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm = linear(), nn.BatchNorm1d(3, dtype=torch.float64)
+        self.register_buffer("shift", X.new_zeros(3))
+
+    def forward(self, x):
+        return (self.norm(self.layer(x)) + self.shift + self.layer(x)).sin().sum()
+
+
+@advised(
+    "overwritten",
+    on_two_ranks=True,
+    marks=pytest.mark.skipif(torch_since("2.12"), reason="from torch 2.12 it raises nothing, and does no harm"),
+    no_sync="Turn buffer sync off (forward_sync_buffers=False, or broadcast_buffers=False where DDP lacks that). "
+    "BatchNorm trains as before. If another buffer must be equal on all ranks, broadcast it yourself ahead of the "
+    "first forward",
+)
+def batch_norm_called_twice(how):
+    model, parts = Normalised(), halves(how)
+    ddp = wrap(model, how, **(no_buffer_sync() if how == "no_sync" else {}))
+    model.shift.copy_(parts[0][0])
+    if how == "no_sync":
+        torch.distributed.broadcast(model.shift, 0)
+    (sum(ddp(x) + ddp(x * x) for x in parts) / len(parts)).backward()
+    return model.layer.weight.grad
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.always, self.other = linear(), linear()
+
+    def forward(self, x, use):
+        return (self.always(x) + use(self.other, x.to(self.other.weight.dtype))).square().sum()
+
+
+def used(layer, x):
+    return layer(x)
+
+
+def unused(layer, x):
+    return 0
+
+
+def cut_off(layer, x):
+    return layer(x).detach()
+
+
+def branches(how, uses=(used, used), change=lambda model: None):
+    """DDP is built ahead of `change`, unless `how` is "before"."""
+    model, parts = Branches(), halves(how)
+    if how in ("before", "reference"):
+        change(model)
+    ddp = wrap(model, how, find_unused_parameters=how == "flag")
+    if how not in ("before", "reference"):
+        change(model)
+    if how == "again":
+        ddp = wrap(model, how)
+    optimizer = Descent(model.parameters())
+    for use in uses:
+        learn(optimizer, sum(ddp(x, use) for x in parts) / len(parts))
+    return flat(model)
+
+
+def freeze(model):
+    model.other.requires_grad_(False)
+
+
+under_ddp = partial(advised, "no-gradient", on_two_ranks=True)
+
+
+@under_ddp(flag="If they are used in some steps only, pass find_unused_parameters=True")
+def layer_used_now_and_then(how):
+    return branches(how, [unused, used])
+
+
+@under_ddp(before="If they are never to train, freeze them before DDP is built")
+def layer_never_used(how):
+    return branches(how, [unused] * 2, freeze if how == "before" else lambda _: None)
+
+
+@under_ddp(
+    use="If they are to train in every step, make their output reach the loss",
+    harmful={"flag": "the flag would only hide that they do not"},
+)
+def layer_forgotten(how):
+    return branches(how, [used if how in ("use", "reference") else unused] * 2)
+
+
+@under_ddp(before="call requires_grad_(False) on them before DDP is built")
+def teacher_under_ddp(how):
+    return branches(how, [cut_off] * 2, freeze if how == "before" else lambda _: None)
+
+
+@under_ddp(whole="use the tensor itself", harmful={"flag": "would only silence DDP, and leave them untrained"})
+def cut_under_ddp(how):
+    return branches(how, [used if how in ("whole", "reference") else cut_off] * 2)
+
+
+@under_ddp(
+    before="Freeze them before DDP is built",
+    again="build DDP again afterwards",
+    flag="If they train in some steps only, pass find_unused_parameters=True",
+)
+def frozen_after_ddp(how):
+    return branches(how, change=freeze)
+
+
+@under_ddp(
+    before="Convert the model before DDP is built", harmful={"flag": "find_unused_parameters=True does not help"}
+)
+def converted_after_ddp(how):
+    return branches(how, change=lambda model: model.other.float())
+
+
+@under_ddp(
+    before="Change the model before DDP is built", harmful={"flag": "what took their place would not be averaged"}
+)
+def replaced_after_ddp(how):
+    return branches(how, change=lambda model: setattr(model, "other", linear()))
+
+
+def _in_a_rank(rank, job, how, folder):
     torch.manual_seed(0)
-    return job("reference")
+    result = job(how)
+    if rank == 0:
+        torch.save(result, folder / how)
 
 
-def is_close(result, reference, tolerance):
-    return result is not None and bool((result - reference).norm() < tolerance * reference.norm())
+def run(row, how, folder):
+    """The explanation, and what the job gave unless it raised."""
+    if row.on_two_ranks:
+        explanation = on_ranks(_in_a_rank, row.job, how, folder)
+        return explanation, torch.load(folder / how, weights_only=True) if (folder / how).exists() else None
+    results = []
+    return watch(lambda: results.append(row.job(how))), next(iter(results), None)
 
 
 def assert_advised(explanation, kind, quotes):
@@ -822,22 +989,109 @@ def assert_advised(explanation, kind, quotes):
 
 
 @pytest.mark.parametrize("row", ROWS)
-def test_each_alternative_mends_the_job(row):
-    reference = reference_of(row.job)
-    assert_advised(run(row.job, "fault")[0], row.kind, [*row.fixes.values(), *row.harmful.values()])
-    for how in row.fixes:
-        explanation, result = run(row.job, how)
-        assert_quiet(explanation)
-        assert is_close(result, reference, row.tolerance), (how, result, reference)
-    for how in row.harmful:
-        torch.manual_seed(0)
-        with contextlib.suppress(RuntimeError, AttributeError):  # or it raises, or leaves no gradient
-            assert not is_close(row.job(how), reference, row.tolerance), how
+def test_each_alternative_mends_the_job(row, tmp_path):
+    torch.manual_seed(0)
+    reference = row.job("reference")
+    assert_advised(run(row, "fault", tmp_path)[0], row.kind, [*row.fixes.values(), *row.harmful.values()])
+    for how in [*row.fixes, *row.harmful]:
+        explanation, result = run(row, how, tmp_path)
+        is_right = result is not None and bool((result - reference).norm() < row.tolerance * reference.norm())
+        assert is_right == (how in row.fixes), (how, result, reference, str(explanation))
+        if is_right:
+            assert_quiet(explanation)
+
+
+# Advice for a line that was not seen. A job is given None, and then the advice.
+
+
+def rerun(kind, role, quote, marks=()):
+    def add(job):
+        RERUNS.append(pytest.param(quote, kind, role, job, id=job.__name__, marks=marks))
+
+    return add
+
+
+def late(fault, told):
+    def program():
+        for _ in range(6):
+            leaf(1).sum().backward()
+        fault(leaf(3)).sum().backward()
+
+    return watch(program, closely=told and re.search(r"`--closely (\d+)`", told)[1])
+
+
+@rerun("no-gradient", "cut", "Run it again with `--closely 6`, which watches every operator of that step")
+def late_cut(told):
+    return late(lambda x: x.detach(), told)
+
+
+def overwrite(x):
+    return x.exp().add_(1).sum()
+
+
+@rerun(
+    "overwritten",
+    "write",
+    "Put the forward inside `with repros.explain():` too, or run the script with `repros explain`",
+)
+def forward_outside_the_block(told):
+    return watch(lambda: overwrite(leaf(3)).backward()) if told else watch(overwrite(leaf(3)).backward)
+
+
+@rerun("overwritten", "write", "Run it once without torch.compile or the tracer, to get both lines")
+def traced(told):
+    def program(x):
+        return torch.autograd.grad(overwrite(x), x)
+
+    return watch(program if told else make_fx(program), leaf(3))
+
+
+@rerun("overwritten", "write", "Run without torch.compile and custom kernels to get the line")
+def written_through_numpy(told):
+    def program():
+        result = leaf(3).exp()
+        result.data.mul_(2) if told else through_numpy(result)
+        result.sum().backward()
+
+    return watch(program)
+
+
+def root(x):
+    return (x * 0).sqrt().sum()
+
+
+@rerun("non-finite", "made", "run it without torch.compile", pytest.mark.slow)
+def compiled_backward(told):
+    weight, loss = leaf(3), root if told else torch.compile(root, backend="aot_eager")
+    return watch(fit, [weight], lambda _: loss(weight))
+
+
+def _bad_on_rank_one(rank):
+    ddp = DistributedDataParallel(linear())
+    fit(ddp.parameters(), lambda _: (ddp(X).square() * (1 - rank)).sqrt().sum())
+    if not rank:
+        ranks.own_explanation.findings[0]["alone"] = dict(ranks.own_explanation.findings[0])
+
+
+@rerun("non-finite", "made", "Look at the other ranks")
+def from_another_rank(told):
+    explanation = on_ranks(_bad_on_rank_one)
+    if not told:
+        explanation.findings = [explanation.findings[0]["alone"]]
+    return explanation
+
+
+@pytest.mark.usefixtures("long_job")
+@pytest.mark.parametrize(("quote", "kind", "role", "job"), RERUNS)
+def test_a_run_as_advised_names_the_line(quote, kind, role, job):
+    first = assert_advised(job(None), kind, [quote])
+    second = assert_advised(job(first["advice"]), kind, [])
+    assert [role in [place["role"] for place in each["places"]] for each in (first, second)] == [False, True]
 
 
 def test_all_advice_is_followed_here():
     quotes = {quote for each in ROWS for row in each.values for quote in [*row.fixes.values(), *row.harmful.values()]}
-    quotes = {*quotes, *(each.values[0] for each in RERUNS)} - {""}
+    quotes = {*quotes, *(each.values[0] for each in RERUNS), *REMARKS} - {""}
     found = advice.clauses(set(KINDS) - set(ABOUT_RANKS))
-    untested = {clause for clause in found if not any(quote.removeprefix("or ") in clause for quote in quotes)}
-    assert untested == set(), "add a job that follows each of these"
+    untested = [each for each in sorted(found) if not any(quote in each or each in quote for quote in quotes)]
+    assert not untested, "add a job that follows each of these:\n" + "\n".join(untested)
