@@ -90,7 +90,7 @@ CASE = Case(
         ),
         fix(
             "detach",
-            "Give the critic fake.detach(). Training is unchanged.",
+            "Give the critic's own loss fake.detach(), and the generator's fake itself. Training is unchanged.",
             partial(train, detach=True),
             [PLAIN, FULL],
         ),

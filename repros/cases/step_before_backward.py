@@ -106,17 +106,18 @@ CASE = Case(
             [Fails(Overwritten((1, 2)), finding="overwritten")],
         ),
         fix(
-            "step-last",
-            "Step after both backwards. The generator trains against the old critic.",
-            partial(train, order="step last"),
-            [PLAIN, FULL, FSDP, FULL_FSDP],
-        ),
-        fix(
             "score-again",
-            "Run the critic again. The generator trains against the new critic.",
+            "Run the critic again after its step. The generator trains against the new critic.",
             partial(train, order="score again"),
             [PLAIN, FULL, FULL_FSDP],
             reference=partial(reference, scored_by="new", propagated_by="new"),
+        ),
+        fix(
+            "step-last",
+            "Step after both backwards, and give each backward inputs=, or the critic learns the generator's loss too. "
+            "The generator trains against the old critic.",
+            partial(train, order="step last"),
+            [PLAIN, FULL, FSDP, FULL_FSDP],
         ),
         control(
             "critic-under-autocast",

@@ -28,7 +28,7 @@ def _in_a_rank(rank, path):
     outcomes = {each.id: outcomes_of(row) for each in ROWS for row in each.values if row.on_two_ranks}
     for explanation, _ in (pair for each in outcomes.values() for pair in each.values()):
         explanation.on_change = None  # it cannot be pickled
-    if rank == 0:
+    if rank == 1:  # DDP rewrites its buffers
         torch.save(outcomes, path)
 
 

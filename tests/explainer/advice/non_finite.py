@@ -93,5 +93,5 @@ def bad_data(layer, how):
 @advised("non-finite", mended="Check how it is initialised or loaded")
 @gradient
 def bad_weights(layer, how):
-    shift = torch.tensor([0, math.nan if how == "fault" else 0, 0], requires_grad=True)
+    shift = X.new_tensor([0, math.nan if how == "fault" else 0, 0], requires_grad=True)
     return (layer(X) + shift).sin().sum()

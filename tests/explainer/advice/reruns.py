@@ -63,9 +63,9 @@ def root(x):
     return (x * 0).sqrt().sum()
 
 
-@rerun("non-finite", "made", "run it without torch.compile", pytest.mark.slow)
+@rerun("non-finite", "made", "run it without torch.compile", [pytest.mark.slow, pytest.mark.sweep])
 def compiled_backward(told):
-    weight, loss = leaf(3), root if told else torch.compile(root, backend="aot_eager")
+    weight, loss = leaf(3), root if told else torch.compile(root)
     return watch(fit, [weight], lambda _: loss(weight), closely="all")
 
 
