@@ -78,6 +78,13 @@ def residual(layer, how):
     return hidden.square().sum()
 
 
+@advised("overwritten", new="Write out of place", clone="if it saved its own result, write to a clone of that")
+@gradient
+def residual_after_an_activation(layer, how):
+    hidden = layer(X).tanh()
+    return (hidden + X if how == "new" else (hidden.clone() if how == "clone" else hidden).add_(X)).square().sum()
+
+
 @advised(
     "overwritten",
     clone="Give the line that saves a clone of the tensor",

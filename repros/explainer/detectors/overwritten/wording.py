@@ -72,7 +72,8 @@ _GUIDES = {
     "same": (
         None,
         "Write out of place (x = x + y, not x += y), and give the new tensor to all that relied on the write. "
-        "If it has to be in place, give the line that saves a clone.",
+        "If it has to be in place, give the line that saves a clone, or, if it saved its own result, write to a clone "
+        "of that.",
         "inplace-activation",
     ),
     "kernel": (
