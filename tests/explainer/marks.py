@@ -25,7 +25,7 @@ class Descent(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self):
-        for each in self.param_groups[0]["params"]:
+        for each in (each for group in self.param_groups for each in group["params"]):
             if each.grad is not None:
                 each.sub_(each.grad, alpha=0.01)
 

@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torch import nn
 
 from tests.explainer.advice.rows import X, advised, gradient, learn
 from tests.explainer.marks import Descent
@@ -90,8 +91,11 @@ def bad_data(layer, how):
     return (layer(X) + (data.zero_() if how == "filled" else data)).sin().sum()
 
 
+LOADED = [nn.Parameter(X.new_tensor([0, each, 0])) for each in (0, math.nan)]
+
+
 @advised("non-finite", mended="Check how it is initialised or loaded")
 @gradient
 def bad_weights(layer, how):
-    shift = X.new_tensor([0, math.nan if how == "fault" else 0, 0], requires_grad=True)
-    return (layer(X) + shift).sin().sum()
+    layer.bias = LOADED[how == "fault"]
+    return layer(X).sin().sum()
