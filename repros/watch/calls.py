@@ -31,6 +31,7 @@ METHODS: dict[type, _Method] = {
     events.StateLoaded: _Method(
         _STATEFUL, "load_state_dict", lambda call: (call.argument(1, "state_dict"), call.result)
     ),
+    events.GradientsCleared: _Method(_STATEFUL, "zero_grad"),
     events.EpochStart: _Method([dataloader.DataLoader], "__iter__", lambda call: (call.result,)),
     events.BatchLoaded: _Method([dataloader._BaseDataLoaderIter], "__next__", lambda call: (call.result,)),
     events.SchedulerStepped: _Method([each for each in _SCHEDULERS if "step" in vars(each)], "step"),

@@ -375,6 +375,13 @@ class SchedulerStepped:
 
 
 @dataclass(slots=True)
+class GradientsCleared:
+    """By `zero_grad`."""
+
+    owner: nn.Module | Optimizer
+
+
+@dataclass(slots=True)
 class OptimizerBuilt:
     optimizer: Optimizer
     site: Site | None

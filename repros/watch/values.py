@@ -49,6 +49,13 @@ def fingerprint(tensor: Tensor) -> Tensor:
     return sums[0] if len(sums) == 1 else (torch.stack(sums) * weights[: len(sums)]).sum()
 
 
+def sum_of_bits(tensor: Tensor) -> Tensor:
+    """A checksum that takes one pass and no copy. It does not notice values changing places."""
+    words = tensor.detach().resolve_conj().resolve_neg().reshape(-1).contiguous()
+    words = words.view(_WORDS.get(words.element_size(), torch.int32))
+    return words.sum(dtype=words.dtype)
+
+
 def has_numbers(tensor: Tensor) -> bool:
     """Whether `extremes` and `totals` take it."""
     return tensor.dtype in _FLOATS and is_readable(tensor) and tensor.numel() > 0 and not tensor._is_zerotensor()

@@ -1,0 +1,148 @@
+"""Decide what unmoved weights mean. Where a sound job may only be slow to start, that waits for its end."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from repros.explainer.detectors.not_optimized import wording
+from repros.explainer.detectors.not_optimized.leaves import Leaf, Leaves
+from repros.explainer.detectors.not_optimized.names import Names
+from repros.explainer.detectors.not_optimized.optimizers import Holder, Optimizers, Replaced
+
+_FEW, _ENOUGH, _MANY, _VERY_MANY = 3, 10, 100, 1000  # steps, or where there are none, backward passes
+
+
+class Judge:
+    def __init__(self, leaves: Leaves, optimizers: Optimizers, names: Names) -> None:
+        self._leaves, self._optimizers, self._names = leaves, optimizers, names
+        self._remade: dict[object, tuple[int, int]] = {}  # by line: its latest step, and how many in a row
+        self._is_over = self._has_failed = False
+
+    def at_the_end(self, has_failed: bool) -> None:
+        self._is_over, self._has_failed = True, has_failed
+        self.after_a_step()
+
+    def after_a_step(self) -> None:
+        self._look_into_the_new()
+        held, left_out = defaultdict[Holder, list[Leaf]](list), defaultdict[tuple[str, object], list[Leaf]](list)
+        for leaf in self._leaves.still.values():
+            if leaf.holder:
+                held[leaf.holder].append(leaf)
+            elif leaf.steps and not leaf.is_told and (why := self._why_in_no_optimizer(leaf)):
+                left_out[why].append(leaf)
+        waiting = self._optimizers.waiting
+        for holder in list(waiting):
+            if holder.has_moved and holder.fed and holder not in held:
+                del waiting[holder]
+            else:
+                self._judge_optimizer(holder, held[holder])
+        for (how, holder), leaves in left_out.items():
+            self._judge_left_out(how, holder if isinstance(holder, Holder) else None, leaves)
+
+    def _is_due(self, count: int, while_running: float, at_the_end: int) -> bool:
+        return count >= (at_the_end if self._is_over else while_running)
+
+    def _nothing_trains(self, since: int) -> bool:
+        return self._leaves.trained_in < since
+
+    # Weights in an optimizer.
+
+    def _judge_optimizer(self, holder: Holder, still: Sequence[Leaf]) -> None:
+        assert holder.first_gradient is not None
+        is_alone = self._nothing_trains(holder.first_gradient.number) and not self._has_failed
+        passes = max((each.passes + 1 for each in still), default=0)
+        if not holder.steps:
+            # A script that only studies gradients may share the code that builds the optimizer.
+            is_meant = holder.clears > 1 or any(each.is_training and not each.has_company for each in still)
+            least = _FEW if holder.clears > 1 else _ENOUGH
+            if is_meant and not holder.is_scaled and self._is_due(passes, _VERY_MANY, least):
+                is_sure = self._is_over and is_alone and passes >= _ENOUGH
+                wording.of_optimizer("no step", holder, still, is_sure)
+        elif not holder.fed and (holder.has_decay or not holder.has_moved):
+            if holder.cleared or (still and holder.ids <= holder.lacking):
+                if self._is_due(holder.steps, _ENOUGH, 1):
+                    wording.of_optimizer("cleared", holder, still, is_alone)
+            elif not holder.ids <= holder.lacking and self._is_due(holder.steps, _VERY_MANY, _FEW):
+                wording.of_optimizer("zeros", holder, still, self._is_over and is_alone and holder.steps >= _ENOUGH)
+        elif not holder.has_moved:
+            if still and self._is_due(min(holder.fed_steps, _ENOUGH) + max(holder.steps - _MANY, 0), _VERY_MANY, _FEW):
+                is_sure = self._is_over and is_alone and holder.fed_steps >= _ENOUGH
+                wording.of_optimizer("too small" if holder.has_rate else "no rate", holder, still, is_sure)
+        elif self._is_due(holder.steps, _VERY_MANY, _FEW):
+            unfed = [each for each in still if each.key not in holder.fed and each.steps >= _FEW - 1]
+            if cleared := [each for each in unfed if holder.cleared or each.key in holder.lacking]:
+                wording.of_optimizer("cleared", holder, cleared, is_sure=False)
+
+    # Weights in none.
+
+    def _are_idle(self, ids: Iterable[int], since: int) -> bool:
+        return all(self._leaves.reached_in.get(key, -1) < since for key in ids)
+
+    def _stepped(self, leaf: Leaf) -> list[Holder]:
+        return [each for each in self._optimizers.recent if each.stepped_in >= leaf.first_pass]
+
+    def _look_into_the_new(self) -> None:
+        """While their models are alive."""
+        leaves = self._leaves
+        if not (self._optimizers.has_any or leaves.passes >= _FEW):
+            return
+        new, leaves.new = [each for each in leaves.new if each.holder is None], []
+        if not (new := [each for each in new if leaves.still.get(each.key) is each]):
+            return
+        names = self._names.of({each.key for each in new})
+        twins = {name.text: (each, key) for each in self._stepped(new[0]) for key, name in each.names.items()}
+        for leaf in new:
+            leaf.name = names.get(leaf.key)
+            if leaf.name and not leaf.replaced and leaf.name.text in twins:
+                holder, key = twins[leaf.name.text]
+                if not holder.names[key].still_holds(key):
+                    leaf.replaced = Replaced(holder, frozenset([key]), None)
+        self._count_the_remade([each for each in new if each.made and self._stepped(each)])
+
+    def _count_the_remade(self, new: Sequence[Leaf]) -> None:
+        """A weight that is made anew in each step is never seen twice."""
+        by_line = defaultdict[object, list[Leaf]](list)
+        for leaf in new:
+            by_line[leaf.made and leaf.made[:2]].append(leaf)
+        for line, leaves in by_line.items():
+            leaf, (latest, count) = leaves[-1], self._remade.get(line, (-1, 0))
+            count = count + (leaf.first_step > latest) if leaf.first_step - latest <= _FEW else 1
+            self._remade[line] = leaf.first_step, count
+            if count == _FEW and leaf.replaced is None:
+                wording.of_left_out("remade", self._stepped(leaf)[-1], leaves, is_sure=False)
+            elif count == _FEW and leaf.replaced and leaf.replaced.old & leaf.replaced.holder.unfed:
+                wording.of_left_out("replaced", leaf.replaced.holder, leaves, is_sure=True)
+
+    def _why_in_no_optimizer(self, leaf: Leaf) -> tuple[str, Holder | None] | None:
+        stepped, replaced = self._stepped(leaf), leaf.replaced
+        if replaced and replaced.holder.stepped_in >= leaf.first_pass:
+            if any(self._are_idle([key], leaf.first_pass) for key in replaced.old):
+                return "replaced", replaced.holder
+        # In 16 bits, a small update from a master copy may be lost in rounding.
+        if leaf.name is None or (leaf.is_half and self._leaves.moves_by_hand):
+            return None
+        if idle := [each for each in stepped if self._are_idle(each.ids, leaf.first_pass)]:
+            if any(each.names for each in idle):
+                return "other model", next(each for each in idle if each.names)
+            return None if leaf.is_half else ("copies", idle[-1])
+        if of_models := [each for each in stepped if each.names]:  # or else it optimises an input
+            return "left out", of_models[-1]
+        return None if self._optimizers.has_any or leaf.has_company else ("no update", None)
+
+    def _judge_left_out(self, how: str, holder: Holder | None, leaves: Sequence[Leaf]) -> None:
+        steps, is_alone = max(each.steps for each in leaves), self._nothing_trains(leaves[0].first_pass)
+        while_running, at_the_end = {
+            "replaced": (_ENOUGH, 1),
+            "other model": (_ENOUGH, 1),
+            "left out": (_MANY, _FEW - 1),
+            "copies": (_VERY_MANY, _ENOUGH),
+            "no update": (math.inf, _ENOUGH),
+        }[how]
+        if how == "no update" and not (is_alone and leaves[0].reporter.is_whole_job):
+            return
+        if self._is_due(steps, while_running, at_the_end):
+            for each in leaves:
+                each.is_told = True
+            wording.of_left_out(how, holder, leaves, how == "replaced" or (how == "other model" and is_alone))

@@ -1,0 +1,113 @@
+"""Which weights backward gives gradients, and whether they then move. Most are done with after their first step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor, nn
+
+from repros.explainer.detectors.not_optimized.names import Name
+from repros.explainer.detectors.not_optimized.optimizers import Holder, Optimizers, Pass, Replaced
+from repros.explainer.reporter import Reporter
+from repros.watch.api import Site, Span, Watch, events, leaf_of, nodes_from, parts_of, unobserved, values
+
+
+@dataclass(eq=False)
+class Leaf:
+    """A weight that has had a gradient, and has not been seen to move since."""
+
+    key: int
+    checksum: Tensor
+    reporter: Reporter
+    backward: Site | None
+    first_pass: int
+    first_step: int
+    is_half: bool
+    made: Site | None
+    replaced: Replaced | None
+    holder: Holder | None
+    name: Name | None = None
+    passes: int = 0  # since the first, up to the last time that it was seen unmoved
+    steps: int = 0  # the same, of any optimizer
+    has_company: bool = False  # an input got a gradient with it, as in an attack or a saliency map
+    is_training: bool = False  # the mode of its module, if it is in an optimizer
+    is_told: bool = False
+
+
+def _checksum(weight: Tensor) -> Tensor | None:
+    """None where its values cannot be read, as when FSDP has freed them."""
+    parts = [Span(part).tensor() for part in parts_of(weight)]
+    return values.sum_of_bits(parts[0]) if len(parts) == 1 and parts[0] is not None and parts[0].numel() else None
+
+
+class Leaves:
+    def __init__(self, watch: Watch, optimizers: Optimizers) -> None:
+        self._watch, self._optimizers = watch, optimizers
+        self.still: dict[int, Leaf] = {}
+        self.new: list[Leaf] = []  # until they have been named
+        self.reached_in: dict[int, int] = {}  # the latest pass that was seen to give each weight a gradient
+        self.made: dict[int, Site | None] = {}  # the parameters that are new in this step
+        self.passes = self.steps = 0
+        self.trained_in = -1  # the latest pass whose gradients were seen to reach a weight that trains
+        self.moves_by_hand = False
+
+    def forget(self, key: int) -> None:
+        self.still.pop(key, None)
+        self.reached_in.pop(key, None)
+
+    def look(self, start: events.BackwardStart) -> None:
+        """After a backward."""
+        leaves = [each for node in nodes_from(start.roots) if (each := leaf_of(node)) is not None]
+        fed = [each for each in leaves if each.is_leaf and each.grad is not None]
+        weights = [each for each in fed if isinstance(each, nn.Parameter) or self._optimizers.holder_of(id(each))]
+        reporter, has_company = Reporter(self._watch), len(weights) < len(fed) and start.inside is None
+        self.compare(weights)
+        for weight in weights:
+            key, holder = id(weight), self._optimizers.holder_of(id(weight))
+            if holder and not holder.first_gradient:
+                holder.first_gradient = Pass(reporter, start.site, self.passes)
+                self._optimizers.waiting[holder] = None
+            is_new, self.reached_in[key] = key not in self.reached_in, self.passes
+            with unobserved():
+                checksum = _checksum(weight) if is_new else None
+            if checksum is not None:
+                when, is_half = (self.passes, self.steps), weight.element_size() < 4
+                origin = self.made.get(key), self._optimizers.replaced.get(key)
+                self.still[key] = Leaf(key, checksum, reporter, start.site, *when, is_half, *origin, holder)
+                self.new.append(self.still[key])
+            if leaf := self.still.get(key):
+                leaf.has_company |= has_company
+                leaf.is_training |= bool(holder and key in holder.names and holder.names[key].is_training)
+            else:
+                self._trains(key, holder)
+
+    def compare(self, weights: Iterable[Tensor]) -> None:
+        known, flags = [], []
+        with unobserved():
+            for weight in weights:
+                if leaf := self.still.get(id(weight)):
+                    leaf.holder = self._optimizers.holder_of(id(weight))
+                    now = _checksum(weight)
+                    known.append((id(weight), leaf))
+                    flags.append(leaf.checksum == leaf.checksum if now is None else now != leaf.checksum.to(now.device))
+        if known:
+            self._watch.read_later(flags, partial(self._compared, known, self.passes, self.steps))
+
+    def _compared(self, known: list[tuple[int, Leaf]], passes: int, steps: int, have_moved: list[float]) -> None:
+        for (key, leaf), has_moved in zip(known, have_moved, strict=True):
+            if not has_moved:
+                leaf.passes, leaf.steps = passes - leaf.first_pass, steps - leaf.first_step
+            elif self.still.get(key) is leaf:
+                del self.still[key]
+                self._trains(key, leaf.holder)
+
+    def _trains(self, key: int, holder: Holder | None) -> None:
+        """Weight decay alone is no training."""
+        if holder is None:
+            self.moves_by_hand = True
+        else:
+            holder.has_moved = True
+        if holder is None or holder.fed or not (holder.steps and holder.has_decay):
+            self.trained_in = max(self.trained_in, self.reached_in.get(key, -1))

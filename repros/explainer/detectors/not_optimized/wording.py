@@ -1,0 +1,104 @@
+"""What is said of weights that never move."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from repros.base.text import listed
+from repros.explainer.detectors.not_optimized.leaves import Leaf
+from repros.explainer.detectors.not_optimized.names import Name
+from repros.explainer.detectors.not_optimized.optimizers import Holder
+from repros.explainer.findings import Finding
+from repros.explainer.places import place
+from repros.watch.api import Site
+
+_MOST_PLACES = 3
+_BUILD_LATER = (
+    "Build the optimizer once the model has its final parameters, or give it the new ones with add_param_group."
+)
+_FREEZE = "If they are meant to stay as they are, call requires_grad_(False) on them."
+_WORDS = {  # the cause and the fix
+    "no step": ("Their optimizer has never stepped.", "Call optimizer.step() after backward, and ahead of zero_grad."),
+    "cleared": (
+        "Their gradients were cleared between each backward and its step.",
+        "Move that zero_grad to after the step, or to ahead of the first backward of a step.",
+    ),
+    "zeros": (
+        "At every step, all the gradients of their optimizer were 0.",
+        "Make the loss depend on them: look for a factor of 0, a softmax over one class, or weights that all start at 0.",
+    ),
+    "no rate": ("Their learning rate was 0 at every step.", "Give the optimizer, and its schedule, a rate above 0."),
+    "too small": (
+        "Their optimizer stepped, and no element changed: the updates may be lost in rounding.",
+        "Keep the weights in float32 and use autocast, or raise the learning rate.",
+    ),
+    "replaced": (
+        "No optimizer holds them. This one still holds the parameters that it was built with, which are no longer used.",
+        _BUILD_LATER,
+    ),
+    "other model": (
+        "No optimizer holds them. This one holds other parameters, which get no gradient.",
+        "Build the optimizer from the model that runs, and again whenever that model is built again.",
+    ),
+    "copies": (
+        "No optimizer holds them. This one steps other tensors, whose values never reach the model.",
+        "Copy the stepped tensors into the model after each step, or build the optimizer from the model's parameters.",
+    ),
+    "left out": ("No optimizer holds them.", f"If they are meant to train, give them to the optimizer. {_FREEZE}"),
+    "remade": (
+        "They are made anew in every step, so no optimizer holds them, and nothing is learned in them.",
+        "Build the layer once, in __init__, ahead of the optimizer.",
+    ),
+    "no update": (
+        "The job has no optimizer, and nothing else wrote to them.",
+        "If it is meant to train, update them in place: `p -= lr * p.grad` under no_grad, and not `p = p - ...`.",
+    ),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class NotOptimized(Finding):
+    kind = "not-optimized"
+    headline = "parameters get gradients, and do not train"
+
+    parameters: list[str]
+
+
+def _finding(how: str, names: Sequence[Name | None], at: Sequence[tuple[str, Site | None]], is_sure: bool) -> Finding:
+    (cause, advice), parameters = _WORDS[how], [each.text for each in sorted(filter(None, names), key=_order)]
+    return NotOptimized(
+        silent=True,
+        is_warning=not is_sure,
+        at=[(role, place(site)) for role, site in at],
+        parameters=parameters,
+        cause=f"The gradients go to {listed(parameters) if parameters else 'weights with no name'}. {cause}",
+        advice=advice,
+        case="stale-optimizer" if how in ("replaced", "other model") else None,
+    )
+
+
+def _order(name: Name) -> int:
+    return name.order
+
+
+def of_optimizer(how: str, holder: Holder, still: Sequence[Leaf], is_sure: bool) -> None:
+    assert holder.first_gradient is not None
+    if (how, is_sure) in holder.told:
+        return
+    holder.told.add((how, is_sure))
+    reporter, backward, _ = holder.first_gradient
+    names = [holder.names.get(each.key) for each in still] or list(holder.names.values())
+    at = [("cleared", holder.cleared if how == "cleared" else None), ("step", holder.step), ("backward", backward)]
+    reporter.report(_finding(how, names, [*at, ("built", holder.built)], is_sure))
+
+
+def of_left_out(how: str, holder: Holder | None, leaves: Sequence[Leaf], is_sure: bool) -> None:
+    if how == "replaced":
+        role, sites = how, [each.replaced.site for each in leaves if each.replaced]
+    else:
+        role, sites = "made", [each.made or (each.name and each.name.added) for each in leaves]
+    lines = [(role, site) for site in {each[:2]: each for each in sites if each}.values()][:_MOST_PLACES]
+    own = [("step", holder.step), ("built", holder.built)] if holder else [("backward", leaves[0].backward)]
+    at = [*lines, *own] if how in ("replaced", "remade") else [*own[::-1], *lines]
+    leaves[0].reporter.report(_finding(how, [each.name for each in leaves], at, is_sure))
