@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from repros.watch.events import TensorMade
 from repros.watch.graph import has_history
@@ -44,6 +45,7 @@ class TensorRecord:
     is_update: bool = False  # that leaf was written to. No gradient goes on to what it was written from
     node: int | None = None  # the number of the node that is its history
     context: Context | None = None
+    shapes: Sequence[torch.Size] = ()  # of its parents, as its operator got them
     attached: dict[object, Any] = field(default_factory=dict)
     order: int = field(default_factory=_ORDER.__next__)
 
@@ -140,7 +142,8 @@ class Flow:
 
     def since(self, order: int = -1) -> list[TensorRecord]:
         """All of these two steps that is newer than a `flow_mark`."""
-        return [made for step in (self._before, self._now) for made in step.made if made.order > order]
+        steps = [step for step in (self._before, self._now) if step.made and step.made[-1].order > order]
+        return [made for step in steps for made in step.made if made.order > order]
 
     def uses(self, parameters: Container[int | None], since: int = -1) -> list[TensorRecord]:
         """What operators made straight from any of these."""
@@ -189,7 +192,9 @@ class Flow:
         key, state = _key(tensor), self._state(whole)
         # An optimizer writes unwatched, so a leaf is looked at anew in each step.
         made = self._now.by_storage.get((key, state)) if state in (_LEAF, _FROZEN) else self.of(tensor)
-        if made is None:
+        if made is None or (
+            type(whole) is Parameter and made.parameter not in (None, id(whole))
+        ):  # or another's memory
             made = self._found(tensor, whole, key, state, site)
         if made.size == tensor.numel():
             return made

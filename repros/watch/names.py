@@ -82,9 +82,9 @@ def names_of(ids: Collection[int | None]) -> list[str]:
     return [each.name for key, each in named_parameters().items() if key in ids] if ids else []
 
 
-def buffers_by_key() -> dict[int, tuple[nn.Module, str]]:
-    """Each one's module and attribute, by its storage's key."""
-    owned = ((module, name, each) for _, module in _named_modules() for name, each in module._buffers.items())
+def buffers_by_key(since: int = -1) -> dict[int, tuple[nn.Module, str]]:
+    """Each one's module and attribute, by its storage's key. `since` is as for `named_parameters`."""
+    owned = ((module, name, each) for _, module in _named_modules(since) for name, each in module._buffers.items())
     return {key_of(each): (module, name) for module, name, each in owned if type(each) is Tensor}
 
 

@@ -26,7 +26,8 @@ from repros.watch.sites import Site
 _C: Any = torch._C
 _CACHES_SAFELY = torch_since("2.11")
 _DECORATORS = "torch.utils._contextlib"
-Begun = tuple["Site | None", list[TensorRecord], int]  # the operator's line, its sources, and its first node's number
+# The operator's line, its sources and their shapes, and its first node's number.
+Begun = tuple["Site | None", list[TensorRecord], list[torch.Size], int]
 
 
 def _is_by_autocast() -> bool:
@@ -63,11 +64,11 @@ class FlowRecorder:
         if not self._follows(tensors):
             return None
         site, unread = self._runtime.here(), operator.unread(args, kwargs)
-        sources = [self._flow.read(each, site) for each in tensors if not any(each is other for other in unread)]
-        return site, sources, next_node_number()
+        read = [each for each in tensors if not any(each is other for other in unread)] if unread else tensors
+        return site, [self._flow.read(each, site) for each in read], [each.shape for each in read], next_node_number()
 
     def after(self, operator: Operator, begun: Begun, outputs: list[Tensor]) -> None:
-        site, sources, first_node = begun
+        site, sources, shapes, first_node = begun
         if sources and not outputs and operator.name.startswith("aten._local_scalar_dense"):
             self._flow.exits.append(self._made("item", site, sources, None, self._context()))
         if operator.only_allocates:  # a kernel that we cannot see may fill it
@@ -77,7 +78,7 @@ class FlowRecorder:
             if output.is_nested or is_traced(output):
                 continue
             made = self._made(operator.name, site, sources, output, context)
-            made.node = nodes[-1] if nodes and made.is_attached else None
+            made.node, made.shapes = nodes[-1] if nodes and made.is_attached else None, shapes
             self._flow.wrote(made, output)
             # A custom Function's node is made just ahead of its forward's first operator.
             owned = range(first_node - 1, first_node) if context.in_function else nodes

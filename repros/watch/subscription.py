@@ -141,6 +141,13 @@ class Watch:
         """Outermost first."""
         return self._runtime.checkpoints.all
 
+    def can_see_operators(self) -> bool:
+        """Whether `Operation` may be subscribed to for a while. Compiled code would be compiled again for it."""
+        return not self._session.dispatch.has_compiled and self.can_use_tensors()
+
+    def may_have_gradient_hooks(self) -> bool:
+        return self._session.dispatch.gradient_hooks.may_exist
+
     def has_user_hooks(self) -> bool:
         return self._session.threads.has_user_hooks()
 

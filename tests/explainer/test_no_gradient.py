@@ -176,17 +176,17 @@ def test_a_generator_that_steps_only_now_and_then():
     assert_told(watch(program), "no-gradient", "cut", warning=True)
 
 
-@pytest.mark.parametrize("words", ["cleared before the step", "all frozen", "not seen to use them"])
+@pytest.mark.parametrize("words", ["cleared between", "all frozen", "other parameters"])
 def test_an_optimizer_that_never_has_a_gradient(words):
     def program():
         model = nn.Linear(4, 1).requires_grad_(words != "all frozen")
-        optimizer = Descent((two_parts() if "not seen" in words else model).parameters())
+        optimizer = Descent((two_parts() if "other" in words else model).parameters())
         for _ in range(3):
             model(X).sum().requires_grad_().backward()
             model.zero_grad()
             optimizer.step()  # STEP
 
-    assert words in assert_told(watch(program), "no-gradient", "step", warning=True)["cause"]
+    assert words in assert_told(watch(program), "no-gradient" if "frozen" in words else "not-optimized")["cause"]
 
 
 class Pooled(nn.Module):
@@ -304,3 +304,102 @@ def backward_in_two_stages():
 )
 def test_sound(program):
     assert_quiet(watch(program))
+
+
+@pytest.mark.parametrize("clear", [lambda model: model.zero_grad(set_to_none=False), lambda _: None], ids=["0", "kept"])
+@pytest.mark.usefixtures("long_job")
+def test_a_late_cut_behind_gradients_that_stay_in_place(clear):
+    def program():
+        model = two_parts()
+        optimizer = Descent(model.parameters())
+        for step in range(20):
+            clear(model)
+            model.head(detached(model.body, X) if step >= 5 else model.body(X)).sum().backward()
+            optimizer.step()
+
+    assert_told(watch(program), "no-gradient", "cut", warning=True)
+
+
+def test_another_models_old_gradients_do_not_count_as_training():
+    other = nn.Linear(4, 1)
+
+    def program():
+        other(X).sum().backward()
+        model = two_parts()
+        fit(model.parameters(), lambda _: detached(model.body, X).sum().requires_grad_())
+
+    assert_told(watch(program), "no-gradient", "cut")
+
+
+def with_no_optimizer(loss):
+    model = two_parts()
+    for _ in range(3):
+        loss(model).backward()
+
+
+def test_with_no_optimizer_a_cut_counts_if_no_weight_gets_a_gradient():
+    assert_told(watch(with_no_optimizer, lambda it: detached(it.body, X).sum().requires_grad_()), "no-gradient", "cut")
+    features = watch(with_no_optimizer, lambda it: detached(it.body, X).requires_grad_().sum())
+    assert_told(features, "no-gradient", "cut", warning=True)
+    probe = torch.ones(4, requires_grad=True)
+    assert_quiet(watch(with_no_optimizer, lambda it: (detached(it.body, X) @ probe).sum()))
+    assert_quiet(watch(with_no_optimizer, lambda it: it.head(detached(it.body, X)).sum()))
+
+
+def rounded(body, x):
+    return body(x).round()  # CUT
+
+
+def straight_through(body, x):
+    y = body(x)
+    return y + (y.round() - y).detach()
+
+
+def test_an_operator_whose_derivative_is_0():
+    assert_told(watch(train, rounded), "no-gradient", "cut", warning=True)
+    assert_told(watch(train, rounded, False), "no-gradient", "cut")
+    assert_quiet(watch(train, straight_through))
+
+
+def with_a_term(total):
+    model = nn.Linear(4, 4)
+    fit(model.parameters(), lambda _: total(model(X).square().mean(), model.weight.abs().sum()))
+
+
+TERMS = {
+    "detach": lambda main, penalty: (main + 0.1 * penalty.detach()) / 2,  # CUT
+    "data": lambda main, penalty: sum([main, penalty.data]),  # CUT
+    "item": lambda main, penalty: main + 0.1 * penalty.item(),  # CUT
+    "rebuilt": lambda main, penalty: main + torch.tensor(penalty.item()),  # CUT
+}
+
+
+@pytest.mark.parametrize("name", TERMS)
+def test_a_term_of_the_loss_that_trains_nothing(name):
+    assert_told(watch(with_a_term, TERMS[name]), "no-gradient", "cut", warning=True)
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda main, penalty: main + penalty / penalty.detach(),
+        lambda main, penalty: main + penalty / penalty.item(),
+        lambda main, penalty: main + (penalty - main).detach(),
+        lambda main, penalty: main + penalty + 1,
+    ],
+)
+def test_weights_and_constants_are_no_such_term(total):
+    assert_quiet(watch(with_a_term, total))
+
+
+def test_values_that_left_torch_from_a_part_that_never_trains_get_a_note():
+    def loss(model):
+        number = model.body(X).sum().item()
+        return model.head(X).sum() * number
+
+    def program():
+        model = two_parts()
+        fit(model.parameters(), lambda _: loss(model))
+
+    (note,) = watch(program).notes
+    assert "ModuleDict.body.0.weight" in note and "left torch" in note

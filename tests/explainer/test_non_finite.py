@@ -1,11 +1,16 @@
+import code
+import contextlib
 import math
+import sys
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.explainer.marks import Descent, assert_quiet, assert_told, fit, needs_scaler, watch
+from repros.compat import torch_since
+from repros.explainer.findings import describe
+from tests.explainer.marks import Descent, assert_quiet, assert_told, fit, leaf, needs_scaler, watch
 
 X = torch.linspace(-1, 1, 12).view(3, 4)
 CAUSAL = torch.full((3, 4), -math.inf).triu(1)
@@ -249,3 +254,167 @@ def test_it_is_silent_unless_anomaly_mode_raised(anomaly_mode):
 
     (finding,) = watch(program).findings
     assert (finding["kind"], finding["silent"]) == ("non-finite", not anomaly_mode)
+
+
+def small():
+    return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+
+
+def through_grad(update):
+    model = small()
+    parameters = list(model.parameters())
+    optimizer = Descent(parameters) if update == "optimizer" else None
+    for step in range(12):
+        size = (model(X) * (step != 1)).square().sum()
+        loss = size.sqrt()  # MADE
+        for each, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+            if optimizer:
+                each.grad = gradient
+            else:
+                each.data -= 0.01 * gradient
+        if optimizer:
+            optimizer.step()
+
+
+@pytest.mark.parametrize("update", ["optimizer", "by hand"])
+def test_gradients_from_autograd_grad(update):
+    assert assert_told(watch(through_grad, update), "non-finite", "made")["step"] == 1
+
+
+def leaving_out(is_bad, steps=40):
+    model = small()
+    optimizer = Descent(model.parameters())
+    for step in range(steps):
+        error = model(X).square().mean() + 1
+        loss = (-error if is_bad(step) else error).log()  # MADE
+        if math.isfinite(loss.item()):
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+
+@pytest.mark.parametrize("is_bad", [lambda step: step >= 15, lambda step: step >= 15 and step % 2], ids=["all", "half"])
+@pytest.mark.parametrize("is_long", [False, True])
+def test_batches_that_are_left_out(is_bad, is_long, request):
+    if is_long:
+        request.getfixturevalue("long_job")
+    assert_told(watch(leaving_out, is_bad), "non-finite", "made", warning=True)
+
+
+def test_one_bad_batch_that_is_left_out_is_sound():
+    assert_quiet(watch(leaving_out, lambda step: step == 7))
+
+
+def logging_a_nan():
+    model = small()
+
+    def loss(_):
+        errors = model(X).square()
+        errors[errors > 1e9].mean().item()
+        return errors.mean()
+
+    fit(model.parameters(), loss, 5)
+
+
+def test_a_metric_that_is_only_logged_is_sound():
+    assert_quiet(watch(logging_a_nan))
+
+
+def a_late_metric():
+    model = small()
+    errors = model(X).square()
+    errors.mean().backward()
+    errors[errors > 1e9].mean()
+
+
+def test_nor_does_it_explain_another_error():
+    def program():
+        a_late_metric()
+        raise RuntimeError
+
+    assert watch(program).findings == []
+
+
+@pytest.mark.parametrize("caught_by", [code.InteractiveInterpreter, None], ids=["a notebook", "the caller"])
+def test_an_error_from_before_the_block_is_not_its_failure(caught_by, monkeypatch):
+    def program():
+        model = small()
+        model(X).sum().backward()
+        (model(X) - 100).log()
+
+    for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+        monkeypatch.setattr(sys, name, None, raising=False)
+    if caught_by:
+        caught_by().runcode(compile("typo", "<cell>", "exec"))
+        assert_quiet(watch(program))
+    else:
+        try:
+            raise KeyError
+        except KeyError:
+            assert_quiet(watch(program))
+
+
+class OwnStatistics(nn.Module):
+    def __init__(self, start=0.0):
+        super().__init__()
+        self.register_buffer("mean", torch.full((4,), start))
+
+    def forward(self, x):
+        self.mean = 0.9 * self.mean + 0.1 * x.detach().mean(0)
+        return x
+
+
+def with_one_bad_batch(norm):
+    model = nn.Sequential(norm, small())
+    optimizer = Descent(model.parameters())
+    for step in range(24):
+        x = (X + 2 - 9 * (step == 10)).log()  # MADE
+        if (loss := model(x).sum()).isfinite():
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+
+def test_running_statistics_that_one_batch_has_spoiled():
+    finding = assert_told(watch(lambda: with_one_bad_batch(nn.BatchNorm1d(4))), "non-finite", "made")
+    assert (finding["step"], "0.running_" in finding["cause"]) == (10, True)
+    assert_told(watch(lambda: with_one_bad_batch(OwnStatistics())), "non-finite", "made", warning=True)
+    assert_quiet(watch(lambda: with_one_bad_batch(OwnStatistics(math.nan))))
+
+
+@pytest.mark.usefixtures("long_job")
+def test_they_are_found_late_in_a_job_too():
+    assert_told(watch(with_one_bad_batch, nn.BatchNorm1d(4)), "non-finite")
+
+
+@pytest.mark.parametrize("is_long", [False, True])
+def test_a_logit_that_is_masked_during_training_is_sound(is_long, request):
+    if is_long:
+        request.getfixturevalue("long_job")
+    logits = nn.Parameter(torch.zeros(4))
+
+    def loss(step):
+        if step == 6:
+            logits.data += torch.tensor([0.0, 1, 1, 1]).log()
+        return (X * logits.softmax(0)).sum().square()
+
+    assert_quiet(watch(fit, [logits], loss, 12))
+
+
+def test_the_inputs_are_given_and_a_late_step_needs_no_second_run():
+    model = small()
+
+    def loss(step):
+        batch = X.t()[: 1 if step == 30 else 4, 0] + 3
+        return model(X).sum() / batch.std()  # MADE
+
+    with pytest.warns(UserWarning, match="degrees of freedom") if torch_since("2.2") else contextlib.nullcontext():
+        finding = assert_told(watch(fit, model.parameters(), loss, 31), "non-finite", "made")
+    assert finding["inputs"] == [{"shape": [1], "dtype": "float32", "min": 2, "max": 2}]
+    assert "float32 [1], all 2" in describe(finding) and "too few" in finding["cause"]
+
+
+def test_in_backward_they_are_those_of_the_forward():
+    weight = leaf(2, 3)
+    (finding,) = watch(fit, [weight], lambda _: (weight.t() + 1).sqrt().sum() * 0).findings
+    assert finding["inputs"] == [{"shape": [3, 2], "dtype": "float32", "min": 0, "max": 3}]

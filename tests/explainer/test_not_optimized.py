@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.explainer.marks import Descent, assert_quiet, assert_told, watch
+from tests.explainer.marks import Descent, assert_quiet, assert_told, fit, needs_scaler, watch
 
 
 def build():
@@ -100,3 +100,214 @@ def test_master_weights_are_sound():
             optimizer.step()
 
     assert_quiet(watch(program))
+
+
+class Decaying(Descent):
+    """As AdamW, it moves weights whose gradient is 0."""
+
+    def __init__(self, parameters, **options):
+        torch.optim.Optimizer.__init__(self, parameters, {"lr": 0.01, "weight_decay": 0.0} | options)
+
+    @torch.no_grad()
+    def step(self, closure=tuple):
+        with torch.enable_grad():
+            closure()
+        for group in self.param_groups:
+            for each in (each for each in group["params"] if each.grad is not None):
+                each.mul_(1 - group["lr"] * group["weight_decay"]).sub_(each.grad, alpha=group["lr"])
+
+
+def loop(after, steps=12, held=lambda model: model, dtype=torch.float32, factor=1, **options):
+    model = build().to(dtype)  # MADE
+    optimizer = Decaying(held(model).parameters(), **options)  # BUILT
+    for step in range(steps):
+        optimizer.zero_grad()
+        (model(torch.randn(4, dtype=dtype)).square().sum() * factor).backward()  # BACKWARD
+        after(model, optimizer, step)
+
+
+def stepped(_, optimizer, __):
+    optimizer.step()  # STEP
+
+
+def cleared(set_to_none=True, part=lambda model: model):
+    def after(model, optimizer, _):
+        part(model).zero_grad(set_to_none)  # CLEARED
+        optimizer.step()  # STEP
+
+    return after
+
+
+NOTHING_TRAINS = {
+    "never stepped": (lambda: loop(lambda *_: None), ["backward", "built"]),
+    "cleared": (lambda: loop(cleared()), ["cleared", "step"]),
+    "cleared between": (lambda: loop(cleared(False), weight_decay=0.1), ["cleared", "step"]),
+    "were 0": (lambda: loop(stepped, factor=0, weight_decay=0.1), ["step"]),
+    "rate was 0": (lambda: loop(stepped, lr=0.0), ["step"]),
+    "rounding": (lambda: loop(stepped, dtype=torch.bfloat16, lr=1e-9), ["step"]),
+    "other parameters": (lambda: loop(stepped, held=lambda _: nn.Linear(2, 2)), ["built", "step"]),
+}
+
+
+@pytest.mark.parametrize("words", NOTHING_TRAINS)
+def test_where_no_weight_ever_moves_it_is_a_finding(words):
+    program, roles = NOTHING_TRAINS[words]
+    finding = assert_told(watch(program), "not-optimized", *roles)
+    assert words in finding["cause"]
+    assert len(finding["parameters"]) == 4
+
+
+def beside_one_that_trains(after):
+    other = nn.Linear(2, 2)
+    own = Descent(other.parameters())
+
+    def both(*arguments):
+        other(torch.ones(2)).sum().backward()
+        own.step()
+        after(*arguments)
+
+    return both
+
+
+A_PART_TRAINS = {
+    "left out": (lambda: loop(stepped, held=lambda model: model[1]), ["built", "step", "made"], 2),
+    "cleared": (lambda: loop(cleared(part=lambda model: model[0])), ["cleared"], 2),
+    "never stepped": (lambda: loop(beside_one_that_trains(lambda *_: None)), ["backward", "built"], 4),
+}
+
+
+@pytest.mark.parametrize("name", A_PART_TRAINS)
+def test_where_only_a_part_does_it_is_a_warning(name):
+    program, roles, count = A_PART_TRAINS[name]
+    warning = assert_told(watch(program), "not-optimized", *roles[:2], warning=True)
+    assert ([each["role"] for each in warning["places"]][: len(roles)], len(warning["parameters"])) == (roles, count)
+
+
+@pytest.mark.parametrize("again", [build, lambda: copy.deepcopy(KEPT)], ids=["built", "copied"])
+@pytest.mark.usefixtures("long_job")
+def test_a_model_that_is_built_again_late(again):
+    kept = []
+    assert_told(watch(train, lambda model, _: kept.append(model) or again(), 70), "not-optimized")
+
+
+KEPT = build()
+
+
+class BuildsALayer(nn.Linear):
+    def forward(self, x):
+        return nn.Linear(2, 1)(super().forward(x))  # MADE
+
+
+def test_a_layer_that_is_built_in_forward():
+    def program():
+        model = BuildsALayer(2, 2)
+        fit(model.parameters(), lambda _: model(torch.ones(2)).sum())
+
+    assert_told(watch(program), "not-optimized", "made", warning=True)
+
+
+def test_a_weight_that_is_replaced_in_every_step():
+    def after(model, optimizer, _):
+        optimizer.step()
+        model[0].weight = nn.Parameter(model[0].weight.detach().clone())  # REPLACED
+
+    assert_told(watch(loop, after), "not-optimized", "replaced")
+
+
+def by_hand(model, *_):
+    for each in model.parameters():
+        each.data -= 0.01 * each.grad
+
+
+def head_by_hand(model, optimizer, step):
+    optimizer.step()
+    if step:
+        by_hand(model[1])
+    else:
+        model[1] = nn.Linear(4, 2)
+
+
+def warm_up(_, optimizer, step):
+    optimizer.param_groups[0]["lr"] = 0.01 * (step > 20)
+    optimizer.step()
+
+
+def an_input_is_optimised():
+    model, image = build(), nn.Parameter(torch.ones(4))
+    fit([image], lambda _: model(image).square().sum(), 12)
+
+
+def an_attack_with_an_unused_optimizer():
+    model = build().eval()
+    _ = Descent(model.parameters())
+    for _ in range(12):
+        model.zero_grad()
+        model(torch.ones(4, requires_grad=True)).sum().backward()
+
+
+def a_target_network():
+    agent = nn.ModuleDict({"online": build(), "target": build()})
+    optimizer = Descent(agent.parameters())
+    for step in range(14):
+        optimizer.zero_grad()
+        with torch.no_grad():
+            action = agent.target(torch.ones(4)).shape[0] - 1
+        agent.online(torch.ones(4))[action].backward()
+        optimizer.step()
+        if step % 4 == 1:
+            agent.target = copy.deepcopy(agent.online)
+
+
+def with_a_closure():
+    model = build()
+    optimizer = Decaying(model.parameters())
+    for _ in range(12):
+        optimizer.step(lambda: (optimizer.zero_grad(), model(torch.ones(4)).sum().backward()))
+
+
+def only_some_inputs():
+    student, teacher = build(), nn.Linear(2, 1)
+    optimizer = Descent(student.parameters())
+    for _ in range(12):
+        optimizer.zero_grad()
+        teacher(student(torch.ones(4))).sum().backward(inputs=list(student.parameters()))
+        optimizer.step()
+
+
+def gradients_set_after_clearing(model, optimizer, _):
+    kept = [each.grad.clone() for each in model.parameters()]
+    optimizer.zero_grad(set_to_none=False)
+    for each, gradient in zip(model.parameters(), kept, strict=True):
+        each.grad.copy_(gradient)
+    optimizer.step()
+
+
+SOUND = {
+    "updates by hand": lambda: loop(by_hand),
+    "a new head by hand": lambda: loop(head_by_hand),
+    "a late first step": lambda: loop(lambda _, optimizer, step: step == 39 and optimizer.step(), 40),
+    "a warm-up from 0": lambda: loop(warm_up, 24),
+    "gradients set after clearing": lambda: loop(gradients_set_after_clearing),
+    "one gradient": lambda: loop(lambda *_: None, 1),
+    **{each.__name__: each for each in (an_input_is_optimised, an_attack_with_an_unused_optimizer, a_target_network)},
+    **{each.__name__: each for each in (with_a_closure, only_some_inputs)},
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_what_only_looks_like_it(name):
+    assert_quiet(watch(SOUND[name]))
+
+
+@needs_scaler
+def test_steps_that_the_scaler_skips_are_not_this_kind():
+    def program():
+        model, scaler = build(), torch.amp.GradScaler("cpu", init_scale=3e38)
+        optimizer = Descent(model.parameters())
+        for _ in range(5):
+            optimizer.zero_grad()
+            scaler.scale(model(torch.ones(4)).sum() * 100).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    assert_quiet(watch(program, only=["not-optimized"]))

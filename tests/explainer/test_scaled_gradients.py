@@ -47,8 +47,96 @@ def test_the_clipping_is_named(name, since):
     assert "1024 times" in finding["cause"]
 
 
-def test_clipping_by_hand_is_a_warning():
-    assert_told(watch(train, by_hand), "scaled-gradients", "clipped", warning=True)
+def norm_of(parameters):
+    return torch.stack([each.grad.norm() for each in parameters]).norm()
+
+
+def out_of_place(parameters, _):
+    factor = (0.37123 / norm_of(parameters)).clamp(max=1)
+    for each in parameters:
+        each.grad = each.grad * factor  # CLIPPED
+
+
+def then_averaged(parameters, _):
+    for each in parameters:
+        each.grad /= each.grad.norm() + 1e-6  # CLIPPED
+        each.grad /= 3
+
+
+def clamped_and_copied(parameters, _):
+    for each in parameters:
+        each.grad.copy_(torch.clamp(each.grad, min=-2, max=2))  # CLIPPED
+
+
+def on_new_data(clip=None, hook=None, steps=4):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    optimizer, scaler = Descent(model.parameters()), torch.amp.GradScaler("cpu")
+    for _ in range(steps):
+        optimizer.zero_grad()
+        hidden = model[0](torch.randn(2, 4))
+        handles = hook(model, hidden, scaler) if hook else []
+        scaler.scale(model[1](hidden).square().mean() / 100).backward()
+        for each in handles:
+            each.remove()
+        if clip:
+            clip(list(model.parameters()), scaler)
+        scaler.step(optimizer)
+        scaler.update()
+
+
+@pytest.mark.parametrize("clip", [by_hand, out_of_place, then_averaged, clamped_and_copied])
+def test_clipping_by_hand_is_known_by_its_result(clip):
+    assert_told(watch(on_new_data, clip), "scaled-gradients", "clipped")
+
+
+def test_by_hand_on_the_same_data_and_in_one_step():
+    assert_told(watch(train, by_hand), "scaled-gradients", "clipped")
+    assert_told(watch(on_new_data, by_hand, None, 1), "scaled-gradients", "clipped", warning=True)
+
+
+def on_weights(hook):
+    return lambda model, *_: [each.register_hook(hook) for each in model.parameters()]
+
+
+HOOKS = {
+    "clamp": on_weights(lambda gradient: gradient.clamp(-1, 1)),  # CLIPPED
+    "norm": on_weights(lambda gradient: gradient / gradient.norm()),  # CLIPPED
+    "activation": lambda _, hidden, __: [hidden.register_hook(lambda each: each.clamp(-1, 1))],  # CLIPPED
+    "accumulated": lambda model, *_: [
+        model[0].weight.register_post_accumulate_grad_hook(
+            lambda each: each.grad.clamp_(-1, 1) is None or None
+        )  # CLIPPED
+    ],
+}
+
+
+@pytest.mark.parametrize("name", HOOKS)
+def test_clipping_in_a_hook(name):
+    assert "get_scale" in assert_told(watch(on_new_data, None, HOOKS[name]), "scaled-gradients", "clipped")["advice"]
+
+
+def logged_and_averaged(parameters, _):
+    assert norm_of(parameters).item() > 0
+    tokens = int(torch.randint(100, 200, ()))
+    for each in parameters:
+        each.grad.mul_(1 / tokens)
+
+
+def with_a_scaled_limit(_, hidden, scaler):
+    return [hidden.register_hook(lambda each: each.clamp(-0.002 * scaler.get_scale(), 0.002 * scaler.get_scale()))]
+
+
+@pytest.mark.parametrize(
+    ("clip", "hook"),
+    [
+        (logged_and_averaged, None),
+        (None, on_weights(lambda gradient: gradient * -0.5)),
+        (None, on_weights(lambda gradient: gradient.clamp(-1e30, 1e30))),
+        (None, with_a_scaled_limit),
+    ],
+)
+def test_other_work_on_gradients_is_sound(clip, hook):
+    assert_quiet(watch(on_new_data, clip, hook))
 
 
 @pytest.mark.parametrize("clip", [*CLIPS.values(), by_hand])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from repros.watch.api import Site, TensorRecord, ancestry
 
 # The surest first.
-HOWS = "checkpoint", "autocast", "no_grad", "detach", "rewrapped", "grad", "left", "integer", "operator"
+HOWS = "checkpoint", "autocast", "no_grad", "detach", "rewrapped", "grad", "left", "integer", "operator", "flat"
 # Nobody makes these on purpose, so they are reported at once, unless a deliberate cut follows, as for a teacher.
 _NEVER_MEANT = "checkpoint", "autocast"
 _BY_OP = {
@@ -21,6 +21,8 @@ _BY_OP = {
     "tolist": "left",
     "numpy": "left",
 }
+_FLAT = {"round", "floor", "ceil", "trunc", "sign"}  # their derivative is 0
+_ADDS, _KEEPS_TERMS = {"add"}, {"add", "sub", "mul", "div", "neg", "mean", "sum", "_to_copy"}
 
 
 class Cut(NamedTuple):
@@ -31,12 +33,19 @@ class Cut(NamedTuple):
     is_never_meant: bool
 
 
+def _name(made: TensorRecord) -> str:
+    """Of its operator, in place or not."""
+    return made.op.split(".")[1].removesuffix("_") if made.op and made.op.startswith("aten.") else ""
+
+
 def _how(made: TensorRecord) -> tuple[str, Site | None] | None:
     context = made.context
     if made.op in _BY_OP:
         return _BY_OP[made.op], made.site
-    if made.op is None or context is None or made.is_attached:
+    if made.op is None or context is None:
         return None
+    if made.is_attached:
+        return ("flat", made.site) if _name(made) in _FLAT else None
     if context.grad_off:
         return "no_grad", context.grad_off
     if context.reentrant and context.reentrant.is_cut_off:
@@ -95,3 +104,22 @@ def of_round_trips(exits: Sequence[TensorRecord], roots: Sequence[TensorRecord])
         return []
     entries = [each for each in ancestry(roots) if each.is_float and not (each.op or each.parents or each.is_attached)]
     return of_exits([each for each in arrays if entries and each.order < entries[-1].order])
+
+
+def of_terms(roots: Sequence[TensorRecord], exits: Sequence[TensorRecord]) -> list[Cut]:
+    """Single numbers with no history that were added to the loss, and had been made from parameters."""
+
+    def is_a_term(made: TensorRecord) -> bool:
+        return made.size != 1 or not made.is_attached or _name(made) not in _KEEPS_TERMS
+
+    found: list[Cut] = []
+    for total in ancestry(roots, stop_at=is_a_term):
+        attached = [each for each in total.parents if each.is_attached]
+        if is_a_term(total) or _name(total) not in _ADDS or len(attached) > 1:
+            continue
+        # A number that went through Python cannot be followed, unless it left on this very line.
+        here = [each for each in exits if each.site and total.site and each.site[:2] == total.site[:2]]
+        for term in [*(each for each in total.parents if not each.is_attached), *here]:
+            if not set(attached) & set(ancestry([term])):  # as in `soft + (hard - soft).detach()`
+                found += behind([term])[0][:1]
+    return found

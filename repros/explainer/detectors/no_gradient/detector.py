@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from repros.base.messages import NO_HISTORY
-from repros.explainer.detectors.no_gradient import cuts, wording
+from repros.explainer.detectors.no_gradient import bare, cuts, wording
 from repros.explainer.detectors.no_gradient.cuts import Cut
 from repros.explainer.detectors.no_gradient.history import History, PendingCheck
 from repros.explainer.detectors.no_gradient.unreduced import Unreduced
@@ -27,6 +27,7 @@ from repros.watch.api import (
     parameters_of,
 )
 
+_FEW = 3  # steps
 _LONGEST_TURN = 16  # steps from one of an optimizer's to its next, as with a critic that takes several
 
 
@@ -39,6 +40,7 @@ class _Step:
     is_close: bool
     cuts: list[Cut] = field(default_factory=list)
     reached: set[int] = field(default_factory=set)
+    exits: list[TensorRecord] = field(default_factory=list)
 
 
 class Detector:
@@ -48,7 +50,10 @@ class Detector:
         self._is_over, self._since = True, flow_mark()
         self._histories: WeakMap[Any, History] = WeakMap()
         self._with_checks: set[History] = set()  # these outlive their optimizers
+        self._recent: WeakMap[Any, History] = WeakMap()  # those that have stepped of late
+        self._trained: dict[History, int] = {}  # the last two that had gradients, and when
         self._steps = 0
+        self._whole_loss, self._terms = bare.WholeLoss(watch), bare.Terms(watch)
         on = watch.on
         on(events.BackwardStart, self._backward_start)
         on(events.BackwardEnd, self._backward_end)
@@ -74,9 +79,14 @@ class Detector:
                 found = found or cuts.of_exits(exits)
             elif exits:
                 found += cuts.of_round_trips(exits, roots)
+            self._whole_loss.backward(start, roots, found)
             if start.accumulates:
+                self._terms.backward(start, roots, exits, reached)
                 self._step.cuts += found
                 self._step.reached |= reached
+                self._step.exits += exits
+        for optimizer, history in self._recent.items() if start.accumulates else ():
+            history.backward_began(parameters_of(optimizer))
         start.attached[self] = found, is_close
 
     def _backward_end(self, end: events.BackwardEnd) -> None:
@@ -86,6 +96,8 @@ class Detector:
         reporter = Reporter(self._watch)
         if end.start.accumulates:
             self._since = flow_mark()
+            for optimizer, history in self._recent.items():
+                history.backward_ended(parameters_of(optimizer))
         if is_close and end.gradients:
             self._follow_gradients(end)
         if isinstance(end.error, RuntimeError) and NO_HISTORY in str(end.error):
@@ -124,10 +136,8 @@ class Detector:
             if self._step.reporter.is_new(wording.NoGradient, cut.site):
                 self._step.reporter.report(wording.of_cuts([cut], names_of(cut.parameters), self._step.backward))
 
-    def _has_nothing_trained(self, parameters: list[Tensor]) -> bool:
-        assert self._step is not None
-        everything = [*parameters, *(each.parameter for each in named_parameters().values())]
-        return not any(id(each) in self._step.reached or each.grad is not None for each in everything)
+    def _do_others_train(self, history: History, since: int) -> bool:
+        return any(at >= since - _LONGEST_TURN for other, at in self._trained.items() if other is not history)
 
     def _unscaling(self, event: events.Unscaling) -> None:
         """With no gradient at all, GradScaler raises before the step."""
@@ -136,7 +146,9 @@ class Detector:
             self._tell(self._starving(set(map(id, parameters))))
 
     def _history(self, optimizer: Any) -> History:
-        history = self._histories.get(optimizer) or self._histories.put(optimizer, History(self._watch))
+        history = self._histories.get(optimizer) or self._histories.put(
+            optimizer, History(self._watch, self._do_others_train)
+        )
         if not history.had_gradients and any(each.grad is not None for each in parameters_of(optimizer)):
             history.had_gradients = True
             history.checks.pop(None, None)
@@ -150,8 +162,16 @@ class Detector:
         if (step := self._step) is None:
             return
         history, parameters = self._history(event.optimizer), parameters_of(event.optimizer)
-        idle = {id(each) for each in parameters if each.requires_grad and each.grad is None}
+        self._recent.put(event.optimizer, history)
+        if step.is_close:
+            flat = {key for cut in step.cuts if cut.how == "flat" for key in cut.parameters}
+            history.flattened = (flat - step.reached).intersection(map(id, parameters))
+        idle = history.idle_among(parameters)
         history.stepped(idle)
+        if history.had_gradients and any(id(each) not in idle and each.requires_grad for each in parameters):
+            history.trained_at = self._steps
+            others = [each for each in self._trained.items() if each[0] is not history]
+            self._trained = dict([*others[-1:], (history, self._steps)])
         turn, history.last_at = self._steps - history.last_at, self._steps
         if step.is_close:
             history.looked_into |= history.overdue
@@ -163,9 +183,10 @@ class Detector:
             if cut.is_never_meant:
                 self._tell([cut])
             elif line not in history.checks and (starved := names_of(cut.parameters)):
-                is_warning = not self._has_nothing_trained(parameters)
-                finding = wording.of_cuts([cut], starved, step.backward, is_warning=is_warning)
-                history.add(line, PendingCheck(cut.parameters, step.reporter, finding))
+                finding = wording.of_cuts([cut], starved, step.backward)
+                history.add(line, PendingCheck(cut.parameters, step.reporter, finding, self._steps))
+        if step.exits and not history.checks:
+            self._note_exits(step, history.idle_for(_FEW) - history.idle_for(_FEW + 1))
         if not history.had_gradients and step.is_close and not history.checks:
             self._check_the_step(history, parameters, step)
         if history.checks:
@@ -173,14 +194,24 @@ class Detector:
             history.review(parameters)
 
     def _check_the_step(self, history: History, parameters: list[Tensor], step: _Step) -> None:
-        """It has no gradient at all, and no cut says why."""
+        """It has no gradient at all, and no cut says why. Gradients that go to waste are another kind's."""
         site, ids = self._watch.here(), frozenset(id(each) for each in parameters if each.requires_grad)
-        warning = wording.of_idle_optimizer(site, names_of(set(map(id, parameters))), ids, step.reached)
-        history.add(None, PendingCheck(ids, step.reporter, warning, unless_blamed=[site, step.backward]))
+        held = {id(each) for other in self._recent for each in parameters_of(other)}
+        if not ids & step.reached and not names_of(step.reached - held):
+            finding = wording.of_idle_optimizer(site, names_of(set(map(id, parameters))), is_frozen=not ids)
+            history.add(None, PendingCheck(ids, step.reporter, finding, self._steps, _FEW, [site, step.backward]))
+
+    def _note_exits(self, step: _Step, idle: set[int]) -> None:
+        for cut in cuts.of_exits(step.exits) if idle else ():
+            if names := names_of((cut.parameters & idle) - step.reached):
+                self._watch.note(wording.of_exit(cut, names))
 
     def _step_end(self, _: events.StepEnd) -> None:
         self._is_over = True
         self._steps += 1
+        for optimizer, history in self._recent.items():
+            if self._steps - history.last_at > _LONGEST_TURN:
+                self._recent.discard(optimizer)
 
     def _tell_for_ddp(self, idle: set[int]) -> bool:
         """Report the cuts that kept gradients from the parameters that DDP waits for, and say if there were any."""

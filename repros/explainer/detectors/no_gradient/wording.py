@@ -59,6 +59,11 @@ _WORDS = {  # the cause, the fix and the case
         f"{_FOR_ITS_LOSS} use an operator that has a derivative.",
         None,
     ),
+    "flat": (
+        "This operator's derivative is 0 everywhere.",
+        "Pass the gradient straight through, as in `x + (x.round() - x).detach()`.",
+        None,
+    ),
 }
 
 
@@ -80,7 +85,7 @@ def starved(parameters: Sequence[str]) -> str:
 
 
 def _place(cut: Cut) -> Place | None:
-    return place(cut.site, cut.made.op if cut.how in ("integer", "operator") else None)
+    return place(cut.site, cut.made.op if cut.how in ("integer", "operator", "flat") else None)
 
 
 def of_cuts(
@@ -116,21 +121,37 @@ def of_bare_loss(backward: Site | None, unseen: str | None) -> NoGradient:
     )
 
 
-def of_idle_optimizer(
-    step: Site | None, parameters: Sequence[str], trainable: frozenset[int], reached: set[int]
-) -> NoGradient:
-    if not trainable:
+def of_term(cut: Cut, parameters: Sequence[str], backward: Site | None) -> NoGradient:
+    cause, fix, case = _WORDS[cut.how]
+    return NoGradient(
+        silent=True,
+        is_warning=True,
+        at=[("cut", _place(cut)), ("backward", place(backward))],
+        parameters=parameters,
+        cause=f"{cause} That makes a term of the loss a constant, which does not train {listed(parameters)}.",
+        advice=f"{fix} If the term is only to be logged, keep it out of the loss.",
+        case=case,
+    )
+
+
+def of_idle_optimizer(step: Site | None, parameters: Sequence[str], is_frozen: bool) -> NoGradient:
+    if is_frozen:
         cause, advice = "Its parameters are all frozen.", "Build it from the parameters that are to train."
-    elif trainable & reached:
-        cause = "Backward gave them one, and it was cleared before the step."
-        advice = "Move zero_grad to just ahead of the first backward that this step is to learn from."
     else:
         cause, advice = "The loss was not seen to use them.", "Check that it was built from the model that runs."
     return NoGradient(
         silent=True,
-        is_warning=True,
         at=[("step", place(step))],
         parameters=parameters,
         cause=" ".join(filter(None, ["This optimizer has never had a gradient.", starved(parameters), cause])),
         advice=advice,
+    )
+
+
+def of_exit(cut: Cut, parameters: Sequence[str]) -> str:
+    """A note."""
+    where = f" at {cut.site.file}:{cut.site.line}" if cut.site and cut.site.file else ""
+    return (
+        f"{starved(parameters)} What was made from them left torch{where}, and cannot be followed from there. "
+        "If it goes on to the loss, keep it as a tensor."
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +14,8 @@ from torch import Tensor
 from repros.base import messages
 from repros.base.text import listed
 from repros.explainer.detectors.non_finite import wording
+from repros.explainer.detectors.non_finite.buffers import Buffers
+from repros.explainer.detectors.non_finite.left_out import LeftOut
 from repros.explainer.detectors.non_finite.origins import Origin, Origins
 from repros.explainer.reporter import Reporter
 from repros.watch.api import (
@@ -33,7 +34,6 @@ from repros.watch.api import (
 )
 
 _LONG, _SHORT = 8, 3  # bad steps in a row that make a finding: while the job runs, and if it ends on them
-_LAST_RESULTS = 6
 _HOPELESS_SCALE = 2.0**-8
 
 
@@ -68,7 +68,7 @@ class Detector:
         self._origins = Origins(watch)
         self._step: _Step | None = None
         self._run: _Run | None = None
-        self._last_backward = flow_mark()
+        self._updated_since = flow_mark()  # what is newer is the optimizer's own work
         self._is_open = self._is_scaled = self._has_trained = False
         # By optimizer, the ids of weights whose total may be inf: masks, and those whose elements are only large.
         self._excused: WeakMap[Any, set[int]] = WeakMap()
@@ -82,14 +82,15 @@ class Detector:
         on(events.StepEnd, self._step_end)
         on(events.Closing, self._closing)
         on(events.Closed, self._closed)
+        self._left_out = LeftOut(watch, self._origins, partial(self._tell_aside, lasts=False))
+        self._buffers = Buffers(watch, self._origins, partial(self._tell_aside, lasts=True))
 
     def _scaled(self, _: events.Scaled) -> None:
         self._is_scaled = True
 
     def _backward_start(self, start: events.BackwardStart) -> None:
-        if start.inside is not None or not start.accumulates or not self._watch.can_use_tensors():
+        if start.inside is not None or not self._watch.can_use_tensors():
             return
-        self._last_backward = flow_mark()
         if self._step is None or not self._is_open:
             self._step, self._is_open = _Step(Reporter(self._watch), start.site), True
         for root in start.roots:
@@ -100,6 +101,7 @@ class Detector:
                 self._ask(zeros, partial(self._loss_read, self._step, made))
 
     def _backward_end(self, end: events.BackwardEnd) -> None:
+        self._updated_since = flow_mark()
         if self._step is not None and isinstance(end.error, RuntimeError) and messages.ANOMALY in str(end.error):
             self._step.has_raised = True
 
@@ -115,6 +117,7 @@ class Detector:
             return parts, values.totals(parts)
 
     def _stepping(self, event: events.OptimizerStep) -> None:
+        self._updated_since = flow_mark()
         if self._excused.get(event.optimizer) is None and self._watch.can_use_tensors():
             excused = self._excused.put(event.optimizer, set())
             parts, totals = self._weigh(parameters_of(event.optimizer))
@@ -139,15 +142,18 @@ class Detector:
         pairs = [(part, total) for part, total in zip(parts, totals, strict=True) if not math.isfinite(total)]
         suspects = [part for part, total in pairs if math.isnan(total) or id(part) not in excused]
         with unobserved():  # a total may overflow where no element has
-            flags = values.read([each.isfinite().all() for each in suspects])
-        excused.update(id(each) for each, (is_finite,) in zip(suspects, flags, strict=True) if is_finite)
-        if bad := [each for each, (is_finite,) in zip(suspects, flags, strict=True) if not is_finite]:
-            step.has_bad_gradient = True
-            if is_close and not step.sources:
-                step.sources = [made for each in bad if (made := self._flow.of(each))]
-            named = names_of(set(map(id, bad)))
-            run = self._run = _Run(step, self._origins.trace(step.sources), in_weights=True)
+            flags = values.read([torch.stack([each.isfinite().all(), _is_spoiled(each)]) for each in suspects])
+        bad = [each for each, (is_finite, _) in zip(suspects, flags, strict=True) if not is_finite]
+        sources = step.sources or ([*self._origins.records_of(bad), *self._origins.gradients] if is_close else [])
+        origin = self._origins.trace(sources) if bad else None
+        # An inf that the job has put there, to mask a logit, does no harm unless the loss or a gradient shows it.
+        is_trained_in = origin is not None and (origin.is_gradient or origin.made.order > self._updated_since)
+        if bad and (step.has_bad_loss or is_trained_in or any(is_spoiled for _, is_spoiled in flags)):
+            step.has_bad_gradient, named = True, names_of(set(map(id, bad)))
+            run = self._run = _Run(step, origin, in_weights=True)
             self._tell(run, f"It reached the weights{': ' + listed(named) if named else ''}.")
+        else:
+            excused.update(map(id, suspects))
 
     def _scaler_stepped(self, event: events.ScalerStepped) -> None:
         if self._step is not None and self._watch.can_use_tensors():
@@ -185,7 +191,9 @@ class Detector:
         run.length, run.bad_losses, run.scale = run.length + 1, run.bad_losses + step.has_bad_loss, step.skipped_at
         # What overflows at a high scale says little, so the latest is kept.
         if step.sources and (step.has_bad_loss or not run.bad_losses) and not (run.origin and run.bad_losses > 1):
-            run.origin = self._origins.trace(step.sources) or run.origin
+            origin = self._origins.trace(step.sources)
+            is_inherited = origin is not None and origin.made.parameter is not None  # from the step before
+            run.origin = (run.origin or origin) if is_inherited else (origin or run.origin)
         if (step.has_bad_loss and not run.origin) or (run.length > 1 and not run.bad_losses):
             self._watch.watch_closely()
         if run.bad_losses >= _LONG or (run.length >= _LONG and run.scale is not None and run.scale < _HOPELESS_SCALE):
@@ -198,7 +206,8 @@ class Detector:
 
     def _closing(self, event: events.Closing) -> None:
         self._step_end(event)
-        self._look_at_what_never_reached_backward(event.has_failed)
+        self._buffers.ask()
+        self._left_out.closing(event.has_failed)
 
     def _closed(self, event: events.Closed) -> None:
         if (run := self._run) and not run.is_told:
@@ -206,22 +215,10 @@ class Detector:
                 self._tell(run, _harm(run))
             self._end_run()
 
-    def _look_at_what_never_reached_backward(self, has_failed: bool) -> None:
-        """A check, the job's own or PyTorch's, may stop it on a NaN, or have it leave every batch out."""
-        recent = [each for each in self._flow.since(self._last_backward) if each.is_attached and not each.is_update]
-        suspects = recent[-_LAST_RESULTS:] if has_failed else [each for each in recent if each.size == 1]
-        if suspects:
-            judge = partial(self._judge_forward, Reporter(self._watch), suspects, has_failed)
-            self._ask([], judge)
-
-    def _judge_forward(self, reporter: Reporter, suspects: list[TensorRecord], has_failed: bool, _: object) -> None:
-        bad = self._origins.holding_nan(suspects)
-        lines = Counter(each.site[:2] for each in bad if each.site)
-        if self._run or not bad or not (has_failed or max(lines.values(), default=0) >= _SHORT):
-            return
-        run = _Run(_Step(reporter, None), self._origins.trace(bad[:1]))
-        ending = "The job failed with it in the forward's last results." if has_failed else "No backward came after it."
-        self._tell(run, ending, is_warning=not has_failed)
+    def _tell_aside(self, reporter: Reporter, origin: Origin | None, harm: str, is_warning: bool, lasts: bool) -> None:
+        """Of a NaN that backward never met."""
+        if self._run is None or (lasts and not self._run.is_told):
+            self._tell(_Run(_Step(reporter, None), origin, in_weights=lasts), harm, is_warning)
 
     def _has_ended_badly(self, run: _Run) -> bool:
         if run.bad_losses:  # an optimizer that has stepped before may have been about to leave this batch out
@@ -238,6 +235,12 @@ class Detector:
             lasts = run.in_weights or (run.scale is not None and run.length >= _SHORT)
             manner = {"is_warning": is_warning, "silent": not step.has_raised, "passing": not lasts}
             step.reporter.report(wording.finding(step.reporter, harm, run.origin, step.backward, **manner))
+
+
+def _is_spoiled(weight: Tensor) -> Tensor:
+    """It holds a NaN, or its gradient is not finite."""
+    has_nan, gradient = weight.isnan().any(), weight.grad if weight.is_leaf else None
+    return has_nan if gradient is None or not values.has_numbers(gradient) else has_nan | ~gradient.isfinite().all()
 
 
 def _is_beyond_scaling(origin: Origin | None) -> bool:

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from repros.watch.api import (
     MADE_IN_BACKWARD,
-    Site,
     TensorRecord,
     Watch,
     ancestry,
@@ -34,6 +33,14 @@ class _Probe(NamedTuple):
     low: Tensor
     high: Tensor
     is_gradient: bool = False
+    forward: TensorRecord | None = None  # of a gradient: what its node made in the forward
+
+
+class Input(NamedTuple):
+    shape: list[int]
+    dtype: torch.dtype | None = None  # these are known of floating-point tensors
+    low: float | None = None
+    high: float | None = None
 
 
 class Origin(NamedTuple):
@@ -43,6 +50,7 @@ class Origin(NamedTuple):
     dtype: torch.dtype
     turned: TensorRecord | None = None  # what made a NaN of this inf
     mask: TensorRecord | None = None  # the constant inf that this made a NaN of
+    inputs: Sequence[Input] = ()  # of the operator, in the forward
 
     @property
     def is_constant(self) -> bool:
@@ -66,10 +74,12 @@ class Origins:
         watch.on(events.BackwardStart, self._backward_start)
         watch.on(events.BackwardEnd, self._backward_end)
 
-    def _probe(self, made: TensorRecord, tensor: Tensor, is_gradient: bool = False) -> None:
+    def _probe(
+        self, made: TensorRecord, tensor: Tensor, is_gradient: bool = False, forward: TensorRecord | None = None
+    ) -> None:
         if values.has_numbers(tensor):
             with unobserved():
-                made.attached[self] = _Probe(*values.extremes(tensor), is_gradient)
+                made.attached[self] = _Probe(*values.extremes(tensor), is_gradient, forward)
 
     def _backward_start(self, start: events.BackwardStart) -> None:
         """Built-in nodes run no operator that we see, so each gets a hook."""
@@ -87,16 +97,17 @@ class Origins:
                 own.leaves.append(node)
             elif node.next_functions:
                 maker = self._flow.maker_of(number_of(node), start.inside is not None)
-                site = node.metadata.get(MADE_IN_BACKWARD, maker and maker.site)
-                own.handles.extend(self._watch.hook_node(node, after=partial(self._node_ran, own, node, site)))
+                own.handles.extend(self._watch.hook_node(node, after=partial(self._node_ran, own, node, maker)))
 
-    def _node_ran(self, own: _Pass, node: Any, site: Site | None, gradients: Sequence[Any], _: object) -> None:
+    def _node_ran(self, own: _Pass, node: Any, maker: TensorRecord | None, gradients: Sequence[Any], _: object) -> None:
+        site = node.metadata.get(MADE_IN_BACKWARD, maker and maker.site)
+        maker = None if MADE_IN_BACKWARD in node.metadata else maker
         parents = own.incoming.pop(node, []) + self._inner.pop(node, [])
         with unobserved():
             for gradient, (receiver, _) in zip(gradients, node.next_functions, strict=False):
                 if gradient is not None and receiver is not None:
                     made = self._flow.add(TensorRecord(node.name(), site, parents))
-                    self._probe(made, gradient, is_gradient=True)
+                    self._probe(made, gradient, True, maker)
                     own.incoming[receiver].append(made)
 
     def _backward_end(self, end: events.BackwardEnd) -> None:
@@ -114,6 +125,8 @@ class Origins:
                 self._probe(made, leaf.grad, is_gradient=True)
                 self._flow.place(self._flow.add(made), leaf.grad)
                 arrived.append(made)
+            elif not end.start.accumulates:
+                arrived += parents
         self.gradients += arrived
         if end.start.inside is not None:
             self._inner[end.start.inside] = arrived
@@ -123,12 +136,23 @@ class Origins:
     def extremes(self, made: Sequence[TensorRecord]) -> list[Tensor]:
         return [extreme for each in made if self in each.attached for extreme in each.attached[self][:2]]
 
-    def holding_nan(self, made: Sequence[TensorRecord]) -> list[TensorRecord]:
-        """This reads the device."""
-        probed = [each for each in made if self in each.attached]
-        with unobserved():
-            lows = values.read([each.attached[self].low for each in probed])
-        return [each for each, (low,) in zip(probed, lows, strict=True) if math.isnan(low)]
+    def probed(self, made: Sequence[TensorRecord]) -> list[TensorRecord]:
+        return [each for each in made if self in each.attached]
+
+    def records_of(self, tensors: Sequence[object]) -> list[TensorRecord]:
+        return [made for each in tensors if isinstance(each, Tensor) and (made := self._flow.of(each))]
+
+    def _inputs_of(self, made: TensorRecord) -> list[Input]:
+        if (probe := made.attached.get(self)) and probe.is_gradient:
+            return self._inputs_of(probe.forward) if probe.forward else []
+        inputs = []
+        for parent, shape in zip(made.parents, made.shapes, strict=False):
+            with unobserved():
+                bounds = [number for (number,) in values.read(self.extremes([parent]))]
+            inputs.append(
+                Input(list(shape), parent.attached[self].low.dtype, *bounds) if bounds else Input(list(shape))
+            )
+        return inputs
 
     def trace(self, roots: Sequence[TensorRecord]) -> Origin | None:
         """This reads the device, so it is for after a symptom."""
@@ -145,7 +169,8 @@ class Origins:
             elif state := _state(next(numbers) + next(numbers)):
                 bad[made] = state, _origin(made, state, probe, worst)
         found = [bad[each] for each in roots if each in bad]
-        return min(found, key=_blame)[1] if found else None
+        origin = min(found, key=_blame)[1] if found else None
+        return origin and origin._replace(inputs=self._inputs_of(origin.made))
 
 
 def _state(extremes: list[float]) -> int:

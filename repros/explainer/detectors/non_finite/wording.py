@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from repros.explainer.detectors.non_finite.origins import Origin
+from repros.explainer.detectors.non_finite.origins import Input, Origin
 from repros.explainer.findings import Finding
 from repros.explainer.places import place
 from repros.explainer.reporter import Reporter
 from repros.watch.api import Site, names_of
 
+_MOST_INPUTS = 6
+_STATISTICS = "aten.std", "aten.var", "aten.mean"
 _NOT_HIDDEN = "nan_to_num, or skipping such steps, would only hide it."
 
 
@@ -19,8 +23,11 @@ _NOT_HIDDEN = "nan_to_num, or skipping such steps, would only hide it."
 class NonFinite(Finding):
     kind = "non-finite"
     headline = "a NaN or inf got into training"
+    detail_labels = (("inputs_text", "inputs"),)
 
     step: int
+    inputs: list[dict[str, Any]]  # of the operator that made it
+    inputs_text: str
 
     def identity(self) -> tuple[object, ...]:
         """It reaches every rank in one step, though only one may see where it came from."""
@@ -41,6 +48,9 @@ def _account(origin: Origin) -> tuple[str, str]:
             "Mask with torch.finfo(dtype).min, and zero the result of any row that is wholly masked: softmax spreads "
             "such a row over what was to be hidden."
         )
+    if made.op.startswith(_STATISTICS) and origin.inputs and math.prod(origin.inputs[0].shape) <= 1:
+        cause = f"{made.op} made {what}, as it was given too few elements."
+        return cause, "Leave out a batch or a selection that is so small, as with drop_last=True."
     cause = f"{made.op} made {what} from finite values, in {str(origin.dtype).removeprefix('torch.')}."
     if origin.is_gradient:
         advice = (
@@ -58,6 +68,22 @@ def _account(origin: Origin) -> tuple[str, str]:
         "epsilon, or by a clamp, which passes no gradient beyond its limit. If the input grows each step, lower the "
         "learning rate."
     )
+
+
+def _described(given: Input) -> str:
+    if given.dtype is None:
+        return str(given.shape)
+    span = (
+        f"all {given.low:.4g}" if repr(given.low) == repr(given.high) else f"from {given.low:.4g} to {given.high:.4g}"
+    )
+    return f"{str(given.dtype).removeprefix('torch.')} {given.shape}, {span}"
+
+
+def _as_json(given: Input) -> dict[str, Any]:
+    """JSON has no NaN or inf."""
+    bounds = {"min": given.low, "max": given.high}
+    own = {name: each if each is None or math.isfinite(each) else str(each) for name, each in bounds.items()}
+    return {"shape": given.shape, "dtype": given.dtype and str(given.dtype).removeprefix("torch."), **own}
 
 
 def _case(origin: Origin) -> str | None:
@@ -93,7 +119,10 @@ def finding(
         advice = "Look at the other ranks, or run it without torch.compile."
     else:
         cause, advice = "The operator that made it was not seen.", reporter.closely_advice
+    inputs = origin.inputs[:_MOST_INPUTS] if origin and at else []
     return NonFinite(
+        inputs=list(map(_as_json, inputs)),
+        inputs_text="; ".join(map(_described, inputs)),
         silent=silent,
         passing=passing,
         is_warning=is_warning,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from repros.explainer.detectors.not_optimized import wording
 from repros.explainer.detectors.not_optimized.leaves import Leaf, Leaves
@@ -14,10 +15,24 @@ from repros.explainer.detectors.not_optimized.optimizers import Holder, Optimize
 _FEW, _ENOUGH, _MANY, _VERY_MANY = 3, 10, 100, 1000  # steps, or where there are none, backward passes
 
 
+class _Remade(NamedTuple):
+    """Weights that one line makes anew in each step, so that none is seen twice."""
+
+    first: Sequence[Leaf]
+    holder: Holder  # an optimizer that stepped then
+    latest: int
+    steps: int
+
+
+def _has_a_cut(leaf: Leaf) -> bool:
+    """Something has been told of its backward, such as a cut ahead of it, which is the better account."""
+    return leaf.reporter.has_blamed(leaf.backward, warnings=True)
+
+
 class Judge:
     def __init__(self, leaves: Leaves, optimizers: Optimizers, names: Names) -> None:
         self._leaves, self._optimizers, self._names = leaves, optimizers, names
-        self._remade: dict[object, tuple[int, int]] = {}  # by line: its latest step, and how many in a row
+        self._remade: dict[object, _Remade] = {}  # by line
         self._is_over = self._has_failed = False
 
     def at_the_end(self, has_failed: bool) -> None:
@@ -26,7 +41,8 @@ class Judge:
 
     def after_a_step(self) -> None:
         self._look_into_the_new()
-        held, left_out = defaultdict[Holder, list[Leaf]](list), defaultdict[tuple[str, object], list[Leaf]](list)
+        held = defaultdict[Holder, list[Leaf]](list)
+        left_out = defaultdict[tuple[str, Holder | None], list[Leaf]](list)
         for leaf in self._leaves.still.values():
             if leaf.holder:
                 held[leaf.holder].append(leaf)
@@ -38,8 +54,11 @@ class Judge:
                 del waiting[holder]
             else:
                 self._judge_optimizer(holder, held[holder])
-        for (how, holder), leaves in left_out.items():
-            self._judge_left_out(how, holder if isinstance(holder, Holder) else None, leaves)
+        for why, leaves in left_out.items():
+            self._judge_left_out(*why, leaves)
+        for remade in self._remade.values():
+            if not remade.first[0].is_told and self._is_due(remade.steps, _ENOUGH + 1, _FEW):
+                self._judge_remade(remade)
 
     def _is_due(self, count: int, while_running: float, at_the_end: int) -> bool:
         return count >= (at_the_end if self._is_over else while_running)
@@ -91,7 +110,7 @@ class Judge:
         new, leaves.new = [each for each in leaves.new if each.holder is None], []
         if not (new := [each for each in new if leaves.still.get(each.key) is each]):
             return
-        names = self._names.of({each.key for each in new})
+        names = self._names.of({each.key for each in new}, may_be_in_an_older_model=True)
         twins = {name.text: (each, key) for each in self._stepped(new[0]) for key, name in each.names.items()}
         for leaf in new:
             leaf.name = names.get(leaf.key)
@@ -102,30 +121,34 @@ class Judge:
         self._count_the_remade([each for each in new if each.made and self._stepped(each)])
 
     def _count_the_remade(self, new: Sequence[Leaf]) -> None:
-        """A weight that is made anew in each step is never seen twice."""
         by_line = defaultdict[object, list[Leaf]](list)
         for leaf in new:
             by_line[leaf.made and leaf.made[:2]].append(leaf)
         for line, leaves in by_line.items():
-            leaf, (latest, count) = leaves[-1], self._remade.get(line, (-1, 0))
-            count = count + (leaf.first_step > latest) if leaf.first_step - latest <= _FEW else 1
-            self._remade[line] = leaf.first_step, count
-            if count == _FEW and leaf.replaced is None:
-                wording.of_left_out("remade", self._stepped(leaf)[-1], leaves, is_sure=False)
-            elif count == _FEW and leaf.replaced and leaf.replaced.old & leaf.replaced.holder.unfed:
-                wording.of_left_out("replaced", leaf.replaced.holder, leaves, is_sure=True)
+            step, known = leaves[0].first_step, self._remade.get(line)
+            if known is None or step - known.latest > _FEW:
+                self._remade[line] = _Remade(leaves, self._stepped(leaves[0])[-1], step, 1)
+            elif step > known.latest:
+                self._remade[line] = known._replace(latest=step, steps=known.steps + 1)
+
+    def _judge_remade(self, remade: _Remade) -> None:
+        leaf = remade.first[0]
+        leaf.is_told = True
+        if leaf.replaced and leaf.replaced.old & leaf.replaced.holder.unfed:
+            wording.of_left_out("replaced", leaf.replaced.holder, remade.first, is_sure=True)
+        elif not leaf.replaced and not _has_a_cut(leaf):
+            wording.of_left_out("remade", remade.holder, remade.first, is_sure=False)
 
     def _why_in_no_optimizer(self, leaf: Leaf) -> tuple[str, Holder | None] | None:
         stepped, replaced = self._stepped(leaf), leaf.replaced
-        if replaced and replaced.holder.stepped_in >= leaf.first_pass:
-            if any(self._are_idle([key], leaf.first_pass) for key in replaced.old):
-                return "replaced", replaced.holder
+        if replaced and replaced.holder in stepped and any(self._are_idle([k], leaf.first_pass) for k in replaced.old):
+            return "replaced", replaced.holder
         # In 16 bits, a small update from a master copy may be lost in rounding.
         if leaf.name is None or (leaf.is_half and self._leaves.moves_by_hand):
             return None
         if idle := [each for each in stepped if self._are_idle(each.ids, leaf.first_pass)]:
-            if any(each.names for each in idle):
-                return "other model", next(each for each in idle if each.names)
+            if other := next((each for each in idle if each.names or not each.fed), None):
+                return "other model", other
             return None if leaf.is_half else ("copies", idle[-1])
         if of_models := [each for each in stepped if each.names]:  # or else it optimises an input
             return "left out", of_models[-1]
@@ -141,6 +164,8 @@ class Judge:
             "no update": (math.inf, _ENOUGH),
         }[how]
         if how == "no update" and not (is_alone and leaves[0].reporter.is_whole_job):
+            return
+        if how == "other model" and _has_a_cut(leaves[0]):
             return
         if self._is_due(steps, while_running, at_the_end):
             for each in leaves:

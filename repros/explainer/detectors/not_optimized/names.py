@@ -38,11 +38,12 @@ class Names:
         self._searched, found = module_mark(), enumerate(named_parameters(since).items())
         self._found = {key: Name(each.name, reference_to(each.module), each.added, at) for at, (key, each) in found}
 
-    def of(self, ids: Set[int]) -> dict[int, Name]:
+    def of(self, ids: Set[int], may_be_in_an_older_model: bool = False) -> dict[int, Name]:
         """Those that are in a module."""
-        if not ids <= self._found.keys():
+        may_search_all = self._full_searches < _MOST_FULL_SEARCHES
+        if not ids <= self._found.keys() and not (may_be_in_an_older_model and may_search_all):
             self._search(self._searched)
-        if not ids <= self._found.keys() and self._full_searches < _MOST_FULL_SEARCHES:
+        if not ids <= self._found.keys() and may_search_all:
             self._full_searches += 1
             self._search(-1)
         return {key: self._found[key] for key in ids if key in self._found}

@@ -135,7 +135,7 @@ class Optimizers:
         waiting = [each for each in with_gradients if id(each) not in holder.fed or not holder.has_moved]
         if not waiting or not self._watch.can_use_tensors():
             return
-        ids, bounds = [], []
+        ids, bounds = [], list[Tensor]()
         with unobserved():
             for each in waiting:
                 parts = [part for part in parts_of(each.grad) if values.has_numbers(part)]  # type: ignore[arg-type]

@@ -22,11 +22,11 @@ _WORDS = {  # the cause and the fix
     "no step": ("Their optimizer has never stepped.", "Call optimizer.step() after backward, and ahead of zero_grad."),
     "cleared": (
         "Their gradients were cleared between each backward and its step.",
-        "Move that zero_grad to after the step, or to ahead of the first backward of a step.",
+        "Move zero_grad to just ahead of the first backward that this step is to learn from.",
     ),
     "zeros": (
         "At every step, all the gradients of their optimizer were 0.",
-        "Make the loss depend on them: look for a factor of 0, a softmax over one class, or weights that all start at 0.",
+        "Make the loss depend on them: look for a factor of 0, a softmax over one class, or all weights at 0.",
     ),
     "no rate": ("Their learning rate was 0 at every step.", "Give the optimizer, and its schedule, a rate above 0."),
     "too small": (
@@ -34,7 +34,7 @@ _WORDS = {  # the cause and the fix
         "Keep the weights in float32 and use autocast, or raise the learning rate.",
     ),
     "replaced": (
-        "No optimizer holds them. This one still holds the parameters that it was built with, which are no longer used.",
+        "No optimizer holds them. This one still holds the parameters that it was built with, which are not used.",
         _BUILD_LATER,
     ),
     "other model": (

@@ -1,0 +1,87 @@
+"""A NaN in a forward that no backward follows: a check, the job's own or PyTorch's, left it out or stopped on it."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from repros.explainer.detectors.non_finite.origins import Origin, Origins
+from repros.explainer.reporter import Reporter
+from repros.watch.api import TensorRecord, Watch, ancestry, events, flow_mark
+
+_FEW = 3  # batches. One or two may be bad data
+_LAST_RESULTS = 6
+
+
+def _is_computed(made: TensorRecord) -> bool:
+    return made.is_attached and made.op is not None and not made.is_update
+
+
+def _history(roots: Sequence[TensorRecord]) -> set[TensorRecord]:
+    return set(filter(_is_computed, ancestry(roots, stop_at=lambda made: made.is_update or not made.is_attached)))
+
+
+class LeftOut:
+    """`tell` is given the reporter, the origin, the harm, and whether that is a warning."""
+
+    def __init__(
+        self, watch: Watch, origins: Origins, tell: Callable[[Reporter, Origin | None, str, bool], object]
+    ) -> None:
+        self._watch, self._flow, self._origins, self._tell = watch, watch.follow(), origins, tell
+        self._since = self._last_backward = flow_mark()
+        self._roots: list[TensorRecord] = []  # of the latest step that had a backward
+        self._is_over = True
+        self._first: tuple[Reporter, Origin | None] | None = None
+        self._counts = Counter[object]()  # by line
+        self._is_told = False
+        self._reporter: Reporter | None = None  # of the step that is open
+        watch.on(events.BackwardStart, self._backward_start)
+        watch.on(events.StepEnd, lambda _: self._ask_of_losses())
+
+    def _backward_start(self, start: events.BackwardStart) -> None:
+        if start.inside is None:
+            self._last_backward = flow_mark()
+            own = self._origins.records_of(start.roots) if self._watch.is_close() else []
+            self._roots, self._is_over = own if self._is_over else self._roots + own, False
+            self._reporter = Reporter(self._watch) if self._roots else None
+
+    def _ask_of_losses(self) -> None:
+        since, self._since, self._is_over = self._since, flow_mark(), True
+        losses = [each for each in self._flow.since(since) if each.size == 1 and _is_computed(each)]
+        if losses and not self._is_told and self._watch.can_use_tensors():
+            losses = self._origins.probed(losses)
+            self._watch.read_later(self._origins.extremes(losses), partial(self._losses_read, losses))
+
+    def _unused(self, bad: Sequence[TensorRecord]) -> list[TensorRecord]:
+        """A metric that is only logged shares its forward with a loss."""
+        trained = _history(self._roots) if bad else set()
+        return [each for each in bad if not trained & _history([each])]
+
+    def _losses_read(self, losses: Sequence[TensorRecord], extremes: list[float]) -> None:
+        bad = self._unused([each for each, low in zip(losses, extremes[::2], strict=True) if not math.isfinite(low)])
+        if not bad:
+            return
+        self._first = self._first or (self._reporter or Reporter(self._watch), self._origins.trace(bad[:1]))
+        self._counts.update((each.site and each.site[:2], each.op) for each in bad if not set(each.parents) & set(bad))
+        self._watch.watch_closely(_FEW)
+        if max(self._counts.values()) >= _FEW:
+            self._is_told = True
+            self._tell(
+                *self._first, f"It reached the loss of {_FEW} or more batches, and no backward came after it.", True
+            )
+
+    def closing(self, has_failed: bool) -> None:
+        self._reporter = None
+        recent = self._origins.probed(list(filter(_is_computed, self._flow.since(self._last_backward))))
+        if has_failed and (last := recent[-_LAST_RESULTS:]):
+            self._watch.read_later(self._origins.extremes(last), partial(self._last_read, Reporter(self._watch), last))
+        else:
+            self._ask_of_losses()
+
+    def _last_read(self, reporter: Reporter, last: Sequence[TensorRecord], extremes: list[float]) -> None:
+        if bad := self._unused([each for each, low in zip(last, extremes[::2], strict=True) if math.isnan(low)]):
+            self._tell(
+                reporter, self._origins.trace(bad[:1]), "The job failed with it in the forward's last results.", False
+            )

@@ -1,0 +1,150 @@
+"""Clipping that is written by hand, in or out of place, after backward or in a hook. It is known by its result.
+
+A clamp leaves a largest element that is exactly its limit. Clipping by norm leaves the same norm in each step, which is
+a round number, or comes by a factor that differs. Every operator must be seen for that, so only some steps are looked at.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from repros.explainer.detectors.scaled_gradients import wording
+from repros.watch.api import (
+    Site,
+    Span,
+    Watch,
+    events,
+    in_backward,
+    in_custom_backward,
+    is_in_a_built_in_node,
+    is_readable,
+    unobserved,
+    values,
+)
+
+_CLAMPS = {"clamp", "hardtanh"}
+_SCALES = {"mul", "div"}
+_FIRST, _MOST_SKIPPED, _EVERY = 4, 32, 256  # steps: the first few that do not overflow, and then two in so many
+_PASSES = 2  # of a step, whose hooks are watched
+_SAME, _OTHER = 1e-5, 1e-3  # as a share
+
+
+@dataclass
+class _Line:
+    site: Site | None
+    in_backward: bool
+    is_in_function: bool
+    limit: float | None  # of a clamp
+    numbers: list[Tensor] = field(default_factory=list)  # each result's largest element, or else the first factor
+    results: list[Span] = field(default_factory=list)
+
+
+def _number(operand: object) -> float | None:
+    return float(operand) if isinstance(operand, int | float) and not isinstance(operand, bool) else None
+
+
+class ByHand:
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._end: Callable[[], None] | None = None
+        self._lines: dict[object, _Line] = {}
+        self._steps = self._whole_steps = self._passes = 0
+        self._earlier: dict[int, tuple[float, dict[object, float]]] = {}  # by optimizer: the norm, and the factors
+
+    def _is_due(self) -> bool:
+        is_early = self._whole_steps < _FIRST and self._steps < _MOST_SKIPPED
+        return (is_early or self._steps % _EVERY < 2) and self._watch.can_see_operators()
+
+    @property
+    def is_listening(self) -> bool:
+        return self._end is not None
+
+    def _listen(self, is_on: bool) -> None:
+        if is_on and not self._end:
+            self._end = self._watch.during(events.Operation, self._operation)
+        elif self._end and not is_on:
+            self._end()
+            self._end = None
+
+    def backward_starts(self) -> None:
+        self._passes += 1
+        self._listen(self._passes <= _PASSES and self._watch.may_have_gradient_hooks() and self._is_due())
+
+    def backward_ended(self) -> None:
+        self._listen(self._is_due())
+
+    def step_ended(self) -> None:
+        self._listen(False)
+        self._lines, self._steps, self._passes = {}, self._steps + 1, 0
+
+    def _operation(self, operation: events.Operation) -> None:
+        name, (args, kwargs) = operation.operator.name.split(".")[1].removeprefix("_foreach").strip("_"), operation.call
+        if name not in _CLAMPS | _SCALES or self._watch.checkpoints or (in_backward() and is_in_a_built_in_node()):
+            return
+        results = [each for each in operation.outputs if is_readable(each) and values.has_numbers(each)]
+        operands = [*args, *kwargs.values()]
+        if not results or any(each.requires_grad for each in results) or not self._watch.can_use_tensors():
+            return
+        site = self._watch.here()
+        limits = [abs(number) for each in operands if (number := _number(each))]
+        if name in _CLAMPS and not (len(limits) == 2 and limits[0] == limits[1]):  # an epsilon's, or a factor's
+            return
+        new = _Line(site, in_backward(), in_custom_backward(), limits[0] if name in _CLAMPS else None)
+        line = self._lines.setdefault((site and site[:2], name), new)
+        with unobserved():
+            line.results += (
+                [] if line.in_backward else [Span(each) for each in (*results, *operation.read) if is_readable(each)]
+            )
+            if line.limit is not None:
+                line.numbers += [each.abs().amax() for each in results]
+            elif not line.numbers and any(each.numel() > 1 for each in results):
+                line.numbers += _factor(operands)
+
+    def unscaling(self, key: int, gradients: Sequence[Tensor], scale: Tensor, unscaled: wording.Unscaled) -> None:
+        if not self.is_listening:
+            return
+        keys = {Span(each).key for each in gradients}
+        lines = {
+            name: each
+            for name, each in self._lines.items()
+            if each.numbers and (each.in_backward or any(span.key in keys for span in each.results))
+        }
+        with unobserved():
+            norms = [torch.linalg.vector_norm(each, dtype=torch.float64).to(scale.device) for each in gradients]
+            total = torch.stack(norms).norm() if norms else scale * 0
+        numbers = [scale, total, *(number for each in lines.values() for number in each.numbers)]
+        self._watch.read_later(numbers, partial(self._read, key, lines, unscaled))
+
+    def _read(self, key: int, lines: dict[object, _Line], unscaled: wording.Unscaled, numbers: list[float]) -> None:
+        scale, norm, *rest = numbers
+        (norm_before, before), factors = self._earlier.pop(key, (math.nan, {})), dict[object, float]()
+        for name, line in lines.items():
+            own, rest = rest[: len(line.numbers)], rest[len(line.numbers) :]
+            if line.limit is None:
+                factors[name] = own[0]
+            elif any(math.isclose(each, line.limit, rel_tol=_OTHER) for each in own):
+                wording.judge(unscaled, scale, line.site, line.limit, line.in_backward, not line.is_in_function)
+        changes = {name: abs(each / before[name] - 1) for name, each in factors.items() if before.get(name)}
+        if 0 < norm < math.inf and (scaling := [name for name in factors if factors[name] != 1]):
+            varied = [name for name in scaling if changes.get(name, 0) > _OTHER]
+            line, tolerance = lines[(varied or scaling)[-1]], max([_SAME, *(changes[k] * _OTHER for k in varied[-1:])])
+            is_same = math.isclose(norm, norm_before, rel_tol=min(tolerance, _OTHER))
+            if (is_same and varied) or math.isclose(norm, float(f"{norm:.1e}"), rel_tol=_SAME / 10):
+                wording.judge(unscaled, scale, line.site, norm, line.in_backward, is_sure=is_same)
+        if math.isfinite(norm):
+            self._earlier[key], self._whole_steps = (norm, factors), self._whole_steps + 1
+
+
+def _factor(operands: Sequence[object]) -> list[Tensor]:
+    for each in operands:
+        if isinstance(each, Tensor) and each.numel() == 1 and is_readable(each):
+            return [each.clone()]
+        if (number := _number(each)) is not None:
+            return [torch.tensor(number, device="cpu")]
+    return []
