@@ -39,6 +39,7 @@ def everything():
     for batch in torch.utils.data.DataLoader([torch.ones(2)]):
         scaler.scale(checkpoint(Doubles.apply, model(batch), use_reentrant=False).relu_().sum()).backward()
         scaler.step(optimizer)
+        optimizer.zero_grad()
     model.load_state_dict(model.state_dict())
     torch.ones(2).untyped_storage().resize_(0)
     torch.ones(2).data_ptr()

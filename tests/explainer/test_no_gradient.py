@@ -339,14 +339,14 @@ def with_no_optimizer(loss):
 
 def test_with_no_optimizer_a_cut_counts_if_no_weight_gets_a_gradient():
     assert_told(watch(with_no_optimizer, lambda it: detached(it.body, X).sum().requires_grad_()), "no-gradient", "cut")
-    features = watch(with_no_optimizer, lambda it: detached(it.body, X).requires_grad_().sum())
+    features = watch(with_no_optimizer, lambda it: made_a_leaf(it.body, X).sum())
     assert_told(features, "no-gradient", "cut", warning=True)
     probe = torch.ones(4, requires_grad=True)
     assert_quiet(watch(with_no_optimizer, lambda it: (detached(it.body, X) @ probe).sum()))
     assert_quiet(watch(with_no_optimizer, lambda it: it.head(detached(it.body, X)).sum()))
 
 
-def rounded(body, x):
+def in_steps(body, x):
     return body(x).round()  # CUT
 
 
@@ -356,8 +356,8 @@ def straight_through(body, x):
 
 
 def test_an_operator_whose_derivative_is_0():
-    assert_told(watch(train, rounded), "no-gradient", "cut", warning=True)
-    assert_told(watch(train, rounded, False), "no-gradient", "cut")
+    assert_told(watch(train, in_steps), "no-gradient", "cut", warning=True)
+    assert_told(watch(train, in_steps, False), "no-gradient", "cut")
     assert_quiet(watch(train, straight_through))
 
 

@@ -98,15 +98,15 @@ def on_weights(hook):
     return lambda model, *_: [each.register_hook(hook) for each in model.parameters()]
 
 
+def clamp_in_place(parameter):
+    parameter.grad.clamp_(-1, 1)  # CLIPPED
+
+
 HOOKS = {
     "clamp": on_weights(lambda gradient: gradient.clamp(-1, 1)),  # CLIPPED
     "norm": on_weights(lambda gradient: gradient / gradient.norm()),  # CLIPPED
     "activation": lambda _, hidden, __: [hidden.register_hook(lambda each: each.clamp(-1, 1))],  # CLIPPED
-    "accumulated": lambda model, *_: [
-        model[0].weight.register_post_accumulate_grad_hook(
-            lambda each: each.grad.clamp_(-1, 1) is None or None
-        )  # CLIPPED
-    ],
+    "accumulated": lambda model, *_: [model[0].weight.register_post_accumulate_grad_hook(clamp_in_place)],
 }
 
 

@@ -190,10 +190,9 @@ class Detector:
             self._watch.set_pending(self, True)
         run.length, run.bad_losses, run.scale = run.length + 1, run.bad_losses + step.has_bad_loss, step.skipped_at
         # What overflows at a high scale says little, so the latest is kept.
-        if step.sources and (step.has_bad_loss or not run.bad_losses) and not (run.origin and run.bad_losses > 1):
-            origin = self._origins.trace(step.sources)
-            is_inherited = origin is not None and origin.made.parameter is not None  # from the step before
-            run.origin = (run.origin or origin) if is_inherited else (origin or run.origin)
+        is_settled = run.origin and (run.bad_losses > 1 or not self._is_scaled)
+        if step.sources and (step.has_bad_loss or not run.bad_losses) and not is_settled:
+            run.origin = self._origins.trace(step.sources) or run.origin
         if (step.has_bad_loss and not run.origin) or (run.length > 1 and not run.bad_losses):
             self._watch.watch_closely()
         if run.bad_losses >= _LONG or (run.length >= _LONG and run.scale is not None and run.scale < _HOPELESS_SCALE):

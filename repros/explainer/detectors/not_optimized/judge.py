@@ -11,6 +11,8 @@ from repros.explainer.detectors.not_optimized import wording
 from repros.explainer.detectors.not_optimized.leaves import Leaf, Leaves
 from repros.explainer.detectors.not_optimized.names import Names
 from repros.explainer.detectors.not_optimized.optimizers import Holder, Optimizers, Replaced
+from repros.explainer.reporter import Reporter
+from repros.watch.api import Site
 
 _FEW, _ENOUGH, _MANY, _VERY_MANY = 3, 10, 100, 1000  # steps, or where there are none, backward passes
 
@@ -24,9 +26,9 @@ class _Remade(NamedTuple):
     steps: int
 
 
-def _has_a_cut(leaf: Leaf) -> bool:
-    """Something has been told of its backward, such as a cut ahead of it, which is the better account."""
-    return leaf.reporter.has_blamed(leaf.backward, warnings=True)
+def _has_a_cut(reporter: Reporter, backward: Site | None) -> bool:
+    """Something has been told of that backward, such as a cut ahead of it, which is the better account."""
+    return reporter.has_blamed(backward, warnings=True)
 
 
 class Judge:
@@ -83,7 +85,9 @@ class Judge:
             if holder.cleared or (still and holder.ids <= holder.lacking):
                 if self._is_due(holder.steps, _ENOUGH, 1):
                     wording.of_optimizer("cleared", holder, still, is_alone)
-            elif not holder.ids <= holder.lacking and self._is_due(holder.steps, _VERY_MANY, _FEW):
+            elif holder.ids <= holder.lacking or _has_a_cut(holder.first_gradient.reporter, holder.first_gradient.site):
+                return
+            elif self._is_due(holder.steps, _VERY_MANY, _FEW):
                 wording.of_optimizer("zeros", holder, still, self._is_over and is_alone and holder.steps >= _ENOUGH)
         elif not holder.has_moved:
             if still and self._is_due(min(holder.fed_steps, _ENOUGH) + max(holder.steps - _MANY, 0), _VERY_MANY, _FEW):
@@ -136,7 +140,7 @@ class Judge:
         leaf.is_told = True
         if leaf.replaced and leaf.replaced.old & leaf.replaced.holder.unfed:
             wording.of_left_out("replaced", leaf.replaced.holder, remade.first, is_sure=True)
-        elif not leaf.replaced and not _has_a_cut(leaf):
+        elif not leaf.replaced and not _has_a_cut(leaf.reporter, leaf.backward):
             wording.of_left_out("remade", remade.holder, remade.first, is_sure=False)
 
     def _why_in_no_optimizer(self, leaf: Leaf) -> tuple[str, Holder | None] | None:
@@ -158,14 +162,14 @@ class Judge:
         steps, is_alone = max(each.steps for each in leaves), self._nothing_trains(leaves[0].first_pass)
         while_running, at_the_end = {
             "replaced": (_ENOUGH, 1),
-            "other model": (_ENOUGH, 1),
+            "other model": (_ENOUGH, 1 if leaves[0].last_step + 1 == self._leaves.steps else 2),
             "left out": (_MANY, _FEW - 1),
             "copies": (_VERY_MANY, _ENOUGH),
             "no update": (math.inf, _ENOUGH),
         }[how]
         if how == "no update" and not (is_alone and leaves[0].reporter.is_whole_job):
             return
-        if how == "other model" and _has_a_cut(leaves[0]):
+        if how == "other model" and _has_a_cut(leaves[0].reporter, leaves[0].backward):
             return
         if self._is_due(steps, while_running, at_the_end):
             for each in leaves:

@@ -29,7 +29,8 @@ class Leaf:
     replaced: Replaced | None
     holder: Holder | None
     name: Name | None = None
-    passes: int = 0  # since the first, up to the last time that it was seen unmoved
+    last_step: int = 0  # that was seen to give it a gradient
+    passes: int = 0  # from the first, for as long as it was seen to get gradients and stay unmoved
     steps: int = 0  # the same, of any optimizer
     has_company: bool = False  # an input got a gradient with it, as in an attack or a saliency map
     is_training: bool = False  # the mode of its module, if it is in an optimizer
@@ -78,7 +79,7 @@ class Leaves:
                 self.still[key] = Leaf(key, checksum, reporter, start.site, *when, is_half, *origin, holder)
                 self.new.append(self.still[key])
             if leaf := self.still.get(key):
-                leaf.has_company |= has_company
+                leaf.last_step, leaf.has_company = self.steps, leaf.has_company or has_company
                 leaf.is_training |= bool(holder and key in holder.names and holder.names[key].is_training)
             else:
                 self._trains(key, holder)
@@ -98,7 +99,8 @@ class Leaves:
     def _compared(self, known: list[tuple[int, Leaf]], passes: int, steps: int, have_moved: list[float]) -> None:
         for (key, leaf), has_moved in zip(known, have_moved, strict=True):
             if not has_moved:
-                leaf.passes, leaf.steps = passes - leaf.first_pass, steps - leaf.first_step
+                leaf.passes = min(passes, self.reached_in.get(key, passes)) - leaf.first_pass
+                leaf.steps = min(steps, leaf.last_step + 1) - leaf.first_step
             elif self.still.get(key) is leaf:
                 del self.still[key]
                 self._trains(key, leaf.holder)

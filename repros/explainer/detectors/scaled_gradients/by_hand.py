@@ -1,7 +1,7 @@
 """Clipping that is written by hand, in or out of place, after backward or in a hook. It is known by its result.
 
 A clamp leaves a largest element that is exactly its limit. Clipping by norm leaves the same norm in each step, which is
-a round number, or comes by a factor that differs. Every operator must be seen for that, so only some steps are looked at.
+a round number, or comes by a factor that differs. Every operator must be seen, so only some steps are looked at.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ _CLAMPS = {"clamp", "hardtanh"}
 _SCALES = {"mul", "div"}
 _FIRST, _MOST_SKIPPED, _EVERY = 4, 32, 256  # steps: the first few that do not overflow, and then two in so many
 _PASSES = 2  # of a step, whose hooks are watched
+_MOST_HEARD = 50_000  # operators in a row
 _SAME, _OTHER = 1e-5, 1e-3  # as a share
 
 
@@ -54,7 +55,8 @@ class ByHand:
         self._watch = watch
         self._end: Callable[[], None] | None = None
         self._lines: dict[object, _Line] = {}
-        self._steps = self._whole_steps = self._passes = 0
+        self._steps = self._whole_steps = self._passes = self._heard = 0
+        self._is_over = False
         self._earlier: dict[int, tuple[float, dict[object, float]]] = {}  # by optimizer: the norm, and the factors
 
     def _is_due(self) -> bool:
@@ -66,6 +68,7 @@ class ByHand:
         return self._end is not None
 
     def _listen(self, is_on: bool) -> None:
+        self._heard = 0
         if is_on and not self._end:
             self._end = self._watch.during(events.Operation, self._operation)
         elif self._end and not is_on:
@@ -73,6 +76,8 @@ class ByHand:
             self._end = None
 
     def backward_starts(self) -> None:
+        if self._is_over:
+            self._lines, self._steps, self._passes, self._is_over = {}, self._steps + 1, 0, False
         self._passes += 1
         self._listen(self._passes <= _PASSES and self._watch.may_have_gradient_hooks() and self._is_due())
 
@@ -80,10 +85,15 @@ class ByHand:
         self._listen(self._is_due())
 
     def step_ended(self) -> None:
-        self._listen(False)
-        self._lines, self._steps, self._passes = {}, self._steps + 1, 0
+        """Another optimizer's gradients may yet be clipped."""
+        self._is_over = True
 
     def _operation(self, operation: events.Operation) -> None:
+        self._heard += 1
+        if self._heard > _MOST_HEARD or (
+            not in_backward() and any(each.requires_grad for each in operation.outputs) and not operation.targets
+        ):
+            self._listen(False)  # the next forward has begun, or the training is over
         name, (args, kwargs) = operation.operator.name.split(".")[1].removeprefix("_foreach").strip("_"), operation.call
         if name not in _CLAMPS | _SCALES or self._watch.checkpoints or (in_backward() and is_in_a_built_in_node()):
             return
