@@ -433,6 +433,7 @@ class Closing:
 
     is_last: bool
     has_failed: bool
+    is_cut_short: bool  # by --steps or --stop, so what the job has not done it may have been about to do
 
 
 @dataclass(slots=True)
@@ -441,6 +442,7 @@ class Closed:
 
     is_last: bool
     has_failed: bool
+    is_cut_short: bool  # by --steps or --stop, so what the job has not done it may have been about to do
 
 
 ALL = frozenset(each for each in list(globals().values()) if isinstance(each, type) and is_dataclass(each)) - {

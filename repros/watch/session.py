@@ -146,11 +146,11 @@ class Session:
             try:
                 is_last = is_cut_short or len(runtime.blocks) == 1
                 has_failed = not is_cut_short and runtime.ending.has_failed()
-                runtime.emit(events.Closing(is_last, has_failed))
+                runtime.emit(events.Closing(is_last, has_failed, is_cut_short))
                 runtime.reads.flush()
                 if block.whole_process and not is_cut_short:
                     self._collectives.leave()
-                runtime.emit(events.Closed(is_last, has_failed))
+                runtime.emit(events.Closed(is_last, has_failed, is_cut_short))
                 block.closed(has_failed)
             finally:
                 runtime.blocks.remove(block)

@@ -116,4 +116,4 @@ class Detector:
         if self._leaves.still and may_matter and self._watch.can_use_tensors():
             self._leaves.compare(each.parameter for each in named_parameters().values())
         if event.is_last:
-            self._watch.read_later([], lambda _: self._judge.at_the_end(event.has_failed))
+            self._watch.read_later([], lambda _: self._judge.at_the_end(event.has_failed, event.is_cut_short))

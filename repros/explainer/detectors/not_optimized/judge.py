@@ -35,10 +35,10 @@ class Judge:
     def __init__(self, leaves: Leaves, optimizers: Optimizers, names: Names) -> None:
         self._leaves, self._optimizers, self._names = leaves, optimizers, names
         self._remade: dict[object, _Remade] = {}  # by line
-        self._is_over = self._has_failed = False
+        self._is_over = self._has_failed = self._is_cut_short = False
 
-    def at_the_end(self, has_failed: bool) -> None:
-        self._is_over, self._has_failed = True, has_failed
+    def at_the_end(self, has_failed: bool, is_cut_short: bool) -> None:
+        self._is_over, self._has_failed, self._is_cut_short = True, has_failed, is_cut_short
         self.after_a_step()
 
     def after_a_step(self) -> None:
@@ -73,11 +73,12 @@ class Judge:
     def _judge_optimizer(self, holder: Holder, still: Sequence[Leaf]) -> None:
         assert holder.first_gradient is not None
         is_alone = self._nothing_trains(holder.first_gradient.number) and not self._has_failed
+        is_for_good = self._is_over and is_alone and not self._is_cut_short
         passes = max((each.passes + 1 for each in still), default=0)
         if not holder.steps:
             # A script that only studies gradients may share the code that builds the optimizer.
             is_meant = holder.clears > 1 or any(each.is_training and not each.has_company for each in still)
-            least = _FEW if holder.clears > 1 else _ENOUGH
+            least = _MANY if self._is_cut_short else _FEW if holder.clears > 1 else _ENOUGH
             if is_meant and not holder.is_scaled and self._is_due(passes, _VERY_MANY, least):
                 is_sure = self._is_over and is_alone and passes >= _ENOUGH
                 wording.of_optimizer("no step", holder, still, is_sure)
@@ -88,10 +89,10 @@ class Judge:
             elif holder.ids <= holder.lacking or _has_a_cut(holder.first_gradient.reporter, holder.first_gradient.site):
                 return
             elif self._is_due(holder.steps, _VERY_MANY, _FEW):
-                wording.of_optimizer("zeros", holder, still, self._is_over and is_alone and holder.steps >= _ENOUGH)
+                wording.of_optimizer("zeros", holder, still, is_for_good and holder.steps >= _ENOUGH)
         elif not holder.has_moved:
             if still and self._is_due(min(holder.fed_steps, _ENOUGH) + max(holder.steps - _MANY, 0), _VERY_MANY, _FEW):
-                is_sure = self._is_over and is_alone and holder.fed_steps >= _ENOUGH
+                is_sure = is_for_good and holder.fed_steps >= _ENOUGH
                 wording.of_optimizer("too small" if holder.has_rate else "no rate", holder, still, is_sure)
         elif self._is_due(holder.steps, _VERY_MANY, _FEW):
             unfed = [each for each in still if each.key not in holder.fed and each.steps >= _FEW - 1]
