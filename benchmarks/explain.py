@@ -8,9 +8,10 @@ import gc
 import operator
 import statistics
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import psutil
 import shared_storage
@@ -23,11 +24,11 @@ from torch.utils.checkpoint import checkpoint_sequential
 import repros
 from repros.explainer.settings import Settings
 from repros.explainer.watching import ExplainedBlock
-from repros.watch import start
+from repros.watch import closely, keys, start
 from repros.watch.api import Watch, events
-from repros.watch.blocks import FIRST_STEPS
 
 Step = Callable[[], None]
+EARLY_STEPS = 40  # in which some checks look more often
 
 
 def subscribe_and_do_nothing(watch: Watch) -> None:
@@ -41,9 +42,15 @@ def floor() -> contextlib.AbstractContextManager[Any]:
     return start.watching(ExplainedBlock(repros.Explanation(), Settings(())), {"floor": subscribe_and_do_nothing})
 
 
+@contextlib.contextmanager
+def with_the_budget_spent() -> Iterator[None]:
+    with mock.patch.object(closely, "BUDGET", 0), repros.explain(quiet=True):
+        yield
+
+
 WATCHERS: dict[str, Callable[[], contextlib.AbstractContextManager[Any]]] = {
     "plain": contextlib.nullcontext,
-    "explain": partial(repros.explain, quiet=True),
+    "explain": with_the_budget_spent,
     "floor": floor,
     "closely": partial(repros.explain, quiet=True, closely="all"),
     "anomaly": torch.autograd.detect_anomaly,
@@ -90,19 +97,19 @@ def gpt2(device: torch.device, tiny: bool) -> Step:
     return training(model.train(), lambda: model(tokens, labels=tokens).loss, device, None if tiny else torch.bfloat16)
 
 
-def step_time(table: Table, name: str, step: Step, aim: float, device: torch.device, closely: bool = False) -> None:
+def step_time(table: Table, name: str, step: Step, aim: float, device: torch.device, close: bool = False) -> None:
     def finished() -> None:
         step()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
 
-    times: dict[str, list[float]] = {watcher: [] for watcher in WATCHERS if closely or watcher != "closely"}
-    for _ in range(25):  # taking turns, so that a busy moment costs them all alike
+    times: dict[str, list[float]] = {watcher: [] for watcher in WATCHERS if close or watcher != "closely"}
+    for _ in range(15):  # taking turns, so that a busy moment costs them all alike
         for watcher, own in times.items():
             with WATCHERS[watcher]():
-                for _ in range(FIRST_STEPS + 1 if watcher == "explain" else 1):
+                for _ in range(EARLY_STEPS if watcher == "explain" else 1):
                     finished()
-                own.append(statistics.median(seconds(finished) for _ in range(5)))
+                own.append(statistics.median(seconds(finished) for _ in range(7)))
     plain = times.pop("plain")
     ratios = {watcher: statistics.median(map(operator.truediv, each, plain)) for watcher, each in times.items()}
     explain, anomaly = ratios["explain"], ratios["anomaly"]
@@ -111,9 +118,22 @@ def step_time(table: Table, name: str, step: Step, aim: float, device: torch.dev
     )
     met = explain < anomaly and explain <= aim
     table.row(f"A step of {name}", f"{explain:.2f}x", baseline, f"below anomaly mode, and {aim}x", met)
-    if closely:
+    if close:
         ratio = ratios["closely"]
         table.row("The same, watched closely", f"{ratio:.2f}x", baseline, "below anomaly mode", ratio < anomaly)
+
+
+def paid_once(table: Table, name: str, step: Step, device: torch.device) -> None:
+    """The steps that are watched closely by default, against as many of those that follow."""
+    step()
+    before, close, sizes = megabytes(device), [], []
+    with repros.explain(quiet=True):
+        while not close or keys.is_on(keys.OPERATIONS):
+            close.append(seconds(step))
+            sizes += [] if len(close) % 32 != 1 else [megabytes(device) - before]
+        later = statistics.median(seconds(step) for _ in range(EARLY_STEPS))
+    cost, baseline = sum(close) - later * len(close), f"{len(close)} steps, of {later * 1000:.1f} ms later on"
+    table.row(f"Paid once by {name}", f"{cost:.1f} s, {max(sizes):.0f} MB", baseline, "about 10 to 20 s", cost < 25)
 
 
 def megabytes(device: torch.device) -> float:
@@ -149,7 +169,7 @@ def held_for_backward(watcher: str, reentrant: bool | None, device: torch.device
 def steps(table: Table, device: torch.device) -> None:
     timed = partial(step_time, table, device=device)
     timed("ResNet-18", on_a_batch(torchvision.models.resnet18(), (8, 3, 64, 64), device), 1.15)
-    timed("a small transformer", transformer(device), 1.5, closely=True)
+    timed("a small transformer", transformer(device), 1.5, close=True)
     timed("a launch-bound transformer", transformer(device, width=16, tokens=8), 2)
     timed("a tiny GPT-2 with LoRA and checkpoints", gpt2(device, tiny=True), 2)
     if device.type == "cuda":
@@ -157,6 +177,14 @@ def steps(table: Table, device: torch.device) -> None:
         timed("ResNet-50", on_a_batch(torchvision.models.resnet50(), images, device, torch.float16), 1.35)
         timed("ViT-B/16", on_a_batch(torchvision.models.vit_b_16(), images, device, torch.float16), 1.35)
         timed("GPT-2 with checkpoints", gpt2(device, tiny=False), 1.35)
+
+
+def fixed_cost(table: Table, device: torch.device) -> None:
+    once = partial(paid_once, table, device=device)
+    once("a small MLP", on_a_batch(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1)), (4, 8), device))
+    once("ResNet-18", on_a_batch(torchvision.models.resnet18(), (8, 3, 64, 64), device))
+    once("a small transformer", transformer(device))
+    once("a tiny GPT-2 with LoRA and checkpoints", gpt2(device, tiny=True))
 
 
 def memory(table: Table, device: torch.device) -> None:
@@ -180,5 +208,6 @@ if __name__ == "__main__":
         print(torch.cuda.get_device_name(chosen), end=", ")
     with Table() as table:
         steps(table, chosen)
+        fixed_cost(table, chosen)
         memory(table, chosen)
         shared_storage.rows(table, chosen)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from repros.watch.blocks import FIRST_STEPS, Block
 
 BUDGET = (
@@ -29,7 +31,7 @@ class CloseWatch:
         self.is_on = False  # it is due, and has not paused
         self._is_asked = self._has_compiled = False
         self._owed = self._spent = self._steps = self._operators = self._unsaved = 0
-        self._saves = self._too_many_saves = 0
+        self._for_size = self._saves = self._too_many_saves = 0
 
     def request(self, steps: int = 1) -> None:
         """Watch the next steps closely: a symptom was seen."""
@@ -37,10 +39,10 @@ class CloseWatch:
 
     def step_ended(self) -> None:
         for block in self._blocks:
-            block.close_operators += self._operators
+            block.close_operators += self._operators + self._for_size
         self._too_many_saves = max(self._too_many_saves, self._saves * 3 // 2 + 1)
         self._steps += 1
-        self._operators = self._saves = 0
+        self._operators = self._for_size = self._saves = 0
         is_owed = self._owed > 0 and self._can_afford()
         self._owed, self._spent = max(self._owed - 1, 0), self._spent + (is_owed and not self._is_early())
         self.decide(is_owed)
@@ -62,7 +64,9 @@ class CloseWatch:
         self.is_due = self.is_needed and (self._is_asked or ((is_owed or self._is_early()) and not self._has_compiled))
         self.is_on, self._unsaved = self.is_due, 0
 
-    def count_operator(self) -> None:
+    def count_operator(self, tensors: Sequence[Tensor]) -> None:
+        for each in tensors:
+            self._for_size += each.numel() // (_CPU_ELEMENTS if each.is_cpu else _DEVICE_ELEMENTS)
         self._operators += 1
         self._unsaved += 1
         if not self._is_asked and (self._unsaved > _MOST_UNSAVED or self._operators > _MOST):

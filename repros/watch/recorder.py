@@ -55,7 +55,7 @@ class FlowRecorder:
                 self._runtime.note(COMPILED)
                 closely.compiling()
             return False
-        closely.count_operator()
+        closely.count_operator(tensors)
         self._flow.sweep_if_long()
         return not any(each.is_nested for each in tensors) and self._runtime.can_use_tensors()
 

@@ -16,8 +16,8 @@ from repros.watch.flow import TensorRecord
 from tests.explainer.marks import assert_marked, fit, leaf, watch
 
 
-def close_steps(steps, **options):
-    weight, seen = leaf(1), []
+def close_steps(steps, size=1, **options):
+    weight, seen = leaf(size), []
 
     def loss(step):
         if keys.is_on(keys.OPERATIONS):
@@ -51,6 +51,11 @@ def test_steps_are_watched_closely_until_the_budget_is_spent(monkeypatch):
     seen = close_steps(200)
     assert 10 < len(seen) < 50
     assert seen == list(range(len(seen))) == close_steps(200)
+
+
+def test_large_tensors_spend_it_sooner(monkeypatch):
+    monkeypatch.setattr(closely, "BUDGET", 100)
+    assert len(close_steps(30, 1 << 20)) < len(close_steps(30)) / 2
 
 
 @pytest.mark.parametrize("text", ["", "-1", "7-5", "1,2", "some", "1.5"])
