@@ -7,7 +7,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from repros.compat import torch_since
-from tests.explainer.advice.rows import X, advised, gradient
+from tests.explainer.advice.rows import X, advised, descend, flat, gradient, learn, linear
+from tests.explainer.marks import Descent
 
 
 @advised("no-gradient", flag="Pass use_reentrant=False", marked="call requires_grad_() on its floating-point input")
@@ -80,3 +81,36 @@ def operator_without_a_derivative(layer, how):
 @gradient
 def all_frozen(layer, how):
     return layer.requires_grad_(how == "unfrozen")(X).sin().sum()
+
+
+@advised("no-gradient", through="pass the gradient straight through, as in `x + (x.round() - x).detach()`")
+def rounded(how):
+    layer = linear()
+    optimizer = Descent(layer.parameters())
+    for _ in range(3):
+        x = layer(X)
+        if how == "reference":  # the slope of the square, at the rounded values
+            descend((2 * x.round().detach() * x).sum(), layer)
+        else:
+            learn(optimizer, (x + (x.round() - x).detach() if how == "through" else x.round()).square().sum())
+    return flat(layer)
+
+
+def with_a_penalty(how, is_wanted):
+    layer = linear()
+    optimizer = Descent(layer.parameters())
+    for _ in range(3):
+        penalty = layer.weight.abs().sum()
+        loss = layer(X).square().mean() + (penalty.detach() if how == "fault" else penalty if is_wanted else 0)
+        descend(loss, layer) if how == "reference" else learn(optimizer, loss)
+    return flat(layer)
+
+
+@advised("no-gradient", itself="use the tensor itself, not a detached one")
+def detached_penalty(how):
+    return with_a_penalty(how, is_wanted=True)
+
+
+@advised("no-gradient", out="If the term is only to be logged, keep it out of the loss")
+def logged_term(how):
+    return with_a_penalty(how, is_wanted=False)

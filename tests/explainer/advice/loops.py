@@ -135,7 +135,7 @@ def teacher_in_the_optimizer(how):
 
 
 @advised(
-    "no-gradient",
+    "not-optimized",
     ahead="Move zero_grad to just ahead of the first backward that this step is to learn from",
     harmful={"after": ""},
 )
@@ -153,6 +153,26 @@ def gan_that_clears_too_late(how):
         if how == "after":
             for_critic.zero_grad()
         learn(for_maker, F.softplus(-critic(maker(X))).mean())
+    return flat(maker, critic)
+
+
+@advised(
+    "not-optimized",
+    next="If they are to train, call optimizer.step() right after the last backward that it is to learn from",
+    harmful={"last": ""},
+)
+def gan_with_one_step_missing(how):
+    if how == "reference":
+        return gan_reference()
+    maker, critic, for_maker, for_critic = gan()
+    for _ in range(3):
+        for_critic.zero_grad()
+        critic_loss(critic, maker(X).detach()).backward()
+        if how == "next":
+            for_critic.step()
+        learn(for_maker, F.softplus(-critic(maker(X))).mean())
+        if how == "last":
+            for_critic.step()
     return flat(maker, critic)
 
 

@@ -99,3 +99,16 @@ LOADED = [nn.Parameter(X.new_tensor([0, each, 0])) for each in (0, math.nan)]
 def bad_weights(layer, how):
     layer.bias = LOADED[how == "fault"]
     return layer(X).sin().sum()
+
+
+@advised(
+    "non-finite",
+    dropped="Pass drop_last=True if it is a last batch",
+    term="If it is a selection, leave out that term of the loss",
+)
+@gradient
+def spread_of_one_sample(layer, how):
+    if how == "reference":
+        return layer(X[:3])[:, 0].std()
+    batches = torch.utils.data.DataLoader(X, 3, drop_last=how == "dropped")
+    return sum(layer(x)[:, 0].std() for x in batches if how != "term" or len(x) > 1)

@@ -1,5 +1,8 @@
 """Optimizers and scalers."""
 
+import copy
+from functools import partial
+
 import torch
 from torch import nn
 
@@ -26,33 +29,169 @@ def clipped_while_accumulating(how):
     return flat(layer)
 
 
-def fitted(how, model, optimizer):
-    for _ in range(3):
-        loss = model(X).square().mean()
-        descend(loss, model[-1]) if how == "reference" else learn(optimizer, loss)
+def fitted(how, model, optimizer, trained=None, loss=lambda y: y.square().mean(), after=lambda: None):
+    """The reference trains `trained`, or else the whole model."""
+    for _ in range(12):
+        if how == "reference":
+            descend(loss(model(X)), trained or model)
+        else:
+            model.zero_grad()
+            loss(model(X)).backward()
+            optimizer.step()
+            after()
     return flat(model)
+
+
+def two_layers():
+    return nn.Sequential(linear(), linear())
 
 
 @advised(
     "not-optimized",
-    later="Build the optimizer once the model has its final parameters",
-    added="give it the new ones with add_param_group",
+    later="Build the optimizer and any scheduler once the model has its final parameters",
+    added="if there is no scheduler, give it the new ones with add_param_group",
 )
 def new_head(how):
-    model = nn.Sequential(linear().requires_grad_(False), linear())
+    model = two_layers()
     optimizer, model[1] = Descent(model.parameters()), linear(3, 2)
     if how == "added":
         optimizer.add_param_group({"params": model[1].parameters()})
     return fitted(how, model, Descent(model.parameters()) if how == "later" else optimizer)
 
 
+@advised("not-optimized", own="Build the optimizer and any scheduler from the model that runs, and again whenever")
+def model_built_again(how):
+    first, model = two_layers(), two_layers()
+    return fitted(how, model, Descent((first if how == "fault" else model).parameters()))
+
+
+@advised("not-optimized", given="If they are meant to train, give them to the optimizer")
+def layer_left_out(how):
+    model = two_layers()
+    return fitted(how, model, Descent((model[1] if how == "fault" else model).parameters()))
+
+
+@advised("not-optimized", frozen="If they are meant to stay as they are, call requires_grad_(False) on them")
+def backbone_left_out(how):
+    model = two_layers()
+    model[0].requires_grad_(how != "frozen")
+    return fitted(how, model, Descent(model[1].parameters()), model[1])
+
+
+@advised(
+    "not-optimized",
+    copied="Copy the stepped tensors into the model after each step",
+    own="build the optimizer from the model's parameters",
+)
+def master_weights(how):
+    model = linear()
+    pairs = [(each, each.detach().clone().requires_grad_()) for each in model.parameters()]
+    optimizer = Descent(model.parameters() if how == "own" else [master for _, master in pairs])
+
+    def hand_over(*_):
+        for each, master in pairs:
+            master.grad = each.grad.clone()
+
+    def copy_back():
+        for each, master in pairs if how == "copied" else ():
+            each.data.copy_(master)
+
+    optimizer.register_step_pre_hook(hand_over)
+    return fitted(how, model, optimizer, after=copy_back)
+
+
+class Remade(nn.Module):
+    def __init__(self, is_kept):
+        super().__init__()
+        self.body, self.head = linear(), linear() if is_kept else None
+
+    def forward(self, x):
+        return (self.head or linear())(self.body(x))
+
+
+@advised("not-optimized", once="Build the layer once, in __init__, ahead of the optimizer")
+def layer_built_in_forward(how):
+    model = Remade(is_kept=how != "fault")
+    return fitted(how, model, Descent(model.parameters()))
+
+
+@advised("not-optimized", other="Make the loss depend on them: look for a factor of 0, a softmax over one class")
+def softmax_over_one_class(how):
+    model = linear(3, 1)
+    squash = partial(torch.softmax, dim=1) if how == "fault" else torch.sigmoid
+    return fitted(how, model, Descent(model.parameters()), loss=lambda y: squash(y).square().mean())
+
+
+@advised("not-optimized", drawn="all weights at 0")
+def weights_at_zero(how):
+    model = two_layers()
+    for each in model.parameters() if how == "fault" else ():
+        nn.init.zeros_(each)
+    return fitted(how, model, Descent(model.parameters()))
+
+
+class AtItsRate(Descent):
+    def __init__(self, parameters, lr):
+        torch.optim.Optimizer.__init__(self, parameters, {"lr": lr})
+
+    def step(self):
+        (group,) = self.param_groups
+        for each in group["params"]:
+            each.data.sub_(each.grad, alpha=group["lr"])
+
+
+@advised("not-optimized", rate="Give the optimizer, and its schedule, a rate above 0")
+def no_rate(how):
+    model = linear()
+    return fitted(how, model, AtItsRate(model.parameters(), 0.0 if how == "fault" else 0.01))
+
+
+@advised("not-optimized", rate="If they are in float32 already, raise the learning rate")
+def tiny_rate(how):
+    model = linear()
+    return fitted(how, model, AtItsRate(model.parameters(), 1e-30 if how == "fault" else 0.01))
+
+
+@advised("not-optimized", tolerance=0.02, autocast="Keep the weights in float32, and use autocast")
+def updates_lost_in_bfloat16(how):
+    model = nn.Linear(3, 3, dtype={"fault": torch.bfloat16, "autocast": torch.float32}.get(how, X.dtype))
+    for each in model.parameters():
+        nn.init.ones_(each)
+    optimizer = Descent(model.parameters())
+    for _ in range(12):
+        with torch.autocast("cpu", torch.bfloat16, enabled=how == "autocast"):
+            loss = model(X.to(model.weight.dtype)).square().mean() / 100
+        descend(loss, model) if how == "reference" else learn(optimizer, loss)
+    return flat(model) - 1
+
+
+@advised("not-optimized", in_place="If it is meant to train, update them in place: `p -= lr * p.grad` under no_grad")
+def updated_by_rebinding(how):
+    model = linear()
+    for _ in range(12):
+        model.zero_grad()
+        loss = model(X).square().mean()
+        descend(loss, model) if how == "reference" else loss.backward()
+        for each in model.parameters() if how != "reference" else ():
+            with torch.no_grad():
+                each = each.sub_(0.01 * each.grad) if how == "in_place" else each - 0.01 * each.grad
+    return flat(model)
+
+
 @advised("no-gradient", trainable="Build it from the parameters that are to train")
-def optimizer_of_the_frozen_part(how):
-    model = nn.Sequential(linear().requires_grad_(False), linear())
-    return fitted(how, model, Descent(model[how != "fault"].parameters()))
+def second_optimizer_of_a_frozen_part(how):
+    model, frozen = linear(), linear().requires_grad_(False)
+    other = Descent((frozen if how == "fault" else model).parameters())
+    return (
+        fitted(how, model, Descent(model.parameters()), after=other.step)
+        if how == "fault"
+        else fitted(how, model, other)
+    )
 
 
 @advised("no-gradient", own="Check that it was built from the model that runs")
-def optimizer_of_another_model(how):
-    model, other = nn.Sequential(linear()), nn.Embedding(2, 2)
-    return fitted(how, model, Descent((other if how == "fault" else model).parameters()))
+def second_optimizer_of_a_copy(how):
+    model = two_layers()
+    second = Descent((copy.deepcopy(model) if how == "fault" else model)[1].parameters())
+    first = Descent((model if how == "fault" else model[0]).parameters())
+    return fitted(how, model, first, after=second.step)

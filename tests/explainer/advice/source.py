@@ -60,8 +60,7 @@ class _Source:
         for node in [*(ast.walk(function) if function else ()), *outermost]:
             if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.NamedExpr):
                 target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-                parts = enumerate(target.elts) if isinstance(target, ast.Tuple) else [("whole", target)]
-                found += [(node.value, at if i == "whole" else (i, *at)) for i, each in parts if _name(each) == name]
+                found += [(node.value, (*index, *at)) for index in _indices(target, name)]
         if function and name in (names := [each.arg for each in function.args.args if each.arg != "self"]):
             for call in self.nodes:
                 if isinstance(call, ast.Call) and _name(call.func) == function.name:
@@ -73,6 +72,13 @@ class _Source:
 
 def _name(node):
     return getattr(node, "id", None) or getattr(node, "attr", None)
+
+
+def _indices(target, name):
+    """Where `name` stands in what is assigned to."""
+    if isinstance(target, ast.Tuple):
+        return [(at, *rest) for at, each in enumerate(target.elts) for rest in _indices(each, name)]
+    return [()] if _name(target) == name else []
 
 
 def clauses(kinds):

@@ -61,7 +61,7 @@ _WORDS = {  # the cause, the fix and the case
     ),
     "flat": (
         "This operator's derivative is 0 everywhere.",
-        "Pass the gradient straight through, as in `x + (x.round() - x).detach()`.",
+        f"{_FOR_ITS_LOSS} pass the gradient straight through, as in `x + (x.round() - x).detach()`.",
         None,
     ),
 }

@@ -50,7 +50,10 @@ def _account(origin: Origin) -> tuple[str, str]:
         )
     if made.op.startswith(_STATISTICS) and origin.inputs and math.prod(origin.inputs[0].shape) <= 1:
         cause = f"{made.op} made {what}, as it was given too few elements."
-        return cause, "Leave out a batch or a selection that is so small, as with drop_last=True."
+        return (
+            cause,
+            "Pass drop_last=True if it is a last batch. If it is a selection, leave out that term of the loss.",
+        )
     cause = f"{made.op} made {what} from finite values, in {str(origin.dtype).removeprefix('torch.')}."
     if origin.is_gradient:
         advice = (

@@ -15,11 +15,15 @@ from repros.watch.api import Site
 
 _MOST_PLACES = 3
 _BUILD_LATER = (
-    "Build the optimizer once the model has its final parameters, or give it the new ones with add_param_group."
+    "Build the optimizer and any scheduler once the model has its final parameters, or, if there is no scheduler, "
+    "give it the new ones with add_param_group."
 )
 _FREEZE = "If they are meant to stay as they are, call requires_grad_(False) on them."
 _WORDS = {  # the cause and the fix
-    "no step": ("Their optimizer has never stepped.", "Call optimizer.step() after backward, and ahead of zero_grad."),
+    "no step": (
+        "Their optimizer has never stepped.",
+        "If they are to train, call optimizer.step() right after the last backward that it is to learn from.",
+    ),
     "cleared": (
         "Their gradients were cleared between each backward and its step.",
         "Move zero_grad to just ahead of the first backward that this step is to learn from.",
@@ -31,7 +35,7 @@ _WORDS = {  # the cause and the fix
     "no rate": ("Their learning rate was 0 at every step.", "Give the optimizer, and its schedule, a rate above 0."),
     "too small": (
         "Their optimizer stepped, and no element changed: the updates may be lost in rounding.",
-        "Keep the weights in float32 and use autocast, or raise the learning rate.",
+        "Keep the weights in float32, and use autocast. If they are in float32 already, raise the learning rate.",
     ),
     "replaced": (
         "No optimizer holds them. This one still holds the parameters that it was built with, which are not used.",
@@ -39,7 +43,7 @@ _WORDS = {  # the cause and the fix
     ),
     "other model": (
         "No optimizer holds them. This one holds other parameters, which get no gradient.",
-        "Build the optimizer from the model that runs, and again whenever that model is built again.",
+        "Build the optimizer and any scheduler from the model that runs, and again whenever that model is built again.",
     ),
     "copies": (
         "No optimizer holds them. This one steps other tensors, whose values never reach the model.",
