@@ -3,29 +3,43 @@
 import pytest
 import torch
 
+from repros.explainer import Explanation
 from repros.explainer.detectors import KINDS
+from repros.explainer.settings import STALL_SECONDS, Settings
+from repros.explainer.watching import ExplainedBlock
 from tests.explainer.advice import checkpoints, cuts, ddp, loops, non_finite, optimizers, reruns, source, writes  # noqa: F401
 from tests.explainer.advice.rows import RERUNS, ROWS
 from tests.explainer.marks import assert_quiet, watch
 from tests.explainer.ranks import on_ranks
 
-pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs", "ignore:Converting a tensor")
+pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs", "ignore:Converting a tensor", "ignore:std")
 ABOUT_RANKS = "ranks-differ", "collective-mismatch", "ready-twice"  # test_advice_ranks.py follows theirs
-REMARKS = ["The function runs again in backward"]  # they ask for nothing
+REMARKS = ["The function runs again in backward", "In backward the scale is always on"]  # they ask for nothing
 
 
-def run(job, how):
+def watch_as_the_command_does(program):
+    explanation = Explanation()
+    torch.manual_seed(0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTEST_CURRENT_TEST")
+        with ExplainedBlock(explanation, Settings(tuple(KINDS), range(0), STALL_SECONDS), whole_process=True).watched():
+            program()
+    explanation.finish()
+    return explanation
+
+
+def run(row, how):
     """The explanation, and what the job gave unless it raised."""
-    results = []
-    return watch(lambda: results.append(job(how))), next(iter(results), None)
+    results, under = [], watch_as_the_command_does if row.under == "command" else watch
+    return under(lambda: results.append(row.job(how))), next(iter(results), None)
 
 
 def outcomes_of(row):
-    return {how: run(row.job, how) for how in ["fault", *row.fixes, *row.harmful]}
+    return {how: run(row, how) for how in ["fault", *row.fixes, *row.harmful]}
 
 
 def _in_a_rank(rank, path):
-    outcomes = {each.id: outcomes_of(row) for each in ROWS for row in each.values if row.on_two_ranks}
+    outcomes = {each.id: outcomes_of(row) for each in ROWS for row in each.values if row.under == "ranks"}
     for explanation, _ in (pair for each in outcomes.values() for pair in each.values()):
         explanation.on_change = None  # it cannot be pickled
     if rank == 1:  # DDP rewrites its buffers
@@ -51,7 +65,7 @@ def assert_advised(explanation, kind, quotes):
 def test_each_alternative_mends_the_job(row, request):
     torch.manual_seed(0)
     reference = row.job("reference")
-    outcomes = request.getfixturevalue("from_ranks")[row.job.__name__] if row.on_two_ranks else outcomes_of(row)
+    outcomes = request.getfixturevalue("from_ranks")[row.job.__name__] if row.under == "ranks" else outcomes_of(row)
     assert_advised(outcomes.pop("fault")[0], row.kind, [*row.fixes.values(), *row.harmful.values()])
     for how, (explanation, result) in outcomes.items():
         is_right = result is not None and bool((result - reference).norm() < row.tolerance * reference.norm())

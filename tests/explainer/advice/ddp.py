@@ -35,7 +35,7 @@ class Shifted(nn.Module):
 
 @advised(
     "overwritten",
-    on_two_ranks=True,
+    under="ranks",
     clone="Compute with a clone of the buffer",
     harmful={"no_sync": "Turning buffer sync off would let the ranks' buffers drift apart"},
 )
@@ -62,7 +62,7 @@ class Normalised(nn.Module):
 
 @advised(
     "overwritten",
-    on_two_ranks=True,
+    under="ranks",
     marks=pytest.mark.skipif(torch_since("2.12"), reason="from torch 2.12 it raises nothing, and does no harm"),
     no_sync="Turn buffer sync off (forward_sync_buffers=False, or broadcast_buffers=False where DDP lacks that). "
     "BatchNorm trains as before. If another buffer must be equal on all ranks, broadcast it yourself ahead of the "
@@ -119,7 +119,7 @@ def freeze(model):
     model.other.requires_grad_(False)
 
 
-under_ddp = partial(advised, "no-gradient", on_two_ranks=True)
+under_ddp = partial(advised, "no-gradient", under="ranks")
 
 
 @under_ddp(flag="If they are used in some steps only, pass find_unused_parameters=True")

@@ -29,6 +29,28 @@ def clipped_while_accumulating(how):
     return flat(layer)
 
 
+@advised(
+    "scaled-gradients",
+    marks=needs_scaler,
+    limit="Multiply the limit by scaler.get_scale()",
+    later="clip the parameters' gradients after scaler.unscale_(optimizer)",
+)
+def clipped_in_a_hook(how):
+    layer, scaler = nn.Linear(3, 3), torch.amp.GradScaler("cpu", enabled=how != "reference")
+    optimizer, limit = Descent(layer.parameters()), 0.5 * (scaler.get_scale() if how == "limit" else 1)
+    for each in layer.parameters() if how in ("fault", "limit") else ():
+        each.register_hook(lambda slope: slope.clamp(-limit, limit))
+    for x in X.float():
+        optimizer.zero_grad()
+        scaler.scale(layer(x).exp().sum()).backward()
+        if how in ("later", "reference"):
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_value_(layer.parameters(), limit)
+        scaler.step(optimizer)
+        scaler.update()
+    return flat(layer)
+
+
 def fitted(how, model, optimizer, trained=None, loss=lambda y: y.square().mean(), after=lambda: None):
     """The reference trains `trained`, or else the whole model."""
     for _ in range(12):
@@ -165,16 +187,22 @@ def updates_lost_in_bfloat16(how):
     return flat(model) - 1
 
 
-@advised("not-optimized", in_place="If it is meant to train, update them in place: `p -= lr * p.grad` under no_grad")
+@advised(
+    "not-optimized",
+    under="command",
+    in_place="If it is meant to train, update them in place: `p -= lr * p.grad` under no_grad",
+    harmful={"uncleared": "Then set p.grad to None"},
+)
 def updated_by_rebinding(how):
     model = linear()
+    if how == "reference":
+        return fitted(how, model, None)
     for _ in range(12):
-        model.zero_grad()
-        loss = model(X).square().mean()
-        descend(loss, model) if how == "reference" else loss.backward()
-        for each in model.parameters() if how != "reference" else ():
+        model(X).square().mean().backward()
+        for each in model.parameters():
             with torch.no_grad():
-                each = each.sub_(0.01 * each.grad) if how == "in_place" else each - 0.01 * each.grad
+                _ = each - 0.01 * each.grad if how == "fault" else each.sub_(0.01 * each.grad)
+            each.grad = each.grad if how == "uncleared" else None
     return flat(model)
 
 

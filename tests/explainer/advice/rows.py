@@ -23,15 +23,15 @@ class Row(NamedTuple):
     fixes: dict[str, str]
     harmful: dict[str, str]
     tolerance: float
-    on_two_ranks: bool
+    under: str  # "block", "ranks", or "command", which knows that it has seen the whole job
 
 
 ROWS, RERUNS = [], []
 
 
-def advised(kind, harmful=(), tolerance=1e-5, on_two_ranks=False, marks=(), **fixes):
+def advised(kind, harmful=(), tolerance=1e-5, under="block", marks=(), **fixes):
     def add(job):
-        row = Row(kind, job, fixes, dict(harmful), tolerance, on_two_ranks)
+        row = Row(kind, job, fixes, dict(harmful), tolerance, under)
         ROWS.append(pytest.param(row, id=job.__name__, marks=marks))
         return job
 

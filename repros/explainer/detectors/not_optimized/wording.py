@@ -56,7 +56,8 @@ _WORDS = {  # the cause and the fix
     ),
     "no update": (
         "The job has no optimizer, and nothing else wrote to them.",
-        "If it is meant to train, update them in place: `p -= lr * p.grad` under no_grad, and not `p = p - ...`.",
+        "If it is meant to train, update them in place: `p -= lr * p.grad` under no_grad, and not `p = p - ...`. "
+        "Then set p.grad to None.",
     ),
 }
 
