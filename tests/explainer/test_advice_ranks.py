@@ -280,6 +280,19 @@ def no_sync_alone(way):
     return accumulate(DDP(Net()), [False, bool(way)])
 
 
+@advised("Call backward")
+def by_autograd_grad(way):
+    model = DDP(Net())
+    parameters, optimizer = list(model.parameters()), descent(model)
+    for step in range(0 if way else STEPS):
+        for each, own in zip(
+            parameters, torch.autograd.grad(model(batch(dist.get_rank(), step)), parameters), strict=True
+        ):
+            each.grad = own
+        optimizer.step()
+    return train(model) if way else model
+
+
 @advised("same gradients on every rank")
 def by_a_hook(way):
     def hook(state, bucket):

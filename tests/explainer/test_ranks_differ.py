@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from repros.explainer.detectors.ranks_differ import checksums
+from tests.explainer import ranks
 from tests.explainer.marks import Descent, assert_quiet, assert_told, fit, needs_groups
 from tests.explainer.ranks import on_ranks
 
@@ -188,6 +189,16 @@ def no_sync_comes_last(rank):
     train(model, loss)
 
 
+def by_autograd_grad(rank):
+    model = DistributedDataParallel(Net())
+    parameters, optimizer = list(model.parameters()), Descent(model.parameters())
+    for _ in range(3):
+        gradients = torch.autograd.grad(model(), parameters)  # GRAD
+        for each, gradient in zip(parameters, gradients, strict=True):
+            each.grad = gradient
+        optimizer.step()
+
+
 def in_the_last_step(rank):
     model = DistributedDataParallel(Net())
     train(model, after=lambda step: (rank, step) == (1, 2) and model.module.layers[0].bias.data.add_(1))
@@ -213,6 +224,7 @@ def in_the_last_step(rank):
         (converted, "converted", 0),
         (loaded_by_assignment, "added", 0),
         (no_sync_comes_last, "forward", 0),
+        (by_autograd_grad, "grad", 0),
         (in_the_last_step, "backward", 3),
     ],
 )
@@ -234,7 +246,7 @@ def a_few_rows(rank, goes_round, in_turns, steps):
     return model
 
 
-@pytest.mark.parametrize("args", [(True, False, 1), (False, False, 4), (False, True, 4), (True, True, 18)], ids=str)
+@pytest.mark.parametrize("args", [(True, False, 1), (False, False, 4), (False, True, 4), (True, True, 9)], ids=str)
 def test_a_difference_in_a_few_elements(args):
     assert assert_told(on_ranks(a_few_rows, *args), "ranks-differ")["parameters"] == ["Sequential.0.weight"]
 
@@ -308,6 +320,18 @@ def wrapped():
 
 def test_a_model_that_is_older_than_the_block_and_is_never_called():
     assert_told(on_ranks(older_than_the_block, late=wrapped), "ranks-differ", "called")
+
+
+def apart_for_long(rank):
+    model = DistributedDataParallel(Net())
+    train(model, lambda _: model.module(), 110, lambda _: dist.barrier())
+    if ranks.own_explanation.findings or not ranks.own_explanation.warnings:
+        raise RuntimeError
+
+
+def test_a_long_job_is_warned_before_its_end():
+    explanation = on_ranks(apart_for_long)
+    assert (assert_told(explanation, "ranks-differ")["step"], explanation.failure) == (0, None)
 
 
 def test_a_cause_that_begins_later():

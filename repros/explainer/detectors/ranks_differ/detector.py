@@ -34,7 +34,13 @@ from repros.watch.api import (
     names_of,
     parameters_in,
     parameters_of,
+    version_of,
 )
+
+
+def _gradients(parameters: Sequence[Tensor]) -> list[object]:
+    """It changes when a backward reaches them."""
+    return [(id(grad), version_of(grad)) for each in parameters if (grad := each.grad) is not None]
 
 
 class Detector:
@@ -99,7 +105,8 @@ class Detector:
         if replica.has_synced and replica.passes:  # so that a rank that never steps is looked at too
             self._end_step(replica)
         if event.ddp.require_backward_grad_sync:
-            replica.has_synced, replica.unsynced, replica.passes, replica.last_forward = True, None, 0, flow_mark()
+            replica.has_synced, replica.last_forward = True, flow_mark()
+            replica.unsynced, replica.by_grad, replica.passes = None, None, 0
         else:
             replica.unsynced, replica.passes = Cause("unsynced", self._watch.here()), 0
 
@@ -116,15 +123,21 @@ class Detector:
                 replica.unsynced = replica.bypass = Cause("unwrapped" if is_outside else "bypassed", site)
 
     def _backward_start(self, start: events.BackwardStart) -> None:
-        if start.inside is not None or not start.accumulates or not self._judges or not self._watch.can_use_tensors():
+        if start.inside is not None or not self._judges or not self._watch.can_use_tensors():
             return
-        start.attached[self] = {each: each.gradients() for each in self._replicas if each.has_synced}
+        start.attached[self] = watched = []
         for replica in self._replicas:
+            replica.by_grad = replica.by_grad if start.accumulates else start.site
+            named = replica.parameters() if replica.has_synced or not replica.current else {}
+            if replica.has_synced:
+                reduced = [each for each in named.values() if id(each) in replica.reduced]
+                watched.append((replica, reduced, _gradients(reduced)))
             if (ddp := replica.ddp()) is not None and not replica.current and (group := group_of(ddp)):
-                self._begin_step(replica, ddp, group, start.site)
+                self._begin_step(replica, ddp, named, group, start.site)
 
-    def _begin_step(self, replica: Replica, ddp: Any, group: events.Group, backward: Site | None) -> None:
-        named = replica.parameters()
+    def _begin_step(
+        self, replica: Replica, ddp: Any, named: dict[str, Tensor], group: events.Group, backward: Site | None
+    ) -> None:
         readable = {name: each for name, each in named.items() if checksums.takes(each)}
         if others := [name for name, each in named.items() if name not in readable and each.requires_grad]:
             self._watch.note(wording.UNREADABLE.format(listed(others)))
@@ -140,8 +153,8 @@ class Detector:
             self._take(step.looks["before"], list(readable.values()), step.number)
 
     def _backward_end(self, end: events.BackwardEnd) -> None:
-        for replica, gradients in end.start.attached.pop(self, {}).items():
-            if replica.gradients() != gradients:
+        for replica, reduced, gradients in end.start.attached.pop(self, ()):
+            if _gradients(reduced) != gradients:
                 replica.passes += 1
                 if replica.passes == 2 and not replica.unsynced:
                     replica.second_backward = end.start.site
@@ -193,9 +206,11 @@ class Detector:
         return found if list(map(id, found)) == layout.ids and self._watch.can_use_tensors() else []
 
     def _cause(self, replica: Replica, parameters: Sequence[Tensor]) -> Cause | None:
-        if replica.has_synced:
-            return Cause("last", replica.unsynced.site) if replica.unsynced and replica.passes else None
         is_trained = replica.was_stepped or not Reporter(self._watch).has_optimizer
+        if replica.has_synced and replica.passes:
+            return Cause("last", replica.unsynced.site) if replica.unsynced else None
+        if replica.has_synced:
+            return Cause("grad", replica.by_grad) if replica.by_grad and is_trained else None
         if replica.unsynced or not is_trained or all(each.grad is None for each in parameters):
             return replica.unsynced
         if replica.bypass.site is None and replica.looks_left:

@@ -14,7 +14,7 @@ from repros.explainer.detectors.ranks_differ.wording import CAUSES, UNLIKE, UNWA
 from repros.explainer.places import place
 from repros.watch.api import Site, Watch, names_of
 
-_PATIENCE = 20  # steps apart before a warning, so that a long job does not hear of it only at its end
+_PATIENCE = 100  # steps apart before a warning, so that a long job does not hear of it only at its end
 
 
 class Judge:

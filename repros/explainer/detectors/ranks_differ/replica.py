@@ -11,7 +11,7 @@ from torch import Tensor
 from repros.explainer.detectors.ranks_differ import checksums
 from repros.explainer.detectors.ranks_differ.traffic import Totals
 from repros.explainer.reporter import Reporter
-from repros.watch.api import Change, Site, replicated_by, version_of, wrapping_of
+from repros.watch.api import Change, Site, replicated_by, wrapping_of
 
 # Which steps are posted. Ranks that share no collective drift apart in time, so the latest may not be enough.
 _FIRST, _LAST, _EVERY = 4, 4, 64
@@ -78,6 +78,7 @@ class Replica:
         self.current: Step | None = None
         self.has_synced = False  # in this step of the optimizer
         self.last_forward, self.passes = -1, 0  # a mark in the flow, and the backward passes that reached it since
+        self.by_grad: Site | None = None  # a call of autograd.grad since that forward
         self.second_backward: Site | None = None
         self.unsynced: Cause | None = None  # how a forward went round the averaging, since the last that did not
         self.bypass = Cause("bypassed", None)  # the latest call that was seen to go round it
@@ -91,11 +92,6 @@ class Replica:
 
     def parameters(self) -> dict[str, Tensor]:
         return {} if (ddp := self.ddp()) is None else replicated_by(ddp)
-
-    def gradients(self) -> list[object]:
-        """It changes when a backward reaches the model."""
-        gradients = [each.grad for each in self.parameters().values() if id(each) in self.reduced]
-        return [(id(each), version_of(each)) for each in gradients if each is not None]
 
     def begin(self, issued: int, traffic: Totals, reporter: Reporter, backward: Site | None, layout: Layout) -> Step:
         self._since, self._issued = self._since + 1 if issued == self._issued else 0, issued

@@ -57,6 +57,12 @@ CAUSES = {
         "DDP averages the gradients of one backward after each forward, and this is a second.",
         "Add the losses and call backward once.",
     ),
+    "grad": Words(
+        "grad",
+        "DDP averages only the gradients that backward accumulates, and not those that autograd.grad returns.",
+        "Call backward, and step on the parameters' `grad`.",
+        may_be_local_sgd=True,
+    ),
     "last": Words(
         "forward",
         "The step's last pass ran under no_sync, so it added this rank's own gradients to the averaged ones.",
