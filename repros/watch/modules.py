@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,13 +9,19 @@ from torch import Tensor, nn
 
 from repros.watch.weak import Ref, WeakMap
 
-_order = itertools.count()
+_latest = 0
+
+
+def _next_order() -> int:
+    global _latest
+    _latest += 1
+    return _latest
 
 
 @dataclass(slots=True)
 class Known:
     reference: Ref[nn.Module]
-    order: int = field(default_factory=_order.__next__)  # when it was first seen, or last got a child
+    order: int = field(default_factory=_next_order)  # when it was first seen, or last got a child
     was_called: bool = False
     added_at: dict[str, Any] = field(default_factory=dict)  # the line that gave it each child and parameter
 
@@ -35,13 +40,13 @@ def reference_to(module: nn.Module) -> Ref[nn.Module]:
 
 def got_a_child(module: nn.Module) -> Known:
     known = seen.put(module, remember(module))
-    known.order = next(_order)
+    known.order = _next_order()
     return known
 
 
 def module_mark() -> int:
     """A module that is first seen, or gets a child, from now on has a higher order."""
-    return next(_order)
+    return _latest
 
 
 def held_by(module: nn.Module, name: str) -> Any:

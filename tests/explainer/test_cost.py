@@ -69,6 +69,7 @@ def sound_step(reentrant, launch):
 @pytest.mark.parametrize("reentrant", [None, True, False], ids=["plain", "reentrant", "non-reentrant"])
 @pytest.mark.parametrize("launch", [torch.exp, Launched.apply], ids=["operators", "pointers"])
 @pytest.mark.parametrize("earlier", [1, 4], ids=["watched closely", "later"])
+@pytest.mark.usefixtures("long_job")
 def test_a_sound_step_is_read_once_at_its_end(reentrant, launch, earlier, monkeypatch):
     step = sound_step(reentrant, launch)
     step()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from repros.base.messages import NO_HISTORY
 from repros.explainer.detectors.no_gradient import bare, cuts, wording
@@ -22,8 +22,10 @@ from repros.watch.api import (
     events,
     flow_mark,
     is_readable,
+    leaf_of,
     named_parameters,
     names_of,
+    nodes_from,
     parameters_of,
 )
 
@@ -41,6 +43,11 @@ class _Step:
     cuts: list[Cut] = field(default_factory=list)
     reached: set[int] = field(default_factory=set)
     exits: list[TensorRecord] = field(default_factory=list)
+
+
+def _reaches_a_parameter(start: events.BackwardStart) -> bool:
+    """This spares a search of every model."""
+    return any(isinstance(leaf_of(node), nn.Parameter) for node in nodes_from(start.roots))
 
 
 class Detector:
@@ -75,7 +82,7 @@ class Detector:
             roots = [self._flow.read(each, start.site) for each in start.roots if isinstance(each, Tensor)]
             found, reached = cuts.behind(roots)
             exits = [each for each in self._flow.exits if each.parents[0].order > self._since]
-            if exits and not names_of(reached):
+            if exits and not _reaches_a_parameter(start) and not names_of(reached):
                 found = found or cuts.of_exits(exits)
             elif exits:
                 found += cuts.of_round_trips(exits, roots)

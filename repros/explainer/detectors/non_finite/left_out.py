@@ -56,17 +56,21 @@ class LeftOut:
 
     def _unused(self, bad: Sequence[TensorRecord]) -> list[TensorRecord]:
         """A metric that is only logged shares its forward with a loss."""
-        trained = _history(self._roots) if bad else set()
-        return [each for each in bad if not trained & _history([each])]
+        used = _history(self._roots) if bad else set()
+        for made in ancestry(bad, stop_at=lambda each: each in used or not each.is_attached or each.is_update):
+            if made.is_attached and not made.is_update and not used.isdisjoint(made.parents):
+                used.add(made)
+        return [each for each in bad if each not in used]
 
     def _losses_read(self, losses: Sequence[TensorRecord], extremes: list[float]) -> None:
         bad = self._unused([each for each, low in zip(losses, extremes[::2], strict=True) if not math.isfinite(low)])
         if not bad:
             return
         self._first = self._first or (self._reporter or Reporter(self._watch), self._origins.trace(bad[:1]))
-        self._counts.update((each.site and each.site[:2], each.op) for each in bad if not set(each.parents) & set(bad))
+        known = set(bad)
+        self._counts.update((each.site and each.site[:2], each.op) for each in bad if known.isdisjoint(each.parents))
         self._watch.watch_closely(_FEW)
-        if max(self._counts.values()) >= _FEW:
+        if max(self._counts.values(), default=0) >= _FEW:
             self._is_told = True
             self._tell(
                 *self._first, f"It reached the loss of {_FEW} or more batches, and no backward came after it.", True

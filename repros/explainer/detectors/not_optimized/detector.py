@@ -63,7 +63,7 @@ class Detector:
             return
         self._leaves.passes = passes = self._leaves.passes + 1
         modules, self._modules = self._modules, module_mark()
-        if self._modules > modules + 1:
+        if self._modules != modules:
             self._looks_until = passes + _AFTER_A_CHANGE
         is_due = passes <= self._looks_until and self._looks < _ALLOWANCE + passes // _ONE_IN
         self._is_looking, self._cleared = is_due or not passes % _EVERY, None
