@@ -113,10 +113,10 @@ CASE = Case(
         ),
         failure(
             "silent-reentrant",
-            "A reentrant checkpoint is silent. Its output is the same both times, so `explain` misses it too.",
+            "A reentrant checkpoint is silent. Its output is the same both times.",
             train,
             [REENTRANT, FULL_REENTRANT],
-            [Fails(WrongValues(partial(train, cache="doubled by hand")))],
+            [Fails(WrongValues(partial(train, cache="doubled by hand")), finding="recompute-differs")],
         ),
         failure(
             "transformers",

@@ -37,7 +37,7 @@ class Saved:
     """One saved tensor, for as long as autograd keeps it."""
 
     __slots__ = (
-        *("__weakref__", "attached", "hooks", "is_from_forward", "kept", "made_by"),
+        *("__weakref__", "attached", "had_history", "hooks", "is_from_forward", "kept", "made_by"),
         *("node_number", "recomputed", "required_grad", "site", "token", "version"),
     )
 
@@ -46,6 +46,7 @@ class Saved:
         self.kept: Tensor | None = None  # what autograd would hold, and check the version of. Under hooks there is none
         self.version = 0
         self.required_grad: bool | None = None  # if it is kept as it is
+        self.had_history = False  # and is kept with it
         self.made_by: str | None = None  # the node's name, if it is that node's own output
         self.is_from_forward = False  # in backward, a device's thread has node numbers of its own
         self.attached: Attached = {}
@@ -107,6 +108,13 @@ class Unpacked:
     """What the user's or a checkpoint's hook has unpacked goes to Python: in `ctx.saved_tensors`, or as an input."""
 
     saved: Saved
+    tensor: Tensor
+
+
+@dataclass(slots=True)
+class Handed:
+    """The new object that autograd has made of what was `Unpacked`, and that Python gets."""
+
     tensor: Tensor
 
 

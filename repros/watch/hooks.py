@@ -1,7 +1,7 @@
 """See every save and every read, through saved-tensor hooks that otherwise change nothing.
 
 Only the innermost pair of hooks applies, so each of the user's pairs is wrapped. Our own pair lies beneath
-them, and does again what any hook turns off: the version check, and handing back the very object saved.
+them, and does again what any hook turns off: its checks, and handing back the very object saved.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from repros.watch import compat, graph, keys
 from repros.watch.checkpoints import Pairing
 from repros.watch.compat import is_dynamo_tracing
 from repros.watch.dispatch import Dispatch
-from repros.watch.events import Checkpoint, FlaggedRead, Packed, Read, Save, Saved, Unpacked
+from repros.watch.events import Checkpoint, FlaggedRead, Handed, Packed, Read, Save, Saved, Unpacked
 from repros.watch.observers import Call, Patcher
 from repros.watch.runtime import COMPILED, Runtime
 from repros.watch.sites import Site
@@ -40,6 +40,10 @@ _HAS_OUTPUT = "repros.output"  # in a node's metadata: it has saved the output o
 _FLAG_CHANGED = (
     "A saved tensor's requires_grad changed ahead of a backward with create_graph. Under saved-tensor hooks, and so "
     "under the watch, second derivatives go by the earlier setting."
+)
+_DETACHED = (  # autograd's own words
+    "Trying to use a saved tensor that has been detached in-place, i.e. with .detach_().This is not supported, please "
+    "use out-of-place `.detach()` instead"
 )
 Pack = Callable[[Tensor], Any]
 Unpack = Callable[[Any], Tensor]
@@ -152,6 +156,8 @@ class Hooks:
         # A node that held its own output would never be freed.
         if node and _is_own_output(node, tensor, saved.node_number) and not _saves_inputs(caller):
             saved.kept, saved.made_by, saved.required_grad = _detached(tensor), node.name(), None
+        elif node:
+            saved.had_history = True
         if self._on_save:
             save = Save(saved, tensor, self._dispatch.thread.writing, runtime.checkpoints.all)
             for handler in self._on_save:
@@ -160,13 +166,13 @@ class Hooks:
             self.on_save_outside_blocks()
         return saved
 
-    def _read(self, saved: Saved, tensor: Tensor, stale: bool = False, goes_to_python: bool = False) -> None:
+    def _read(self, saved: Saved, tensor: Tensor, stale: bool, is_flagged: bool, goes_to_python: bool) -> None:
         runtime, is_nested = self._runtime, bool(self.thread.unpacking)
         if torch.is_grad_enabled() and saved.required_grad not in (None, tensor.requires_grad):
             runtime.note(_FLAG_CHANGED)
         if self._on_read:
             runtime.emit(Read(saved, tensor, stale, is_nested))
-        if stale or saved.hooks or saved.attached or self.thread.flags_every_read:
+        if is_flagged:
             runtime.emit(FlaggedRead(saved, tensor, stale, is_nested))
         if goes_to_python:
             runtime.emit(Unpacked(saved, tensor))
@@ -189,9 +195,12 @@ class Hooks:
             return thread.substitutes[saved]
         with _no_torch_function():
             self._runtime.backwards.note_read(saved)
+            if saved.had_history and not tensor.requires_grad:
+                raise RuntimeError(_DETACHED)
             stale = tensor._version != saved.version
-            if stale or saved.attached or thread.flags_every_read or self._on_read or torch.is_grad_enabled():
-                self._tell_of_read(saved, tensor, stale)
+            is_flagged = bool(stale or saved.attached or thread.flags_every_read)
+            if is_flagged or self._on_read or torch.is_grad_enabled():
+                self._tell_of_read(saved, tensor, stale, is_flagged, False)
             if stale:
                 node = graph.history_of(tensor)
                 raise compat.version_error(tensor, saved.made_by or (node.name() if node else None), saved.version)
@@ -251,7 +260,7 @@ class Hooks:
             if saved and isinstance(tensor, Tensor):  # if it is no tensor, autograd has an error for it
                 self._runtime.backwards.note_read(saved)
                 with _no_torch_function():
-                    self._tell_of_read(saved, tensor, False, originals is not None)
+                    self._tell_of_read(saved, tensor, False, True, originals is not None)
                 saved.recomputed = None
             return tensor
 
@@ -301,7 +310,10 @@ class Hooks:
             positions = [at for at, value in enumerate(values) if isinstance(value, Tensor)]
             if len(positions) == len(originals):
                 for at, original in zip(positions, originals, strict=True):
-                    values[at] = values[at] if original is None else original
+                    if original is None:
+                        self._runtime.emit(Handed(values[at]))
+                    else:
+                        values[at] = original
             call.result = type(call.result)(values)
 
         call.on_return(swap)

@@ -96,7 +96,8 @@ class Loop:
         """Nodes are numbered by thread, so this can be told only while one thread has done all the saving."""
         (thread, first), self._began = self._began or (0, 0), None
         alone = {threading.get_ident(), *self._hooks.saving_threads} == {thread}
-        if first and alone and any(number_of(node) < first for node in nodes_from(roots) if node.next_functions):
+        numbers = [number_of(node) for node in nodes_from(roots) if node.next_functions] if alone else []
+        if len({each for each in numbers if first <= each < next_node_number()}) < len(numbers):
             self._runtime.note(_OUT_OF_VIEW)
 
     def _compiles_backward(self, call: Call, roots: Sequence[Any]) -> bool:

@@ -109,6 +109,17 @@ def is_readable(tensor: Tensor) -> bool:
     return not odd and not is_wrapper(tensor) and _C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
 
 
+def sparse_values(tensor: Tensor) -> Tensor | None:
+    if type(tensor) not in PLAIN or not str(tensor.layout).startswith("torch.sparse"):
+        return None
+    with unobserved():
+        return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def has_dispatch_mode() -> bool:
+    return bool(_C._len_torch_dispatch_stack())
+
+
 def _inner(wrapper: Any) -> list[Tensor]:
     if is_traced(wrapper):
         return []

@@ -12,7 +12,7 @@ from typing import Any
 PRIVATE = {
     "always": {
         "torch": "_foreach_norm _is_functional_tensor _neg_view",
-        "torch:Tensor": "_base _cdata _is_zerotensor _make_subclass _version",
+        "torch:Tensor": "_base _cdata _is_zerotensor _make_subclass _values _version",
         "torch:UntypedStorage": "_cdata _expired _free_weak_ref _new_with_weak_ptr _weak_ref",
         "torch:_C": """
             DisableTorchFunction DispatchKey.BackendSelect DispatchKey.Python DispatchKeySet _DisableFuncTorch
@@ -24,7 +24,7 @@ PRIVATE = {
             _dispatch_tls_set_dispatch_key_included _dynamo.eval_frame.set_eval_frame _functorch.get_unwrapped
             _functorch.is_functorch_wrapped_tensor _get_operation_overload _get_schema _get_tracing_state _has_storage
             _is_any_autocast_enabled _is_fwd_grad_enabled _jit_get_all_schemas _jit_get_schemas_for_operator
-            _set_grad_enabled _should_allow_numbers_as_tensors _storage_id""",
+            _len_torch_dispatch_stack _set_grad_enabled _should_allow_numbers_as_tensors _storage_id""",
         "torch:_C._autograd": """
             _get_sequence_nr _pop_saved_tensors_default_hooks _push_saved_tensors_default_hooks
             _saved_tensors_hooks_disable _saved_tensors_hooks_enable _saved_tensors_hooks_is_enabled

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import inspect
 import threading
@@ -20,16 +21,24 @@ from repros.watch.blocks import Block
 from repros.watch.checkpoints import Checkpoints, Pairing
 from repros.watch.dispatch import Dispatch
 from repros.watch.events import Checkpoint
+from repros.watch.graph import next_node_number
 from repros.watch.hooks import Hooks
 from repros.watch.observers import Call, Patcher, observed
 from repros.watch.running import in_backward
 from repros.watch.runtime import Runtime
+from repros.watch.sites import callers, is_machinery
 
 _autograd: Any = torch._C._autograd
 _push, _pop = _autograd._push_saved_tensors_default_hooks, _autograd._pop_saved_tensors_default_hooks
 _are_hooks_allowed = _autograd._saved_tensors_hooks_is_enabled
 _CHECKPOINT = inspect.unwrap(torch.utils.checkpoint.checkpoint).__code__
 _TRANSFORMED = "A torch.func transform ran. It refuses saved-tensor hooks, so what it saved was not watched."
+_DISABLERS = "torch.autograd.graph", "contextlib"
+_DISABLED = "A forward ran under disable_saved_tensors_hooks, so what it saved was not watched."
+_OLDER_THREAD = (
+    "A thread that began before explain ran a backward. Its forward passes and its writes were not watched. "
+    "Start it inside the block, or enter explain() on it."
+)
 _GRAPH_HOOKS = "Saved-tensor hooks that are fx graphs were in force, and what they saved was not watched."
 _EARLIER_HOOKS = (
     "Saved-tensor hooks began before the watch, and this torch cannot show them, so what was saved was not watched. "
@@ -51,6 +60,7 @@ class _PerThread(threading.local):
         self.is_lifted = False  # our own hooks are off for now
         self.end_watch: Callable[[], None] | None = None  # for a thread that may outlive every block
         self.is_submitting = False
+        self.disabled_at: int | None = None  # the next node's number, when the job forbade hooks
 
 
 class Threads:
@@ -64,6 +74,7 @@ class Threads:
     def install(self, patcher: Patcher) -> None:
         patcher.stack.enter_context(self._hook_patches.held())
         patcher.observe(threading.Thread, "start", self._starting)
+        patcher.observe(_thread, "start_new_thread", self._starting_bare)
         patcher.observe(ThreadPoolExecutor, "submit", self._submitting)
 
     @contextlib.contextmanager
@@ -72,6 +83,8 @@ class Threads:
         state = self._runtime.thread
         with contextlib.ExitStack() as stack:
             if self._runtime.blocks and not state.is_watched and not in_backward():  # the engine's inherit the watch
+                if not (blocks or may_outlive) and next_node_number():  # for its backward, and it has run a forward
+                    self._runtime.note(_OLDER_THREAD)
                 self._begin(stack)
                 self._thread.end_watch = stack.close if may_outlive else None
             state.blocks = [*state.blocks, *blocks]
@@ -152,7 +165,7 @@ class Threads:
         patcher.observe(_autograd, "_push_saved_tensors_default_hooks", self._pushing)
         patcher.observe(_autograd, "_pop_saved_tensors_default_hooks", lambda call: call.on_return(self._popped))
         patcher.observe(_autograd, "_saved_tensors_hooks_disable", self._disabling)
-        patcher.observe(_autograd, "_saved_tensors_hooks_enable", lambda call: call.on_return(self._restore))
+        patcher.observe(_autograd, "_saved_tensors_hooks_enable", lambda call: call.on_return(self._enabled))
         patcher.observe(torch._ops, "key_extractor", _hide_our_keys)
 
     def _pushing(self, call: Call) -> None:
@@ -185,8 +198,20 @@ class Threads:
     def _disabling(self, call: Call) -> None:
         """torch.func refuses any hooks."""
         self._end_if_outlived()
-        if self._lift() and "torch.func" in call.argument(0, "error_message"):
+        if not self._lift():
+            return
+        if "torch.func" in call.argument(0, "error_message"):
             self._runtime.note(_TRANSFORMED)
+        elif not is_machinery(
+            next(each for each in callers(call.caller) if each.f_globals.get("__name__") not in _DISABLERS)
+        ):
+            self._thread.disabled_at = next_node_number()
+
+    def _enabled(self) -> None:
+        disabled_at, self._thread.disabled_at = self._thread.disabled_at, None
+        if disabled_at not in (None, next_node_number()):
+            self._runtime.note(_DISABLED)
+        self._restore()
 
     def _handed_over(self, work: Callable[..., Any]) -> Any:
         runtime = self._runtime
@@ -206,6 +231,10 @@ class Threads:
 
         if not self._thread.is_submitting:
             vars(thread)["run"] = partial(run_once, self._handed_over(thread.run))
+
+    def _starting_bare(self, call: Call) -> None:
+        if call.args and callable(call.args[0]):
+            call.args = self._handed_over(call.args[0]), *call.args[1:]
 
     def _submitting(self, call: Call) -> None:
         """A pool's threads are watched task by task, so they may be older than a block, and keep nothing of it."""

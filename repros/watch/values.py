@@ -12,6 +12,7 @@ from torch import Tensor
 from repros.watch.memory import is_readable
 
 Flag = Tensor  # one bool
+LEAST_ROUNDING = 1e-3  # for TF32
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _SAMPLED = (*_FLOATS, torch.int64, torch.int32, torch.uint8, torch.bool)
 _SAMPLE = 256  # elements, or up to twice that
@@ -54,6 +55,11 @@ def sum_of_bits(tensor: Tensor) -> Tensor:
     words = tensor.detach().resolve_conj().resolve_neg().reshape(-1).contiguous()
     words = words.view(_WORDS.get(words.element_size(), torch.int32))
     return words.sum(dtype=words.dtype)
+
+
+def rounding_of(tensor: Tensor) -> float:
+    """The share by which two sound computations of it may differ."""
+    return max(LEAST_ROUNDING, torch.finfo(tensor.dtype).eps ** 0.5 if tensor.is_floating_point() else 0)
 
 
 def has_numbers(tensor: Tensor) -> bool:

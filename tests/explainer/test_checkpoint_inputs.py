@@ -158,6 +158,26 @@ def test_a_lost_attribute_is_named(forward, silent, explained):
     assert not hasattr(torch.Tensor, "length")
 
 
+class LooksInVars(Scale):
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.wanted(vars(ctx.saved_tensors[0])), None
+
+
+@pytest.mark.parametrize(
+    "look", [lambda own: own.get("length", 1), lambda own: "length" in own, lambda own: own["length"]]
+)
+def test_so_is_one_that_is_looked_for_in_vars(look, explained):
+    def hooked():
+        with saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+            LooksInVars.apply(tagged(), look).sum().backward()
+
+    for program in (hooked, lambda: reentrant(lambda x: x * look(vars(x)), tagged()).sum().backward()):
+        (finding,), error = explained(program)
+        assert (finding["kind"], finding["attribute"], finding["silent"]) == ("attribute-lost", "length", error is None)
+        assert error is None or repr(error) == "KeyError('length')"
+
+
 @pytest.mark.parametrize(
     "forward",
     [

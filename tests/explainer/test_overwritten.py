@@ -400,6 +400,51 @@ def moved_to_other_memory():
     y.sum().backward()
 
 
+@listed(SILENT)
+def by_a_callback():
+    y = leaf(3).exp()  # SAVED
+    y.detach().map_(torch.ones(3), lambda one, other: one + other)  # WRITE
+    y.sum().backward()
+
+
+@listed(SILENT)
+def change_of_shape_under_hooks():
+    x = leaf(3, 3) * 1
+    with saved_tensors_hooks(lambda t: t, lambda t: t):
+        y = x.sin()  # SAVED
+    x.t_()  # WRITE
+    y.sum().backward()
+
+
+@listed(HARMLESS)
+def change_of_shape_that_broadcasts_under_hooks():
+    x = leaf(3) * 1
+    with saved_tensors_hooks(lambda t: t, lambda t: t):
+        y = x.sin()
+    x.unsqueeze_(0)
+    y.sum().backward()
+
+
+@listed(SILENT)
+def under_hooks_that_round_too_late():
+    x = leaf(3) * 1.1
+    with saved_tensors_hooks(torch.Tensor.detach, lambda t: t.half().float()):
+        y = x.sin()  # SAVED
+    x += 1  # WRITE
+    y.sum().backward()
+
+
+@listed(SILENT)
+def input_of_a_reentrant_checkpoint_in_a_non_reentrant_one():
+    def outer(x):
+        x = x * 2
+        y = checkpoint(torch.sin, x, use_reentrant=True)
+        x.data.mul_(2)  # WRITE
+        return y.sin()
+
+    checkpoint(outer, leaf(3), use_reentrant=False).sum().backward()  # SAVED
+
+
 @listed(HARMLESS)
 def read_through_numpy():
     y = leaf(3).exp()

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import repros
-from tests.explainer.marks import assert_marked, leaf
+from tests.explainer.marks import assert_marked, assert_quiet, leaf, watch
 
 
 class Block(nn.Module):
@@ -65,6 +65,30 @@ def test_a_write_is_named_if_it_changes_the_values(read, write, reentrant):
             assert not torch.equal(run(-3), right)
         assert (unchanged.findings, unchanged.complete) == ([], True)
         assert_marked(changed.findings, silent=True)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("last", [nn.LayerNorm(4), nn.GroupNorm(2, 4)], ids=["layer", "group"])
+def test_of_a_last_norm_only_the_weight_reaches_a_gradient(last, reentrant):
+    def program(written):
+        loss = checkpoint(last, leaf(3, 4).sin(), use_reentrant=reentrant).sin().sum()  # SAVED
+        written.data.add_(1)  # WRITE
+        loss.backward()
+
+    assert_quiet(watch(program, last.bias))
+    assert_marked(watch(program, last.weight).findings, silent=True)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_of_a_losss_weights_only_those_of_its_targets_do(reentrant):
+    def program(at):
+        weight, target = torch.ones(4), torch.tensor([0, 1, 1])
+        loss = checkpoint(nn.NLLLoss(weight), leaf(3, 4), target, use_reentrant=reentrant)  # SAVED
+        weight.data[at] = 5  # WRITE
+        loss.backward()
+
+    assert_quiet(watch(program, 3))
+    assert_marked(watch(program, 0).findings, silent=True)
 
 
 def test_a_lazy_layer(explained):

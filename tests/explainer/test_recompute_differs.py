@@ -3,6 +3,7 @@ import itertools
 import pytest
 import torch
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from tests.explainer.marks import assert_quiet, assert_told, fit, leaf, watch
@@ -186,3 +187,132 @@ def test_a_function_that_is_compiled_in_its_first_run_is_sound():
 def test_a_layer_that_is_gone_by_the_end_of_the_step_still_gets_its_warning():
     explanation = watch(lambda: checkpoint(nn.BatchNorm1d(2), leaf(4, 2), use_reentrant=False).sum().backward())
     assert [each["case"] for each in explanation.warnings] == ["batchnorm-stats-twice"]
+
+
+def with_dropout(reentrant, steps, autocast=False):
+    layers = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16))
+
+    def loss(step):
+        def block(x):
+            return layers(nn.functional.dropout(x, 0.5 * (step in steps)))  # DIFFERS
+
+        with torch.autocast("cpu", enabled=autocast):
+            return checkpoint(block, leaf(4, 16), use_reentrant=reentrant, preserve_rng_state=False).sum()
+
+    fit(layers.parameters(), loss, 12)
+
+
+@either_kind
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_difference_that_starts_late_asks_for_a_close_watch(reentrant, autocast, long_job):
+    explanation = watch(with_dropout, reentrant, range(6, 12), autocast)
+    assert (assert_told(explanation, "recompute-differs", "differs")["step"], explanation.notes) == (7, [])
+
+
+@either_kind
+def test_one_that_has_gone_by_then_is_a_note_with_its_step(reentrant, long_job):
+    explanation = watch(with_dropout, reentrant, [6])
+    assert explanation.findings == []
+    assert ["`--closely 6`" in note for note in explanation.notes] == [True]
+    assert_told(watch(with_dropout, reentrant, [6], closely="6"), "recompute-differs", "differs")
+
+
+@either_kind
+@pytest.mark.parametrize("way", SOUND)
+def test_sound_in_a_long_job(way, reentrant, long_job):
+    assert_quiet(watch(run, way, reentrant, 6))
+
+
+def under_hooks(unpack, way, reentrant):
+    with saved_tensors_hooks(torch.Tensor.detach, unpack):
+        run(way, reentrant, 2)
+
+
+@either_kind
+def test_under_hooks_that_give_the_same_values_back(reentrant):
+    assert_told(watch(under_hooks, torch.clone, other_number, reentrant), "recompute-differs", "differs")
+    assert_quiet(watch(under_hooks, torch.clone, a_table_made_once, reentrant))
+
+
+@either_kind
+def test_hooks_that_compress_get_a_note(reentrant):
+    explanation = watch(under_hooks, lambda saved: saved.round(decimals=1), a_table_made_once, reentrant)
+    assert (explanation.findings, explanation.warnings) == ([], [])
+    assert ["compress" in note for note in explanation.notes] == [True]
+
+
+def attend(x, keys):
+    return (x @ keys.t()).softmax(-1) @ keys
+
+
+def appended(block, x, cache):
+    cache.setdefault("keys", []).append(block.one(x))
+    return attend(x, torch.cat(cache["keys"]))  # DIFFERS
+
+
+def joined(block, x, cache):
+    keys = block.one(x)
+    if cache:
+        keys = torch.cat([cache["keys"], keys])  # DIFFERS
+    cache["keys"] = keys.detach()
+    return attend(x, keys)
+
+
+def the_first_is_kept(block, x, cache):
+    keys = cache.setdefault("keys", block.one(x))
+    return block.other(x) * keys  # DIFFERS
+
+
+def made_once_a_step(block, x, cache):
+    if not cache:
+        cache["weight"] = block.one.weight * 2
+    return block.one(x) @ cache["weight"]  # DIFFERS
+
+
+def a_rotary_table(block, x, cache):
+    def turned(values):
+        return values.cos()
+
+    if not cache:
+        cache["table"] = turned(torch.arange(4).to(x) + torch.ones_like(x))
+    return block.one(turned(x) * cache["table"])
+
+
+def a_mask(block, x, cache):
+    if not cache:
+        cache["mask"] = (x > 0).float()
+    return block.one(x * cache["mask"])
+
+
+def a_detached_scale(block, x, cache):
+    hidden = block.one(x)
+    return hidden / cache.setdefault("scale", hidden.detach().abs().max()) + cache.setdefault("first", hidden.detach())
+
+
+def only_logged(block, x, cache):
+    cache.setdefault("all", []).append(hidden := block.one(x))
+    cache["mean"] = torch.cat(cache["all"]).mean()
+    return hidden
+
+
+def calibrated_once(block, x, cache):
+    if block.table is None:
+        with torch.no_grad():
+            block.table = block.one(x).std()
+    return block.one(x) / block.table
+
+
+def with_a_cache(way):
+    block = Block()
+    fit(block.parameters(), lambda _: checkpoint(way, block, leaf(3, 4), {}, use_reentrant=True).square().sum())
+
+
+@pytest.mark.parametrize("way", [appended, joined, the_first_is_kept, made_once_a_step])
+def test_a_cache_that_loses_a_gradient_though_the_outputs_agree(way):
+    told = assert_told(watch(with_a_cache, way), "recompute-differs", "differs", warning=way is made_once_a_step)
+    assert "no history" in told["cause"]
+
+
+@pytest.mark.parametrize("way", [a_rotary_table, a_mask, a_detached_scale, only_logged, calibrated_once])
+def test_sound_caches(way):
+    assert_quiet(watch(with_a_cache, way))

@@ -11,7 +11,7 @@ from torch import Tensor
 from repros.explainer.findings import Finding, Place
 from repros.explainer.places import place
 from repros.explainer.reporter import Reporter
-from repros.watch.api import Site, Span, Watch, events, in_backward, is_readable, unobserved
+from repros.watch.api import Site, Span, Watch, events, in_backward, is_readable, key_of, unobserved
 
 _GUIDES = {
     "user": (
@@ -51,10 +51,12 @@ class Detector:
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
         self._lost: dict[tuple[object, ...], tuple[Span, Site | None, str]] = {}
+        self._lost_in: set[int] = set()  # their storages
         self._missing = watch.missing_attributes(self._missed)
         self._found: list[tuple[Reporter, AttributeLost]] = []  # until backward's end shows whether it was silent
         watch.on(events.Packed, self._packed)
         watch.on(events.Unpacked, self._unpacked)
+        watch.on(events.Handed, lambda handed: self._watch_vars(handed.tensor))
         watch.on(events.CheckpointStart, self._checkpoint_start)
         watch.on(events.BackwardEnd, self._backward_end)
         watch.on(events.Closing, lambda _: self._report())
@@ -80,12 +82,18 @@ class Detector:
         for argument, had in zip(start.arguments, checkpoint.attached.get(self, ()), strict=False):
             if isinstance(argument, Tensor):
                 self._expect(argument, had, checkpoint.site, "reentrant")
+                self._watch_vars(argument)
+
+    def _watch_vars(self, tensor: Tensor) -> None:
+        if key_of(tensor) in self._lost_in:
+            self._missing.watch_vars(tensor)
 
     def _expect(self, tensor: Tensor, attributes: Collection[str], site: Site | None, how: str) -> None:
         """Backward is about to get an alias of `tensor` that lacks `attributes`."""
         if not attributes or not is_readable(tensor):
             return
         span = Span(tensor)
+        self._lost_in.add(span.key)
         for name in attributes:
             self._lost[(name, *span.place)] = span, site, how
             self._missing.add(name)
@@ -112,7 +120,7 @@ class Detector:
         found, self._found = self._found, []
         for reporter, finding in found:
             # If the last lookup had no default, it was not silent after all.
-            raised = isinstance(error, AttributeError) and f"has no attribute {finding.attribute!r}" in str(error)
+            raised = isinstance(error, AttributeError | KeyError) and str(error).endswith(repr(finding.attribute))
             reporter.report(replace(finding, silent=False) if raised and finding is found[-1][1] else finding)
 
     def _backward_end(self, end: events.BackwardEnd) -> None:
@@ -120,4 +128,5 @@ class Detector:
             self._report(end.error)
             if not self._watch.running_backwards:
                 self._lost.clear()
+                self._lost_in.clear()
                 self._missing.clear()

@@ -16,6 +16,7 @@ from repros.watch.api import (
     address_of,
     base_of,
     events,
+    has_dispatch_mode,
     history_of,
     is_readable,
     key_of,
@@ -44,6 +45,9 @@ class Captures:
         # Each of these stands for any tensor in its storage.
         self._survivors: list[Entry] = []
         self._wholes: list[Entry] = []  # the ledger adds those that move from beneath a view
+        self.audited: list[Entry] = []
+        # Its own storages that it wrote to under a dispatch mode, which may have cached them. Then those that live on.
+        self.changed: set[int] = set()
 
     def in_forward(self, operation: events.Operation) -> None:
         own, site = self._own, None
@@ -57,6 +61,8 @@ class Captures:
         if operation.operator.written:
             written = set(map(key_of, parts_in(operation.targets)))
             self._written |= written - own.keys()
+            if has_dispatch_mode():
+                self.changed |= written & own.keys()
             for key in written:
                 if saves := own.get(key):
                     self._ledger.to_be_copied.update(saves)
@@ -106,18 +112,23 @@ class Captures:
         # What lives on may be a cache or a lazy parameter, which the recomputation finds ready.
         for survivor in self._used.still_alive():
             self._survivors += self._entries_for(survivor, self._site)
+        if self.changed:
+            self.changed &= {span.key for each in self._survivors if (span := each.where())}
         # An input that the forward left alone is watched as a saved tensor from here on.
         if saved := self._inputs - self._written:
             self._entries = {name: each for name, each in self._entries.items() if not _lies_in(each, saved)}
             self._by_source = {name: each for name, each in self._by_source.items() if not _lies_in(each, saved)}
         self._own, self._used, self._outputs_saved = {}, WeakStorages(), []
 
+    def from_outside(self) -> list[Entry]:
+        return list(self._entries.values())
+
     def may_differ(self) -> bool:
         """Whether any has been written to, or the recomputation will write to one as the forward did."""
         for entry in (*self._entries.values(), *self._survivors, *self._wholes):
             if self._ledger.is_suspect(entry) or _lies_in(entry, self._written):
                 return True
-        return False
+        return bool(self.changed)
 
     def holding(self, tensor: Tensor) -> list[Entry]:
         """The entries for a tensor that the recomputation reads, the closest first."""
@@ -132,5 +143,5 @@ class Captures:
         return found or [each for each in wholes if each.span and each.span.key == key_of(tensor)]
 
     def clear(self) -> None:
-        for entries in (self._entries, self._by_source, self._survivors, self._wholes):
+        for entries in (self._entries, self._by_source, self._survivors, self._wholes, self.audited):
             entries.clear()

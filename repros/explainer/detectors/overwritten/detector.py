@@ -10,6 +10,7 @@ from torch import Tensor
 
 from repros.base.messages import IN_PLACE
 from repros.explainer.detectors.overwritten import wording
+from repros.explainer.detectors.overwritten.audit import Audit
 from repros.explainer.detectors.overwritten.captures import Captures
 from repros.explainer.detectors.overwritten.contexts import Contexts
 from repros.explainer.detectors.overwritten.entry import Circumstances, Entry, Suspicion, Taint
@@ -61,6 +62,7 @@ class Detector:
         self._watch, self._thread = watch, _PerThread()
         self._ledger, self._checks = Ledger(watch), PendingChecks(watch)
         self._contexts, self._stale_reads = Contexts(watch, self._ledger), 0
+        self._audit = Audit(watch, self._checks)
         self._last_backward = 0  # the nodes that are older than it have lower numbers
         on = watch.on
         on(events.Save, self._save)
@@ -88,6 +90,8 @@ class Detector:
         self._ledger.add(saved, save.tensor, may_hold=save.is_recomputed)
         if save.during is not None:
             self._saved_by_a_write(save, save.during)
+        elif self._audit.left and saved.is_from_forward and not save.checkpoints and self._watch.is_close():
+            self._audit.add(self._ledger.entries(saved))
         for checkpoint in save.checkpoints:
             recomputation = checkpoint.attached.get(self)
             if recomputation and recomputation.is_followed:
@@ -125,6 +129,8 @@ class Detector:
             if not is_suspect or not _same_place(entries[0], again[0]):
                 entries = again
         for at, entry in enumerate(entries):
+            if entry.checksum is not None and entry.span and entry.span.key in map(key_of, parts_of(read.tensor)):
+                self._audit.check(entry, current_node_name())
             if entry.storage or entry.taint or entry.shard:
                 self._judge(read, entry, at, replay)
 
@@ -216,8 +222,11 @@ class Detector:
             captures = Captures(self._watch, self._ledger, start.checkpoint.site, start.arguments)
             attached[self] = Recomputation(self._watch, self._ledger, captures)
             self._watch.in_checkpoint(start, captures.in_forward)
-        elif self in attached and attached[self].begin():
-            self._watch.in_checkpoint(start, attached[self].in_recomputation)
+        elif recomputation := attached.get(self):
+            for entry in recomputation.captures.audited:
+                self._audit.check(entry, _RECOMPUTED)
+            if recomputation.begin():
+                self._watch.in_checkpoint(start, recomputation.in_recomputation)
 
     def _checkpoint_end(self, end: events.CheckpointEnd) -> None:
         if recomputation := end.checkpoint.attached.get(self):
@@ -225,7 +234,10 @@ class Detector:
                 backward = self._watch.backward
                 recomputation.end(keeps_graph=backward is None or backward.keeps_graph)
             else:
-                recomputation.captures.forward_ended()
+                (captures := recomputation.captures).forward_ended()
+                if self._audit.left and self._watch.is_close():
+                    captures.audited = captures.from_outside()
+                    self._audit.add(captures.audited)
 
     def _backward_start(self, start: events.BackwardStart) -> None:
         """Hook the nodes that hold a copied tensor now: the engine keeps a node's inputs only if it had a hook."""

@@ -65,6 +65,7 @@ class Entry:
     unread = False  # backward ignores its values
     released = False  # its memory was freed, to be filled again
     shard: Entry | None = None  # what FSDP2 gathered it from
+    checksum: Tensor | None = None  # until it is read, if it is audited
     taint: Taint | None = None
     right: Tensor | None = None  # what a recomputation should have given, if it is tainted and that is known
     wholes: list[Entry] | None = None  # of a checkpoint that read it, perhaps as a view of a tensor that then moves

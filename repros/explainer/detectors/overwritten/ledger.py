@@ -26,6 +26,7 @@ from repros.watch.api import (
     is_wrapper,
     key_of,
     parts_of,
+    sparse_values,
     unobserved,
     version_of,
     without_history,
@@ -89,6 +90,8 @@ class Ledger:
             storage = tensor.untyped_storage()
         except RuntimeError:
             key, is_borrowed = address_of(tensor), False
+            if (values := sparse_values(tensor)) is not None:
+                self._fresh.setdefault(key_of(values), []).append(weakref.ref(record))
         else:
             key, is_borrowed = address_of(storage), borrows_memory(storage)
         self._fresh.setdefault(key, []).append(weakref.ref(record))
@@ -263,7 +266,7 @@ class Ledger:
         """This is known without looking at any value."""
         if entry.released and entry.shard is None and not entry.unread:
             self._watch.note(_REFILLED)
-        elif entry.storage and entry.kept is None and entry.span is None:
+        elif entry.storage and entry.span is None:
             self._watch.note(_UNREADABLE)
         return bool(entry.history and entry.history.snapshots) or self._shard_history(entry) is not None
 

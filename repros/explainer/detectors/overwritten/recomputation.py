@@ -18,6 +18,11 @@ from repros.explainer.detectors.overwritten.ledger import Ledger
 from repros.explainer.detectors.overwritten.spread import Spoiled, Spread, joined
 from repros.watch.api import Span, Watch, events, is_readable, key_of, parts_in, parts_of, unobserved
 
+_CACHED = (
+    "A selective checkpoint's forward wrote to a tensor that it had cached, so its recomputation began with the "
+    "changed values. Whether that did harm was not checked."
+)
+
 
 class _Deferred(NamedTuple):
     """An operator that ran while no tensor could be made, as in Inductor's code."""
@@ -96,6 +101,8 @@ class Recomputation:
         saving, self._saving = self._saving, []
         if operation.operator.only_allocates:
             return
+        if self.captures.changed.intersection(map(key_of, operation.outputs[len(operation.targets) :])):
+            self._watch.note(_CACHED)
         with unobserved():
             if not self._watch.can_use_tensors():
                 self._defer(operation)

@@ -26,7 +26,6 @@ from repros.watch.api import (
 
 Samples = list[Tensor]
 _CAST = "aten._to_copy.default"  # autocast's cache spares a run some of them
-_LEAST_TOLERANCE = 1e-3  # for TF32
 
 
 class Line(NamedTuple):
@@ -49,6 +48,12 @@ class Difference(NamedTuple):
     account: str
     is_random: bool = False
     shows_at: Site | None = None  # the first result that differs
+    is_cached: bool = False  # the values may be the same, and it is their history that differs
+    is_doubtful: bool = False
+
+
+def shapes_read(operation: events.Operation) -> list[tuple[int, ...]]:
+    return [tuple(each.shape) for each in operation.read if not each.is_nested]
 
 
 def samples_of(tensors: Sequence[Tensor]) -> Samples:
@@ -71,14 +76,17 @@ def _overwritten(operation: events.Operation) -> list[Tensor]:
 
 
 class Transcript:
-    def __init__(self, watch: Watch, inputs: Sequence[object]) -> None:
+    def __init__(self, watch: Watch, inputs: Sequence[object], is_under_hooks: bool) -> None:
         self._watch, self._flow = watch, watch.follow()
         self.lines: list[Line] = []
         self.results: list[Samples] = []  # what backward will use: each save, or a reentrant checkpoint's outputs
         self.trained: set[int] = set()
-        self.tolerance = _LEAST_TOLERANCE
+        self.tolerance = values.LEAST_ROUNDING
         self.is_cut_short = False  # it raised, or had all its saves: what it then left out is no difference
         self._own = set(map(key_of, parts_in(tensors_in(inputs))))
+        # Under the user's hooks: each tensor that it did not make, but for parameters.
+        self.given: dict[int, Samples] | None = {} if is_under_hooks else None
+        self._made: set[int] = set()
         self._scratch: set[int] = set()  # storages that may hold no values
         self._saves: list[Samples] = []  # by the operator that is running
         self._doubtful: list[tuple[int, Samples]] = []  # those that may prove to be scratch, each with its storage
@@ -124,11 +132,16 @@ class Transcript:
         ids = list(map(self._flow.parameter_ids.of, wholes))
         self.trained.update(key for key, each in zip(ids, wholes, strict=True) if key and each.requires_grad)
         keys = [key_of(each) for key, each in zip(ids, wholes, strict=True) if not key]
+        if self.given is not None:
+            for key, each in zip(ids, operation.read, strict=True):
+                if not key and key_of(each) not in self._made and key_of(each) not in self.given:
+                    self.given[key_of(each)] = samples_of([each])
+            self._made.update(map(key_of, operation.outputs))
         results = operation.outputs[len(operation.targets) :] if operator.is_batch_norm else operation.outputs
         line = Line(
             operator.name,
             self._watch.here(),
-            [tuple(each.shape) for each in operation.read if not each.is_nested],
+            shapes_read(operation),
             _options(operation.call),
             list(filter(None, ids)),
             [key for key in keys if key not in self._own],
@@ -137,9 +150,7 @@ class Transcript:
             saves,
         )
         self.lines.append(line)
-        for each in operation.outputs:
-            if each.is_floating_point():
-                self.tolerance = max(self.tolerance, torch.finfo(each.dtype).eps ** 0.5)
+        self.tolerance = max([self.tolerance, *map(values.rounding_of, operation.outputs)])
 
 
 def _named(ids: Sequence[int]) -> str:
@@ -179,6 +190,13 @@ def _unmatched(was: Sequence[Line], now: Sequence[Line]) -> Difference | None:
         line = (was or now)[0]
         return Difference(line.site, line.op, f"ran only in the {'forward' if was else 'recomputation'}")
     return None
+
+
+def were_given_the_same(forward: Transcript, again: Transcript) -> bool:
+    """The user's hooks may store the inputs with less precision, on purpose. This reads the device."""
+    pairs = zip((forward.given or {}).values(), (again.given or {}).values(), strict=False)
+    with unobserved():
+        return not any(map(any, values.read([flag for ours, theirs in pairs for flag in apart(ours, theirs, 0)])))
 
 
 def first_difference(forward: Transcript, again: Transcript) -> Difference | None:

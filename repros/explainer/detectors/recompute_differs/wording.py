@@ -17,6 +17,10 @@ _RANDOM = (
     "Draw outside the checkpoint and pass the result in, or draw from the default generator with preserve_rng_state on."
 )
 _NOT_THE_FLAG = 'determinism_check="none" or use_reentrant=True would only hide the error.'
+OTHER_INPUTS = (
+    "Under your saved-tensor hooks a checkpoint was recomputed from other values than its forward had, as when they "
+    "compress its inputs. Its recomputation was not compared."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,12 +31,19 @@ class RecomputeDiffers(Finding):
 
 def of_difference(difference: Difference, checkpoint: Site | None, raised: bool) -> RecomputeDiffers:
     advice = _RANDOM if difference.is_random else _STATE
+    harm = (
+        "no gradient goes through that tensor"
+        if difference.is_cached
+        else "backward does not go by the values that made the loss"
+    )
+    case = "checkpoint-cache-grows" if raised or difference.is_cached else "adapter-switched"
     return RecomputeDiffers(
         silent=not raised,
+        is_warning=difference.is_doubtful,
         at=[("differs", place(difference.site, difference.op)), ("checkpoint", place(checkpoint))],
-        cause=f"{difference.op} {difference.account}. So backward does not go by the values that made the loss.",
+        cause=f"{difference.op} {difference.account}. So {harm}.",
         advice=f"{advice} {_NOT_THE_FLAG}" if raised else advice,
-        case=None if difference.is_random else "checkpoint-cache-grows" if raised else "adapter-switched",
+        case=None if difference.is_random else case,
     )
 
 
@@ -43,6 +54,14 @@ def of_error(checkpoint: Site | None, unseen: str | None) -> RecomputeDiffers:
         at=[("checkpoint", place(checkpoint))],
         cause="It saved other tensors the second time. The first line that differs was not seen.",
         advice=f"{unseen or _STATE} {_NOT_THE_FLAG}",
+    )
+
+
+def of_symptom(checkpoint: Site | None, step: int) -> str:
+    where = f" at {checkpoint.file}:{checkpoint.line}" if checkpoint and checkpoint.file else ""
+    return (
+        f"In step {step} the checkpoint{where} recomputed other values than its forward had made, and no step that was "
+        f"watched closely showed why. Run it again with `--closely {step}`."
     )
 
 
