@@ -143,6 +143,17 @@ def test_a_write_within_a_selective_checkpoint():
     assert watch(program, torch.ops.aten.bmm.default).notes == []
 
 
+def test_a_reentrant_checkpoint_in_another_that_writes_to_its_input():
+    def inner(x):
+        x.data.add_(1)
+        return x.sin()
+
+    def outer(x):
+        return checkpoint(inner, x * 2, use_reentrant=True)
+
+    assert_noted(watch(lambda: checkpoint(outer, leaf(3), use_reentrant=False).sum().backward()), "its own input")
+
+
 @pytest.mark.parametrize("is_input", [True, False])
 def test_detaching_a_saved_tensor_in_place_raises_where_it_would(is_input, explained):
     def program():

@@ -21,6 +21,7 @@ from repros.watch.api import (
     is_readable,
     key_of,
     parts_in,
+    tensors_in,
     version_of,
     was_made_since,
 )
@@ -35,7 +36,7 @@ class Captures:
     def __init__(self, watch: Watch, ledger: Ledger, site: Site | None, inputs: Sequence[object]) -> None:
         """`inputs` are a reentrant checkpoint's, which autograd saves once the forward is over."""
         self._watch, self._ledger, self._site = watch, ledger, site
-        self._inputs = set(map(key_of, parts_in([each for each in inputs if isinstance(each, Tensor)])))
+        self._inputs = set(map(key_of, parts_in(tensors_in(inputs))))
         self._own: dict[int, list[events.Saved]] = {}  # the storages that the forward has made, each with its saves
         self._used = WeakStorages()  # those of them that it went on to read or save
         self._outputs_saved: list[events.Saved] = []  # by the operator that is running
@@ -119,6 +120,11 @@ class Captures:
             self._entries = {name: each for name, each in self._entries.items() if not _lies_in(each, saved)}
             self._by_source = {name: each for name, each in self._by_source.items() if not _lies_in(each, saved)}
         self._own, self._used, self._outputs_saved = {}, WeakStorages(), []
+
+    def has_lost_an_input(self, inputs: Sequence[object]) -> bool:
+        """Whether the forward wrote to one, and the recomputation gets it in other memory, which no entry is for."""
+        written = self._inputs & self._written
+        return bool(written) and not written <= set(map(key_of, parts_in(tensors_in(inputs))))
 
     def from_outside(self) -> list[Entry]:
         return list(self._entries.values())

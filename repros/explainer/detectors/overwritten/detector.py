@@ -225,7 +225,7 @@ class Detector:
         elif recomputation := attached.get(self):
             for entry in recomputation.captures.audited:
                 self._audit.check(entry, _RECOMPUTED)
-            if recomputation.begin():
+            if recomputation.begin(start.arguments):
                 self._watch.in_checkpoint(start, recomputation.in_recomputation)
 
     def _checkpoint_end(self, end: events.CheckpointEnd) -> None:

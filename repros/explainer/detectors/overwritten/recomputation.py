@@ -18,6 +18,10 @@ from repros.explainer.detectors.overwritten.ledger import Ledger
 from repros.explainer.detectors.overwritten.spread import Spoiled, Spread, joined
 from repros.watch.api import Span, Watch, events, is_readable, key_of, parts_in, parts_of, unobserved
 
+_OWN_INPUT = (
+    "A reentrant checkpoint wrote to its own input, under hooks or inside another checkpoint, so its recomputation "
+    "began with the changed values. Whether that did harm was not checked."
+)
 _CACHED = (
     "A selective checkpoint's forward wrote to a tensor that it had cached, so its recomputation began with the "
     "changed values. Whether that did harm was not checked."
@@ -54,8 +58,10 @@ class Recomputation:
         self._deferred: list[_Deferred] = []
         self.is_followed = False
 
-    def begin(self) -> bool:
+    def begin(self, inputs: Sequence[object]) -> bool:
         """Whether this recomputation has to be followed, operator by operator."""
+        if self.captures.has_lost_an_input(inputs):
+            self._watch.note(_OWN_INPUT)
         self.is_followed = self.captures.may_differ() and self._watch.can_use_tensors()
         return self.is_followed
 
