@@ -223,6 +223,22 @@ def test_sound_in_a_long_job(way, reentrant, long_job):
     assert_quiet(watch(run, way, reentrant, 6))
 
 
+@either_kind
+def test_the_checkpoints_of_one_line_take_turns(reentrant, long_job):
+    weight = leaf(16)
+
+    def block(x, rate):
+        return nn.functional.dropout(x * weight, rate).sin()  # DIFFERS
+
+    def loss(step):
+        x = leaf(16)
+        for rate in (0, 0, 0.5 * (step > 4), 0):
+            x = checkpoint(block, x, rate, use_reentrant=reentrant, preserve_rng_state=False)
+        return x.sum()
+
+    assert_told(watch(fit, [weight], loss, 10), "recompute-differs", "differs")
+
+
 def under_hooks(unpack, way, reentrant):
     with saved_tensors_hooks(torch.Tensor.detach, unpack):
         run(way, reentrant, 2)

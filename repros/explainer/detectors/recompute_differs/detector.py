@@ -49,7 +49,6 @@ class Detector:
             self._has_checkpoints = True
             watch.on(events.Write, self._buffers.writing)
             watch.on(events.Save, self._save)
-        self._symptoms.start(start)
         if not start.recomputing:
             if watch.is_close():
                 forward = Transcript(watch, start.arguments, watch.has_user_hooks())
@@ -62,6 +61,7 @@ class Detector:
                 watch.in_checkpoint(start, runs.caches.in_recomputation)
         else:  # a backward inside the function recomputes a part of it
             attached.pop(self, None)
+        self._symptoms.start(start, is_judged=self in attached)
 
     def _save(self, save: events.Save) -> None:
         if save.checkpoints and save.saved.hooks == "checkpoint":

@@ -1,8 +1,11 @@
-"""In every step, compare a few of each checkpoint's last results. A difference asks for a close watch."""
+"""In every step, compare a few of a checkpoint's last results. A difference asks for a close watch.
+
+The checkpoints of one line, such as a model's layers, take turns, so the cost does not grow with their number.
+"""
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -46,22 +49,32 @@ class Symptoms:
         self._watch = watch
         self._unexplained: dict[object, str] = {}  # by the checkpoint's line: its note
         self._explained: set[object] = set()  # the close watch has seen these differ, and has judged that
+        self._calls: Counter[object] = Counter()  # in this step
+        self._turns: dict[object, int] = {}
+        watch.on(events.StepEnd, self._step_end)
         watch.on(events.Closed, self._closed)
 
-    def start(self, start: events.CheckpointStart) -> None:
+    def start(self, start: events.CheckpointStart, is_judged: bool) -> None:
+        """`is_judged` if the close watch compares it too."""
         checkpoint = start.checkpoint
         if start.recomputing:
             if (run := checkpoint.attached.get(self)) and run.sample is None:  # as when the forward has yet to end
                 del checkpoint.attached[self]
-        elif not checkpoint.is_cut_off and (checkpoint.site and checkpoint.site[:2]) not in self._explained:
-            checkpoint.attached[self] = _Run()
+        elif not checkpoint.is_cut_off and (line := checkpoint.site and checkpoint.site[:2]) not in self._explained:
+            if is_judged or self._calls[line] == self._turns.get(line, 0):
+                checkpoint.attached[self] = _Run()
+            self._calls[line] += 1
+
+    def _step_end(self, _: events.StepEnd) -> None:
+        while self._calls:
+            line, calls = self._calls.popitem()
+            self._turns[line] = (self._turns.get(line, 0) + 1) % calls
 
     def saved(self, checkpoint: events.Checkpoint, tensor: Tensor) -> None:
         if run := checkpoint.attached.get(self):
             run.last.append((tensor, version_of(tensor)))
 
     def end(self, end: events.CheckpointEnd, is_judged: bool) -> None:
-        """`is_judged` if the close watch compares it too."""
         if (run := end.checkpoint.attached.get(self)) is None:
             return
         last = [*run.last, *((each, None) for each in parts_in(tensors_in([end.outputs])))][-_CANDIDATES:]
