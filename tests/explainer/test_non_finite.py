@@ -418,3 +418,22 @@ def test_in_backward_they_are_those_of_the_forward():
     weight = leaf(2, 3)
     (finding,) = watch(fit, [weight], lambda _: (weight.t() + 1).sqrt().sum() * 0).findings
     assert finding["inputs"] == [{"shape": [3, 2], "dtype": "float32", "min": 0, "max": 3}]
+
+
+def test_a_batch_that_is_left_out_for_its_output_or_by_masking_its_loss():
+    def program(is_masked):
+        model = small()
+        optimizer = Descent(model.parameters())
+        for step in range(12):
+            output = (model(X).square() + 1 - 9e9 * (step > 4)).log()  # MADE
+            if is_masked or not output.isnan().any():
+                output.sum().nan_to_num().backward()
+                optimizer.step()
+
+    assert_told(watch(program, False), "non-finite", "made", warning=True)
+    assert_told(watch(program, True), "non-finite", "made", warning=True)
+
+
+def test_a_score_of_minus_infinity_from_a_mask_is_sound():
+    model = nn.Linear(4, 4)
+    assert_quiet(watch(fit, model.parameters(), lambda _: ((model(X) + CAUSAL).min(), model(X).sum())[1], 5))

@@ -285,7 +285,7 @@ def gradients_set_after_clearing(model, optimizer, _):
 SOUND = {
     "updates by hand": lambda: loop(by_hand),
     "a new head by hand": lambda: loop(head_by_hand),
-    "a late first step": lambda: loop(lambda _, optimizer, step: step == 39 and optimizer.step(), 40),
+    "a study of gradients first": lambda: loop(lambda _, optimizer, step: step > 35 and optimizer.step(), 40),
     "a warm-up from 0": lambda: loop(warm_up, 24),
     "gradients set after clearing": lambda: loop(gradients_set_after_clearing),
     "one gradient": lambda: loop(lambda *_: None, 1),
@@ -311,3 +311,40 @@ def test_steps_that_the_scaler_skips_are_not_this_kind():
             scaler.update()
 
     assert_quiet(watch(program, only=["not-optimized"]))
+
+
+def every_fourth(_, optimizer, step):
+    if step % 4 == 3:
+        optimizer.step()  # STEP
+
+
+def test_most_passes_are_cleared_with_no_step():
+    warning = assert_told(watch(loop, every_fourth, 20), "not-optimized", warning=True)
+    assert ("15 of 20" in warning["cause"], warning["places"][0]["source"]) == (True, "optimizer.zero_grad()")
+
+
+def test_not_if_the_job_puts_their_gradients_together():
+    kept = []
+
+    def after(model, optimizer, step):
+        kept.append([each.grad for each in model.parameters()])
+        if step % 4 == 3:
+            for each, gradients in zip(model.parameters(), zip(*kept[-4:], strict=True), strict=True):
+                each.grad = sum(gradients)
+            optimizer.step()
+
+    assert_quiet(watch(loop, after, 20))
+
+
+def test_a_copy_for_each_task_that_hands_its_gradients_on_is_sound():
+    def program():
+        model = build()
+        optimizer = Descent(model.parameters())
+        for _ in range(4):
+            own = build()
+            own(torch.ones(4)).sum().backward()
+            for each, source in zip(model.parameters(), own.parameters(), strict=True):
+                each.grad = source.grad
+            optimizer.step()
+
+    assert_quiet(watch(program))

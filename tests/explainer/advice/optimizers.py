@@ -223,3 +223,33 @@ def second_optimizer_of_a_copy(how):
     second = Descent((copy.deepcopy(model) if how == "fault" else model)[1].parameters())
     first = Descent((model if how == "fault" else model[0]).parameters())
     return fitted(how, model, first, after=second.step)
+
+
+def stepped_in_the_outer_loop(how, is_summed):
+    layer = linear()
+    optimizer = Descent(layer.parameters())
+    for _ in range(4):
+        if how == "reference":
+            for batch in [X] if is_summed else X:
+                descend(layer(batch).square().sum(), layer)
+            continue
+        for x in X:
+            if how != "summed":
+                optimizer.zero_grad()
+            layer(x).square().sum().backward()
+            if how == "each":
+                optimizer.step()
+        if how != "each":
+            optimizer.step()
+            optimizer.zero_grad()
+    return flat(layer)
+
+
+@advised("not-optimized", each="Step after each backward")
+def stepped_once_an_epoch(how):
+    return stepped_in_the_outer_loop(how, is_summed=False)
+
+
+@advised("not-optimized", summed="To add up the gradients of several, call zero_grad only after the step")
+def cleared_while_accumulating(how):
+    return stepped_in_the_outer_loop(how, is_summed=True)

@@ -1,4 +1,4 @@
-"""A NaN in a forward that no backward follows: a check, the job's own or PyTorch's, left it out or stopped on it."""
+"""A NaN that backward never meets: a check, the job's own or PyTorch's, left its batch out or stopped on it."""
 
 from __future__ import annotations
 
@@ -49,9 +49,10 @@ class LeftOut:
 
     def _ask_of_losses(self) -> None:
         since, self._since, self._is_over = self._since, flow_mark(), True
-        losses = [each for each in self._flow.since(since) if each.size == 1 and _is_computed(each)]
-        if losses and not self._is_told and self._watch.can_use_tensors():
-            losses = self._origins.probed(losses)
+        made = [] if self._is_told else list(filter(_is_computed, self._flow.since(since)))
+        if made and self._watch.can_use_tensors():
+            inner = {parent for each in made for parent in each.parents}
+            losses = self._origins.probed([each for each in made if each.size == 1 or each not in inner])
             self._watch.read_later(self._origins.extremes(losses), partial(self._losses_read, losses))
 
     def _unused(self, bad: Sequence[TensorRecord]) -> list[TensorRecord]:
@@ -62,19 +63,28 @@ class LeftOut:
                 used.add(made)
         return [each for each in bad if each not in used]
 
+    def _masked(self, bad: Sequence[TensorRecord]) -> list[TensorRecord]:
+        """Single numbers that a finite loss had all its history through, as after nan_to_num."""
+        numbers = {each for each in bad if each.size == 1}
+        if not numbers or not numbers.isdisjoint(self._roots):
+            return []
+        reached = ancestry(self._roots, stop_at=lambda each: each in numbers or not each.is_attached or each.is_update)
+        return [] if any(each.parameter for each in reached) else [each for each in reached if each in numbers]
+
     def _losses_read(self, losses: Sequence[TensorRecord], extremes: list[float]) -> None:
-        bad = self._unused([each for each, low in zip(losses, extremes[::2], strict=True) if not math.isfinite(low)])
-        if not bad:
+        lows = zip(losses, extremes[::2], strict=True)
+        found = [each for each, low in lows if math.isnan(low) or (math.isinf(low) and each.size == 1)]
+        if not (bad := self._unused(found) or self._masked(found)):
             return
-        self._first = self._first or (self._reporter or Reporter(self._watch), self._origins.trace(bad[:1]))
+        if (origin := self._origins.trace(bad[:1])) and origin.is_constant:
+            return
+        self._first = self._first or (self._reporter or Reporter(self._watch), origin)
         known = set(bad)
         self._counts.update((each.site and each.site[:2], each.op) for each in bad if known.isdisjoint(each.parents))
         self._watch.watch_closely(_FEW)
         if max(self._counts.values(), default=0) >= _FEW:
             self._is_told = True
-            self._tell(
-                *self._first, f"It reached the loss of {_FEW} or more batches, and no backward came after it.", True
-            )
+            self._tell(*self._first, f"It spoiled {_FEW} or more batches, and nothing was learned from them.", True)
 
     def closing(self, has_failed: bool) -> None:
         self._reporter = None

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from repros.explainer.detectors.not_optimized.discards import Discards
 from repros.explainer.detectors.not_optimized.judge import Judge
 from repros.explainer.detectors.not_optimized.leaves import Leaves
 from repros.explainer.detectors.not_optimized.names import Names
@@ -23,6 +24,7 @@ class Detector:
         self._optimizers = Optimizers(watch, self._names)
         self._leaves = Leaves(watch, self._optimizers)
         self._judge = Judge(self._leaves, self._optimizers, self._names)
+        self._discards = Discards(watch, self._optimizers)
         self._modules, self._looks_until, self._looks = module_mark(), _AFTER_A_CHANGE, 0
         self._is_looking = self._has_looked = False  # in the latest pass, and in this step
         self._cleared: Site | None = None  # since the latest pass
@@ -32,7 +34,7 @@ class Detector:
         on(events.BackwardStart, self._backward_start)
         on(events.BackwardEnd, self._backward_end)
         on(events.GradientsCleared, self._gradients_cleared)
-        on(events.Unscaling, lambda event: setattr(self._optimizers.record(event.optimizer), "is_scaled", True))
+        on(events.ScalerStepped, lambda event: setattr(self._optimizers.record(event.optimizer), "is_scaled", True))
         on(events.OptimizerStep, self._stepping)
         on(events.OptimizerStepped, self._stepped)
         on(events.StepEnd, self._step_end)
@@ -117,3 +119,4 @@ class Detector:
             self._leaves.compare(each.parameter for each in named_parameters().values())
         if event.is_last:
             self._watch.read_later([], lambda _: self._judge.at_the_end(event.has_failed, event.is_cut_short))
+            self._watch.read_later([], lambda _: self._discards.judge())

@@ -141,6 +141,8 @@ class Judge:
         leaf.is_told = True
         if leaf.replaced and leaf.replaced.old & leaf.replaced.holder.unfed:
             wording.of_left_out("replaced", leaf.replaced.holder, remade.first, is_sure=True)
+        elif remade.holder.fed and self._are_idle(remade.holder.ids, leaf.first_pass):
+            return  # they hand their gradients on, as a task's copy of the model does
         elif not leaf.replaced and not _has_a_cut(leaf.reporter, leaf.backward):
             wording.of_left_out("remade", remade.holder, remade.first, is_sure=False)
 

@@ -94,6 +94,9 @@ class Optimizers:
             self.refresh(optimizer, holder)
         return holder
 
+    def newest(self) -> list[tuple[Any, Holder]]:
+        return self.alive.items()[-_RECENT:]
+
     def stepping(self, holder: Holder, in_pass: int) -> None:
         holder.steps, holder.stepped_in = holder.steps + 1, in_pass
         self.recent[holder] = self.recent.pop(holder, None)

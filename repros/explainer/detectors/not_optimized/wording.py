@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from repros.base.text import listed
 from repros.explainer.detectors.not_optimized.leaves import Leaf
 from repros.explainer.detectors.not_optimized.names import Name
-from repros.explainer.detectors.not_optimized.optimizers import Holder
+from repros.explainer.detectors.not_optimized.optimizers import Holder, Pass
 from repros.explainer.findings import Finding
 from repros.explainer.places import place
 from repros.watch.api import Site
@@ -27,6 +27,10 @@ _WORDS = {  # the cause and the fix
     "cleared": (
         "Their gradients were cleared between each backward and its step.",
         "Move zero_grad to just ahead of the first backward that this step is to learn from.",
+    ),
+    "discarded": (
+        "Those of {} backward passes were cleared, and no step had used them.",
+        "Step after each backward. To add up the gradients of several, call zero_grad only after the step.",
     ),
     "zeros": (
         "At every step, all the gradients of their optimizer were 0.",
@@ -70,14 +74,16 @@ class NotOptimized(Finding):
     parameters: list[str]
 
 
-def _finding(how: str, names: Sequence[Name | None], at: Sequence[tuple[str, Site | None]], is_sure: bool) -> Finding:
+def _finding(
+    how: str, names: Sequence[Name | None], at: Sequence[tuple[str, Site | None]], is_sure: bool, share: str = ""
+) -> Finding:
     (cause, advice), parameters = _WORDS[how], [each.text for each in sorted(filter(None, names), key=_order)]
     return NotOptimized(
         silent=True,
         is_warning=not is_sure,
         at=[(role, place(site)) for role, site in at],
         parameters=parameters,
-        cause=f"The gradients go to {listed(parameters) if parameters else 'weights with no name'}. {cause}",
+        cause=f"The gradients go to {listed(parameters) or 'weights with no name'}. {cause.format(share)}",
         advice=advice,
         case="stale-optimizer" if how in ("replaced", "other model") else None,
     )
@@ -107,3 +113,8 @@ def of_left_out(how: str, holder: Holder | None, leaves: Sequence[Leaf], is_sure
     own = [("step", holder.step), ("built", holder.built)] if holder else [("backward", leaves[0].backward)]
     at = [*lines, *own] if how in ("replaced", "remade") else [*own[::-1], *lines]
     leaves[0].reporter.report(_finding(how, [each.name for each in leaves], at, is_sure))
+
+
+def of_discards(holder: Holder, first: Pass, cleared: Site, share: str) -> None:
+    at = [("cleared", cleared), ("step", holder.step), ("backward", first.site)]
+    first.reporter.report(_finding("discarded", list(holder.names.values()), at, False, share))
