@@ -63,7 +63,9 @@ def test_autograd_adds_to_a_saved_gradient():
         weight.sum().backward()
         y.sum().backward()
 
-    assert_told(watch(program), "overwritten", "saved", warning=True)
+    explanation = watch(program)
+    (told,) = explanation.findings + explanation.warnings  # a finding where backward's writes are watched, for a hook
+    assert "SAVED" in told["saved"]["source"]
 
 
 def test_a_write_by_an_older_thread(older_thread):
