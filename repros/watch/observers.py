@@ -184,7 +184,8 @@ class Patcher:
         original, found = getattr(owner, name), inspect.getattr_static(owner, name)
         stand_in: Any = functools.update_wrapper(observed(original, observer, self.guard, when), original)
         is_static = isinstance(found, staticmethod) or name == "__new__"
-        if not is_static and (owner is torch.Tensor or inspect.isbuiltin(original)):
+        is_built_in = inspect.isbuiltin(original) or original is object.__setattr__
+        if not is_static and (owner is torch.Tensor or is_built_in):
             stand_in = functools.update_wrapper(_Callable(stand_in), original)
         if isinstance(owner, ModuleType):  # pickle finds a function by these
             stand_in.__module__, stand_in.__qualname__ = owner.__name__, name

@@ -157,3 +157,20 @@ def test_what_the_forward_fills_or_the_backward_consumes_is_no_fault():
 
     own = function(keep, backward)
     assert_quiet(watch(run, lambda x, other: own(own(x, other), other)))
+
+
+def test_a_forward_that_the_compiler_enters_after_a_graph_break_compiles_as_it_would():
+    def keep(ctx, other):
+        torch._dynamo.graph_break()
+        ctx.x = other.sin()
+        ctx.x = ctx.x.cos()
+
+    def graphs_of():
+        torch._dynamo.reset()
+        graphs, own = [], function(keep, lambda ctx, grad: grad * ctx.x)
+        run(torch.compile(lambda *inputs: own(*inputs), backend=lambda graph, _: graphs.append(graph) or graph))
+        return [len(each.graph.nodes) for each in graphs]
+
+    plain, watched = graphs_of(), []
+    explanation = watch(lambda: watched.extend(graphs_of()))
+    assert (watched, explanation.failure, explanation.findings) == (plain, None, [])
