@@ -134,7 +134,7 @@ def test_a_patch_keeps_its_name_signature_and_pickling(monkeypatch, group):
             now = facts(value := getattr(owner, name))
             assert now[0] == title and signature in (None, now[1]), name
             assert pickled is None or pickle.loads(now[2]) == value, name
-    assert 30 < len(patched) < 50
+    assert 30 < len({(id(owner), name) for owner, name, _ in patched}) < 50
 
 
 def counting(graphs):
