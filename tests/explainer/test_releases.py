@@ -34,6 +34,17 @@ def test_the_ranges_are_those_that_the_cases_declare():
     assert {(case, each.since, each.before) for case, ranges in RANGES.items() for each in ranges} == declared
 
 
+class KeepsOnCtx(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        return x * scale
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.scale, None
+
+
 class Scaled(nn.Linear):
     def __init__(self, way):
         super().__init__(2, 2)
@@ -45,6 +56,8 @@ class Scaled(nn.Linear):
             self.scale.add_(x)
         else:
             self.scale = self.scale + x
+        if self.way == "on ctx":
+            return KeepsOnCtx.apply(super().forward(x), self.scale)
         if self.way == "under hooks":
             with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
                 return super().forward(x) * self.scale
@@ -62,7 +75,7 @@ def test_the_buffer_that_ddp_rewrites():
     assert_range(finding, **{"since" if finding["silent"] else "before": "2.12"})
 
 
-@pytest.mark.parametrize("way", ["under hooks", "through .data", "also written in place"])
+@pytest.mark.parametrize("way", ["under hooks", "on ctx", "through .data", "also written in place"])
 def test_a_buffer_that_fares_the_same_on_every_release(way):
     findings = on_ranks(two_forwards, way).findings
     assert {each["silent"] for each in findings} == {way != "also written in place"}

@@ -234,6 +234,17 @@ def windows_with_the_graph_retained(how):
     return windows(how, retain=True)
 
 
+@advised("graph-reused", detach="detach it: a hidden state, or a running loss")
+def running_loss(how):
+    layer, total = linear(), X.new_zeros(())
+    optimizer = Descent(layer.parameters())
+    for x in X:
+        loss = layer(x).square().mean()
+        total = (total if how == "fault" else total.detach()) + loss
+        descend(loss, layer) if how == "reference" else learn(optimizer, total)
+    return flat(layer)
+
+
 @advised("overwritten", again="If it is no such state, run its forward again after the step")
 def features_from_before_the_step(how):
     trunk = nn.Sequential(linear(), nn.Tanh(), linear())
