@@ -77,7 +77,8 @@ def test_the_buffer_that_ddp_rewrites():
 
 @pytest.mark.parametrize("way", ["under hooks", "on ctx", "through .data", "also written in place"])
 def test_a_buffer_that_fares_the_same_on_every_release(way):
-    findings = on_ranks(two_forwards, way).findings
+    explanation = on_ranks(two_forwards, way)
+    findings = explanation.findings + explanation.warnings
     assert {each["silent"] for each in findings} == {way != "also written in place"}
     assert {(each["case"], each["releases"]) for each in findings} == {("poseguider-batchnorm", None)}
 

@@ -32,7 +32,10 @@ _SHARED = (
     "learn from both, add them up and call backward once. If one is not, as a GAN's discriminator loss is not to train "
     "the generator, give that one the tensor detached."
 )
-_DETACH = "To stop the gradient at the state that is carried over, detach it: a hidden state, or a running loss."
+_DETACH = (
+    "To stop the gradient at the state that is carried over, detach it (h = h.detach()). If it is a running total of "
+    "losses, call backward on the new loss alone."
+)
 _ADD_UP = "If one step is to learn from both losses, add them up and call backward once."
 _NOT_THE_FLAG = (
     "retain_graph=True is right only if both passes are meant to go through it, with no step between them. Otherwise "

@@ -234,18 +234,29 @@ def windows_with_the_graph_retained(how):
     return windows(how, retain=True)
 
 
-@advised("graph-reused", detach="detach it: a hidden state, or a running loss")
-def running_loss(how):
-    layer, total = linear(), X.new_zeros(())
+ALONE = "If it is a running total of losses, call backward on the new loss alone"
+
+
+@advised("graph-reused", alone=ALONE)
+def running_loss(how, retain=False):
+    layer, total = nn.Sequential(linear(), linear()), X.new_zeros(())
     optimizer = Descent(layer.parameters())
     for x in X:
         loss = layer(x).square().mean()
-        total = (total if how == "fault" else total.detach()) + loss
-        descend(loss, layer) if how == "reference" else learn(optimizer, total)
+        total = total + loss
+        if how == "reference":
+            descend(loss, layer)
+        else:
+            learn(optimizer, loss if how == "alone" else total, retain_graph=retain)
     return flat(layer)
 
 
-@advised("overwritten", again="If it is no such state, run its forward again after the step")
+@advised("overwritten", alone=ALONE)
+def running_loss_with_the_graph_retained(how):
+    return running_loss(how, retain=True)
+
+
+@advised("overwritten", again="If it is neither, run its forward again after the step")
 def features_from_before_the_step(how):
     trunk = nn.Sequential(linear(), nn.Tanh(), linear())
     optimizer, features = Descent(trunk.parameters()), trunk(X)
