@@ -20,7 +20,8 @@ NO_HISTORY = "It has no history, so backward may be meant to see its latest valu
 _CLONE = "Give the line that saves a clone of the tensor, or, if it saved its own result, go on with a clone of that."
 _CARRIED = (
     "Detach the state that is carried over from the last step, such as a hidden state (h = h.detach()). If it is a "
-    "running total of losses, call backward on the new loss alone. If it is neither, run its forward again after the step."
+    "running total of losses, call backward on the new loss alone. If it is neither, run its forward again "
+    "after the step."
 )
 # For a buffer that cannot be cloned: BatchNorm reads its own, and torch.compile drops the clone.
 _NO_SYNC = (
