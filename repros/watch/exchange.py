@@ -103,6 +103,10 @@ class RankExchange:
         """It is closed in a fork."""
         return not self._is_over.is_set() and os.getpid() == self._pid
 
+    @property
+    def _has_far(self) -> bool:
+        return self.world.size > 2 * _NEAR or None in self._pages.values()
+
     def _fetch(self, key: str) -> bytes | None:
         # Unlike `get`, it does not wait for the key.
         value: bytes = self._store().compare_set(f"{self._prefix}/{key}", "", _ABSENT)
@@ -181,8 +185,7 @@ class RankExchange:
     def sync(self) -> None:
         """With the store, which may have gone with the rank that served it."""
         try:
-            has_far = self.world.size > 2 * _NEAR or None in self._pages.values()
-            if has_far and (posted := self._posted) != self._sent:
+            if self._has_far and (posted := self._posted) != self._sent:
                 self._store().set(f"{self._prefix}/page/{self.world.rank}", posted)
                 self._sent = posted
             for rank in sorted(self._wanted):
@@ -198,6 +201,15 @@ class RankExchange:
             self.sync()
             self._each_turn()
 
+    def _leave_the_store(self) -> None:
+        """Rank 0 may be serving it, so it stays a moment for those who still read."""
+        key, deadline = f"{self._prefix}/closed", time.monotonic() + _PATIENCE
+        with contextlib.suppress(RuntimeError, ValueError):
+            closed = self._store().add(key, 1)
+            while self.world.rank == 0 and closed < self.world.size and time.monotonic() < deadline:
+                time.sleep(0.02)
+                closed = self._store().add(key, 0)
+
     def close(self) -> None:
         """Those who have found the page keep it."""
         if not self.is_open:
@@ -207,6 +219,8 @@ class RankExchange:
             self._thread.join(_PATIENCE)
         self._wanted.clear()
         self.sync()
+        if self._has_far and not self.is_cut_off:
+            self._leave_the_store()
         with self._lock:
             for page in (self._own, *self._pages.values()):
                 if page is not None:

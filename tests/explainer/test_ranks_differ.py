@@ -343,6 +343,16 @@ def test_across_machines_and_in_a_block_that_is_younger_than_the_group():
     assert_told(on_ranks(bypassed, late=True), "ranks-differ", "called")
 
 
+def once(rank):
+    model = DistributedDataParallel(Net())
+    train(model, lambda step: model() if step != 5 else model.module(), 14)  # CALLED
+
+
+def test_across_machines_the_last_steps_count_and_a_cause_is_kept_until_they_are_heard_of():
+    explanation = on_ranks(once, far=True, tcp=True, size=3)
+    assert (assert_told(explanation, "ranks-differ", "called")["step"], explanation.notes) == (5, [])
+
+
 def one_runs_ahead(rank, slow):
     model = DistributedDataParallel(Net())
     time.sleep(1 if rank == slow else 0)

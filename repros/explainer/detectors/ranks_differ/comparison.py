@@ -42,11 +42,15 @@ class Comparison:
         self._ended: list[Drift] = []
 
     def advance(self, steps: Sequence[Step], page: Mapping[str, Any]) -> None:
+        missed: list[Step] = []  # the other rank no longer posts them
         for step in steps:
             if step.number > self.done and step.is_over and (theirs := page.get(step.tag)):
                 self.done = step.number
                 if self._is_like(step, theirs, theirs["before"]):
-                    self._step(step, theirs)
+                    self._step(step, theirs, next((each for each in missed if each.cause), None))
+                missed = []
+            elif step.number > self.done:
+                missed.append(step)
 
     def drifts(self) -> list[Drift]:
         """Those that have ended since the last call, and the present one."""
@@ -58,7 +62,8 @@ class Comparison:
         self.is_unlike |= not is_like
         return is_like
 
-    def _step(self, step: Step, theirs: Mapping[str, Any]) -> None:
+    def _step(self, step: Step, theirs: Mapping[str, Any], suspect: Step | None) -> None:
+        """The `suspect` is an earlier step, which was not compared, and in which a cause was seen."""
         if (drift := self.drift) and step.number == drift.first.number + 1 and not (drift.cause and drift.cause.site):
             drift.cause = step.cause or drift.cause  # a close watch comes a step late
         before, _ = self._look(step, step.looks["before"], theirs["before"])
@@ -66,7 +71,9 @@ class Comparison:
             self.drift.lasts = True
         if "after" in step.looks and "after" in theirs:
             after, few = self._look(step, step.looks["after"], theirs["after"])
-            if after and self.drift is None:
+            if after and self.drift is None and before and suspect:
+                self.drift = Drift(suspect, after, few, suspect.cause, was_there_before=False)
+            elif after and self.drift is None:
                 self.drift = Drift(step, after, few, step.cause, was_there_before=bool(before))
         elif ("after" in step.looks or "after" in theirs) and self.drift is None:
             cause = Cause("stepped", step.stepped_at or (theirs["line"] and Site(*theirs["line"])))
