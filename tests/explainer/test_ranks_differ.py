@@ -216,7 +216,6 @@ def in_the_last_step(rank):
         (one_rank_skips_a_step, "backward", 12),
         (under_a_hook, "called", 0),
         (by_a_hook, "hook", 0),
-        (only_rank_0_steps, "step", 0),
         (one_rank_stops_stepping, "step", 9),
         (after_a_copy, "called", 0),
         (after_an_average, "called", 2),
@@ -232,6 +231,11 @@ def test_the_first_step_and_the_cause(program, role, step):
     finding = assert_told(on_ranks(program), "ranks-differ", role)
     assert (finding["step"], finding["ranks"]) == (step, [0, 1])
     assert ".layers." in finding["parameters"][0]
+
+
+def test_a_rank_that_never_steps():
+    explanation = on_ranks(only_rank_0_steps, ignore=["not-optimized"])  # which warns of that rank too
+    assert assert_told(explanation, "ranks-differ", "step")["step"] == 0
 
 
 def a_few_rows(rank, goes_round, in_turns, steps):

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+import repros
+from repros import compat
 from tests.explainer.marks import assert_quiet, assert_told, fit, watch
 
 
@@ -63,3 +65,15 @@ def test_parameters_are_patched_only_while_there_is_ddp_to_watch(group):
 
     watch(program)
     assert "__setattr__" not in vars(nn.Parameter)
+
+
+def test_compiled_code_may_still_assign_to_a_parameter(group):
+    def clear(model):
+        for each in model.parameters():
+            each.grad = None
+
+    with repros.explain(quiet=True):
+        model = DistributedDataParallel(nn.Linear(2, 2))
+        model(torch.ones(2)).sum().backward()
+        torch.compile(clear, backend="eager", fullgraph=compat.torch_since("2.3"))(model.module)
+    assert model.module.weight.grad is None
