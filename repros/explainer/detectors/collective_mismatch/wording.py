@@ -106,7 +106,11 @@ def _advice(doings: Mapping[int, _Doing], otherwise: str) -> str:
 def _forks(paths: Sequence[parting.Path]) -> list[tuple[str, Place | None]]:
     other = next((each for each in paths if each.now != paths[0].now), None)
     forks = parting.forks(paths[0], other) if other else []
-    lines = [(role, each.file, line) for each in forks for role, line in zip(each._fields[1:], each[1:], strict=True)]
+    lines = [
+        (role, each.file, line)
+        for each in forks
+        for role, line in zip(("branch", "exit", "loop"), each[1:], strict=True)
+    ]
     return [(role, place(Site(file, line))) for role, file, line in dict.fromkeys(lines) if line]
 
 
