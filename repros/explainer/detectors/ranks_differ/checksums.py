@@ -107,7 +107,7 @@ def packed(numbers: list[float]) -> str:
 
 def _unpacked(text: str) -> list[Sums]:
     numbers = array("f", base64.b64decode(text))
-    count = len(numbers) // len(Sums.__annotations__)
+    count = len(numbers) // 4  # the fields of `Sums`
     return [Sums(*numbers[at::count]) for at in range(count)]
 
 
