@@ -29,6 +29,7 @@ from repros.watch.api import (
     events,
     in_backward,
     is_custom_function,
+    is_wrapper,
     key_of,
     nodes_from,
     number_of,
@@ -91,7 +92,8 @@ class Detector:
         if save.during is not None:
             self._saved_by_a_write(save, save.during)
         elif self._audit.left and saved.is_from_forward and not save.checkpoints and self._watch.is_close():
-            self._audit.add(self._ledger.entries(saved))
+            # A wrapper may hold a collective's result that is yet to arrive.
+            self._audit.add(() if is_wrapper(save.tensor) else self._ledger.entries(saved))
         for checkpoint in save.checkpoints:
             recomputation = checkpoint.attached.get(self)
             if recomputation and recomputation.is_followed:

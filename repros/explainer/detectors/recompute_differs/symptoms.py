@@ -14,7 +14,7 @@ from torch import Tensor
 
 from repros.explainer.detectors.recompute_differs import wording
 from repros.explainer.reporter import Reporter
-from repros.watch.api import Site, Watch, events, parts_in, tensors_in, unobserved, values, version_of, whole_of
+from repros.watch.api import Site, Watch, events, tensors_in, unobserved, values, version_of, whole_of
 
 _CANDIDATES, _COMPARED = 8, 3  # of the last results
 _LEAST_SHARE = 1 / 256  # of the elements
@@ -77,7 +77,7 @@ class Symptoms:
     def end(self, end: events.CheckpointEnd, is_judged: bool) -> None:
         if (run := end.checkpoint.attached.get(self)) is None:
             return
-        last = [*run.last, *((each, None) for each in parts_in(tensors_in([end.outputs])))][-_CANDIDATES:]
+        last = [*run.last, *((each, None) for each in tensors_in([end.outputs]))][-_CANDIDATES:]
         run.last.clear()
         if run.chosen is None:
             run.chosen = [at for at, each in enumerate(last) if _is_telling(*each)][-_COMPARED:]
@@ -90,20 +90,19 @@ class Symptoms:
                 run.sample, run.tolerance = sample, max(map(values.rounding_of, tensors))
             elif sample.shape == run.sample.shape:  # if not, PyTorch raises
                 share = _share_apart(run.sample, sample, run.tolerance)
-                self._watch.read_later([share], partial(self._judge, end.checkpoint.site, is_judged, self._step()))
+                self._watch.read_later(
+                    [share], partial(self._judge, end.checkpoint.site, is_judged, Reporter(self._watch))
+                )
 
-    def _step(self) -> int:
-        return max((block.steps.ended for block in self._watch.blocks), default=0)
-
-    def _judge(self, site: Site | None, is_judged: bool, step: int, shares: list[float]) -> None:
+    def _judge(self, site: Site | None, is_judged: bool, reporter: Reporter, shares: list[float]) -> None:
         line = site and site[:2]
         if shares[0] <= _LEAST_SHARE or line in self._explained:
             return
-        if is_judged or Reporter(self._watch).has_blamed(site):
+        if is_judged or reporter.has_blamed(site):
             self._explained.add(line)
             self._unexplained.pop(line, None)
         else:
-            self._unexplained.setdefault(line, wording.of_symptom(site, step))
+            self._unexplained.setdefault(line, wording.of_symptom(site, reporter.step))
             self._watch.watch_closely(_STEPS)
         self._watch.set_pending(self, bool(self._unexplained))
 
