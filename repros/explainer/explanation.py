@@ -9,16 +9,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from repros.base.text import count, inert, printable
-from repros.explainer.detectors import KINDS
 from repros.explainer.findings import Record, brief, describe, id_of, in_tests, on_ranks, ranks_of
 
 _HELD_SECONDS = 5  # a job that has raised may hang as it cleans up
 
 
-def _kinds(checked: list[str]) -> str:
-    left_out = [kind for kind in KINDS if kind not in checked]
+def _kinds(checked: list[str], left_out: list[str]) -> str:
     if len(left_out) < len(checked):
-        return f"all kinds but {', '.join(left_out)}" if left_out else f"all {len(KINDS)} kinds"
+        return f"all kinds but {', '.join(left_out)}" if left_out else f"all {len(checked)} kinds"
     return ", ".join(checked)
 
 
@@ -60,6 +58,7 @@ class Explanation:
         self.unsettled: list[Record] = []  # PyTorch has raised, and the job has neither ended nor trained on
         self.notes: list[str] = []
         self.checked: list[str] = []
+        self.left_out: list[str] = []  # the other kinds
         self.steps = 0
         self.complete = False
         self.is_broken = False
@@ -144,7 +143,7 @@ class Explanation:
         if self.is_broken:
             sentences.append("Some checks did not run, as explain itself failed: see the notes.")
         elif self.steps and self.checked:
-            sentences.append(f"Checked: {_kinds(self.checked)}.")
+            sentences.append(f"Checked: {_kinds(self.checked, self.left_out)}.")
         return [sentences[0], *(each[0].upper() + each[1:] for each in sentences[1:])]
 
     def _text(self, render: Callable[[Record], str], gap: str) -> str:

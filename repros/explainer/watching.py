@@ -26,7 +26,7 @@ class ExplainedBlock(Block):
         self.explanation, self.settings, self._on_step = explanation, settings, on_step
         self.reported: set[tuple[object, ...]] = set()
         self._raised_in = 0
-        explanation.checked = list(settings.kinds)
+        explanation.checked, explanation.left_out = list(settings.kinds), detectors.all_but(settings.kinds)
 
     def watched(self) -> contextlib.AbstractContextManager[bool]:
         return start.watching(self, {kind: partial(detectors.subscribe, kind) for kind in self.settings.kinds})

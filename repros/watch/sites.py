@@ -88,7 +88,9 @@ def _lines_above(start: FrameType, stop: CodeType | None, outer: Site | None) ->
         if (_kind(frame) if kind is None else kind) == _USER and code.co_name is not RELAY:
             lines.append((code.co_filename, frame.f_lineno))
         frame = frame.f_back
-    return (*lines, outer[:2], *(outer.callers or ())) if outer and outer.file else tuple(lines)
+    if outer and outer.file and outer[:2] not in lines:
+        lines += [outer[:2], *(outer.callers or ())]
+    return tuple(lines)
 
 
 def locate(

@@ -197,3 +197,13 @@ def test_a_new_detector_warns_without_a_finding(monkeypatch):
     assert "retain_graph=True" in warning["places"][0]["source"]
     assert explanation.findings == []
     assert "1 warning in 1 step." in explanation.summary() and "no fault" not in explanation.summary()
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"only": ["non-finite"]}, "Checked: non-finite."), ({"ignore": ["non-finite"]}, "all kinds but non-finite.")],
+)
+def test_the_line_on_what_was_checked_is_short(options, words):
+    with repros.explain(quiet=True, **options) as explanation:
+        train()
+    assert explanation.summary().endswith(words)

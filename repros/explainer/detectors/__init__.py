@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from repros.base.errors import WrongCall
 
@@ -44,3 +44,7 @@ def chosen(only: Iterable[str] | None = None, ignore: Iterable[str] | None = Non
     if not wanted:
         raise WrongCall(f"That leaves nothing to check. Keep at least one of {', '.join(KINDS)}.")
     return [kind for kind in KINDS if kind in wanted]
+
+
+def all_but(kinds: Collection[str]) -> list[str]:
+    return [kind for kind in KINDS if kind not in kinds]

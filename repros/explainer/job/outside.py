@@ -8,6 +8,7 @@ from pathlib import Path
 from repros.base import files
 from repros.base.errors import NoAnswer, WrongCall
 from repros.base.text import count
+from repros.explainer.detectors import all_but
 from repros.explainer.explanation import Announcer, Explanation, say
 from repros.explainer.settings import Settings
 from repros.watch.job import supervisor
@@ -23,7 +24,8 @@ def task_for(settings: Settings) -> Task:
 def blank_explanation(settings: Settings) -> Explanation:
     """Its `merge` takes the job's messages."""
     explanation = Explanation()
-    explanation.checked, explanation.subject = list(settings.kinds), "the script"
+    explanation.checked, explanation.left_out = list(settings.kinds), all_but(settings.kinds)
+    explanation.subject = "the script"
     return explanation
 
 

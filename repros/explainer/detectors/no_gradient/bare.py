@@ -21,8 +21,11 @@ class WholeLoss:
     def __init__(self, watch: Watch) -> None:
         self._watch, self._is_cleared, self._passes = watch, False, 0
         self._first: tuple[Reporter, wording.NoGradient] | None = None
-        watch.on(events.OptimizerStep, lambda _: setattr(self, "_is_cleared", True))
+        watch.on(events.OptimizerStep, self._stepping)
         watch.on(events.Closing, lambda _: self._tell(1 if self._first and not self._first[1].is_warning else _FEW))
+
+    def _stepping(self, _: events.OptimizerStep) -> None:
+        self._is_cleared = True
 
     def backward(self, start: events.BackwardStart, roots: Sequence[TensorRecord], found: Sequence[Cut]) -> None:
         if self._is_cleared:

@@ -34,7 +34,7 @@ class Detector:
         on(events.BackwardStart, self._backward_start)
         on(events.BackwardEnd, self._backward_end)
         on(events.GradientsCleared, self._gradients_cleared)
-        on(events.ScalerStepped, lambda event: setattr(self._optimizers.record(event.optimizer), "is_scaled", True))
+        on(events.ScalerStepped, self._scaler_stepped)
         on(events.OptimizerStep, self._stepping)
         on(events.OptimizerStepped, self._stepped)
         on(events.StepEnd, self._step_end)
@@ -81,6 +81,9 @@ class Detector:
             self._optimizers.record(event.owner).clears += 1
         if self._is_looking:
             self._cleared = self._watch.here()
+
+    def _scaler_stepped(self, event: events.ScalerStepped) -> None:
+        self._optimizers.record(event.optimizer).is_scaled = True
 
     def _is_watched(self, holder: Holder) -> bool:
         return self._has_looked or self._is_looking or holder.steps <= _AFTER_A_CHANGE

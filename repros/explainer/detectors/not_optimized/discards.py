@@ -24,7 +24,7 @@ class Discards:
         watch.on(events.BackwardEnd, self._backward_end)
         watch.on(events.GradientsCleared, self._gradients_cleared)
         watch.on(events.OptimizerStep, self._stepping)
-        watch.on(events.ScalerStepped, lambda _: setattr(self, "_latest", None))
+        watch.on(events.ScalerStepped, self._scaler_stepped)
 
     def _gradients_now(self) -> list[int]:
         return [id(each.grad) for optimizer, _ in self._optimizers.newest() for each in parameters_of(optimizer)[-2:]]
@@ -52,6 +52,10 @@ class Discards:
         if self._latest:
             self._lead += 1 if self._discarded > self._discarded_by_last_step else -1
         self._latest, self._discarded_by_last_step = None, self._discarded
+
+    def _scaler_stepped(self, _: events.ScalerStepped) -> None:
+        """A step that it skips is meant to be."""
+        self._latest = None
 
     def judge(self) -> None:
         is_usual = self._lead > 0 and self._discarded >= max(_ENOUGH, _MOST * self._passes)
