@@ -449,6 +449,7 @@ def by_other_tags(rank):
 
 
 def nobody_sends(rank):
+    dist.barrier()  # so that each has found the other before one is gone
     rank or dist.recv(torch.ones(1), 1)  # RANK 0
 
 
