@@ -7,6 +7,8 @@ import linecache
 from repros.explainer.findings import Place
 from repros.watch.api import Site, path_of
 
+_COMMAND = "<string>"  # of `python -c`, by which multiprocessing starts a rank
+
 
 def _quoted(file: str, line: int) -> Place:
     return {"file": file, "line": line, "source": linecache.getline(file, line).strip()}
@@ -20,5 +22,7 @@ def place(site: Site | None, op: str | None = None) -> Place | None:
     if site.module and (module := site.module()) is not None:
         kind, path = type(module).__name__, path_of(module)
         extra["module"] = path if path == kind else f"{path} ({kind})"
-    callers = {} if site.callers is None else {"callers": [_quoted(*each) for each in site.callers]}
+    callers = (
+        {} if site.callers is None else {"callers": [_quoted(*each) for each in site.callers if each[0] != _COMMAND]}
+    )
     return _quoted(site.file, site.line) | callers | {name: value for name, value in extra.items() if value}

@@ -99,11 +99,13 @@ class _Step:
         self.storages: dict[int, WeakStorage] = {}  # they keep the keys unique
         self.by_node: dict[tuple[bool, int], tuple[int, TensorRecord | None]] = {}  # with its thread
         self.exits: list[TensorRecord] = []
+        self.exposed: set[int] = set()  # storages that NumPy has been given since they were last read
         self.sweep_at = 2 * _NEWEST
 
     def sweep(self) -> None:
         """Drop the records of work that has been thrown away, as in a rollout, where no backward ends the step."""
         self.storages = {key: each for key, each in self.storages.items() if not each.is_freed}
+        self.exposed &= self.storages.keys()
         self.by_storage = {place: made for place, made in self.by_storage.items() if place[0] in self.storages}
         live = list(self.by_storage.values())
         losses = [each for each in self.made if each.is_attached and each.size == 1]
@@ -196,11 +198,19 @@ class Flow:
             type(whole) is Parameter and made.parameter not in (None, id(whole))
         ):  # or another's memory
             made = self._found(tensor, whole, key, state, site)
-        if made.size == tensor.numel():
+        if made.size == tensor.numel() and key not in self._now.exposed:
             return made
         part = TensorRecord(None, site, (made,), tensor.numel(), made.is_attached, made.is_float, context=made.context)
         part.parameter, part.is_update = made.parameter, made.is_update
+        if key in self._now.exposed and made.size == tensor.numel():
+            self._now.exposed.remove(key)
+            part.node = made.node
+            self.place(part, tensor)
         return self.add(part, tensor)
+
+    def expose(self, tensor: Tensor) -> None:
+        """It may be written to with no operator, so it is looked at again."""
+        self._now.exposed.add(_key(tensor))
 
     def _found(self, tensor: Tensor, whole: Tensor, key: int, state: int, site: Site | None) -> TensorRecord:
         made = TensorRecord(None, site, (), whole.numel(), whole.requires_grad, tensor.is_floating_point())

@@ -68,6 +68,7 @@ class RawMemory:
         self._taking_address(call)
         if self._runtime.closely.is_on:
             self._recorder.aliased("numpy", call.args[0], None)
+            call.on_return(partial(self._runtime.flow.expose, call.args[0]))
 
     def _resizing(self, call: Call) -> None:
         storage, size = call.args[0], call.argument(1, "size")

@@ -504,7 +504,7 @@ def follow(rank, job, ways, folder):
 @pytest.mark.parametrize(("job", "ways", "reference"), JOBS)
 def test_following_the_advice_mends_the_job(job, ways, reference, tmp_path):
     hangs = job in (uneven_inputs, other_roots, both_receive_first, group_on_one_rank)
-    before = on_ranks(faulty, job, timeout=3 if hangs else 60, ignore=["not-optimized"])  # it warns of an idle rank too
+    before = on_ranks(faulty, job, timeout=3 if hangs else 60)
     (told,) = before.findings + before.warnings
     assert [way for way in ways if way not in told["advice"]] == [], str(before)
     after = on_ranks(follow, job, ways, tmp_path)

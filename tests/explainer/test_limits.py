@@ -120,3 +120,8 @@ def test_stop_ends_ranks_that_hang(ended):
     done = ended(JOB.replace("pass  # AFTER", hang), "--stop", "train.py", "spawn")
     assert [each["kind"] for each in done.json["findings"]] == ["collective-mismatch"]
     assert (done.returncode, done.logs, done.json["notes"], done.json["warnings"]) == (1, ["01", "01"], [], [])
+
+
+def test_ranks_that_may_have_been_about_to_average_get_only_a_warning(ended):
+    done = ended(JOB.replace("loss = model(batch)", "loss = model.module(batch)"), "--steps", "3", "train.py", "spawn")
+    assert (done.returncode, [each["kind"] for each in done.json["warnings"]]) == (0, ["ranks-differ"])

@@ -403,3 +403,18 @@ def test_values_that_left_torch_from_a_part_that_never_trains_get_a_note():
 
     (note,) = watch(program).notes
     assert "ModuleDict.body.0.weight" in note and "left torch" in note
+
+
+def with_no_backward(between):
+    model = nn.Linear(4, 1)
+    optimizer = Descent(model.parameters())
+    for _ in range(4):
+        between(model)
+        optimizer.step()  # STEP
+
+
+def test_an_optimizer_that_steps_with_no_backward():
+    assert_told(watch(with_no_backward, lambda model: model(X)), "no-gradient", "step")
+    for sound in (lambda _: None, lambda model: model.weight.data.sub_(model(X).sum().item())):
+        explanation = watch(with_no_backward, sound)
+        assert explanation.findings + explanation.warnings == []

@@ -437,3 +437,12 @@ def test_a_batch_that_is_left_out_for_its_output_or_by_masking_its_loss():
 def test_a_score_of_minus_infinity_from_a_mask_is_sound():
     model = nn.Linear(4, 4)
     assert_quiet(watch(fit, model.parameters(), lambda _: ((model(X) + CAUSAL).min(), model(X).sum())[1], 5))
+
+
+def test_a_nan_that_numpy_wrote_is_not_blamed_on_the_operator_that_reads_it():
+    def program():
+        model = small()
+        model[0].bias.detach().numpy()[0] = math.nan
+        fit(model.parameters(), lambda _: model(X).sum(), 1)
+
+    assert "Sequential.0.bias already held a NaN" in assert_told(watch(program), "non-finite")["cause"]

@@ -234,7 +234,7 @@ def test_the_first_step_and_the_cause(program, role, step):
 
 
 def test_a_rank_that_never_steps():
-    explanation = on_ranks(only_rank_0_steps, ignore=["not-optimized"])  # which warns of that rank too
+    explanation = on_ranks(only_rank_0_steps)
     assert assert_told(explanation, "ranks-differ", "step")["step"] == 0
 
 

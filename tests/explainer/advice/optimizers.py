@@ -253,3 +253,19 @@ def stepped_once_an_epoch(how):
 @advised("not-optimized", summed="To add up the gradients of several, call zero_grad only after the step")
 def cleared_while_accumulating(how):
     return stepped_in_the_outer_loop(how, is_summed=True)
+
+
+@advised("no-gradient", backward="Call loss.backward() ahead of the step")
+def without_a_backward(how):
+    layer = linear()
+    optimizer = Descent(layer.parameters())
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss = layer(X).square().mean()
+        if how == "reference":
+            descend(loss, layer)
+        elif how == "backward":
+            loss.backward()
+        if how != "reference":
+            optimizer.step()
+    return flat(layer)

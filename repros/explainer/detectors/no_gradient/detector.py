@@ -166,9 +166,10 @@ class Detector:
         self._history(event.optimizer)
 
     def _stepped(self, event: events.OptimizerStepped) -> None:
-        if (step := self._step) is None:
-            return
         history, parameters = self._history(event.optimizer), parameters_of(event.optimizer)
+        if (step := self._step) is None:
+            self._stepped_with_no_backward(history, parameters)
+            return
         self._recent.put(event.optimizer, history)
         if step.is_close:
             flat = {key for cut in step.cuts if cut.how == "flat" for key in cut.parameters}
@@ -199,6 +200,17 @@ class Detector:
         if history.checks:
             self._with_checks.add(history)
             history.review(parameters)
+
+    def _stepped_with_no_backward(self, history: History, parameters: list[Tensor]) -> None:
+        """Once is to quieten a scheduler, and with no forward it only tries one out."""
+        ids = frozenset(map(id, parameters))
+        history.stepped(history.idle_among(parameters))
+        uses = self._flow.uses(ids) if history.steps == _FEW - 1 and not history.had_gradients else []
+        if any(each.is_attached and not each.is_update for each in uses):
+            finding = wording.of_no_backward(self._watch.here(), names_of(ids))
+            history.add(None, PendingCheck(ids, Reporter(self._watch), finding, self._steps, _FEW))
+            self._with_checks.add(history)
+        history.review(parameters, may_settle=False)  # a backward may yet come
 
     def _check_the_step(self, history: History, parameters: list[Tensor], step: _Step) -> None:
         """It has no gradient at all, and no cut says why. Gradients that go to waste are another kind's."""

@@ -75,14 +75,14 @@ class History:
         check.is_from_the_start = not any(self._idle_since.get(each) for each in check.parameters)
         self.checks[line] = check
 
-    def review(self, parameters: list[Tensor]) -> None:
+    def review(self, parameters: list[Tensor], may_settle: bool = True) -> None:
         for line, check in list(self.checks.items()):
             own = [each for each in parameters if id(each) in check.parameters]
             if own and not any(id(each) in self._idle_since for each in own):
                 del self.checks[line]
             elif not check.is_settled:
                 self._take_checksum(check, [each for each in own if id(each) in self._idle_since][:1])
-                if check.parameters & self.overdue or (not own and self.steps >= _PATIENCE):
+                if may_settle and (check.parameters & self.overdue or (not own and self.steps >= _PATIENCE)):
                     self._settle(check)
 
     def _take_checksum(self, check: PendingCheck, idle: list[Tensor]) -> None:

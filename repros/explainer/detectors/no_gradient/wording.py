@@ -148,6 +148,16 @@ def of_idle_optimizer(step: Site | None, parameters: Sequence[str], is_frozen: b
     )
 
 
+def of_no_backward(step: Site | None, parameters: Sequence[str]) -> NoGradient:
+    return NoGradient(
+        silent=True,
+        at=[("step", place(step))],
+        parameters=parameters,
+        cause=f"The model ran and this optimizer stepped, with no backward between. {starved(parameters)}",
+        advice="Call loss.backward() ahead of the step.",
+    )
+
+
 def of_exit(cut: Cut, parameters: Sequence[str]) -> str:
     """A note."""
     where = f" at {cut.site.file}:{cut.site.line}" if cut.site and cut.site.file else ""

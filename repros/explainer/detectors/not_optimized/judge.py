@@ -80,6 +80,8 @@ class Judge:
             is_meant = holder.clears > 1 or any(each.is_training and not each.has_company for each in still)
             least = _MANY if self._is_cut_short else _FEW if holder.clears > 1 else _ENOUGH
             if is_meant and not holder.is_scaled and self._is_due(passes, _VERY_MANY, least):
+                if holder.first_gradient.reporter.has_blamed(holder.first_gradient.site):
+                    return  # as when the other ranks do step
                 is_sure = self._is_over and is_alone and passes >= _ENOUGH
                 wording.of_optimizer("no step", holder, still, is_sure)
         elif not holder.fed and (holder.has_decay or not holder.has_moved):

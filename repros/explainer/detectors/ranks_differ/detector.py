@@ -60,7 +60,7 @@ class Detector:
         on(events.BackwardEnd, self._backward_end)
         on(events.OptimizerStepped, self._stepped)
         on(events.StepEnd, self._step_end)
-        on(events.Closed, lambda event: self._leave(event.has_failed) if event.is_last else None)
+        on(events.Closed, self._closed)
 
     def _begin(self) -> None:
         self._judges: list[Judge] = []
@@ -256,6 +256,12 @@ class Detector:
         after = last.looks.get("after")
         written = totals.reduced + totals.copied - after.traffic.reduced - after.traffic.copied if after else 0
         return after if written < min(last.layout.sizes) else None
+
+    def _closed(self, event: events.Closed) -> None:
+        if event.is_last:
+            for judge in self._judges:
+                judge.is_cut_short = event.is_cut_short
+            self._leave(event.has_failed)
 
     def _leave(self, has_failed: bool) -> None:
         if (exchange := self._exchange) is None or not exchange.is_open:

@@ -25,6 +25,7 @@ class Judge:
         self.comparisons = [Comparison(peer) for peer in sorted(peers)]
         self._described: dict[Drift, tuple[str, RanksDiffer]] = {}  # each drift that is held back
         self._warned: set[Drift] = set()
+        self.is_cut_short = False  # so local SGD may not have come to its first average
 
     def review(self, comparison: Comparison, page: Mapping[str, Any]) -> None:
         comparison.advance(self.replica.steps, page)
@@ -81,6 +82,8 @@ class Judge:
 
     def _tell(self, comparison: Comparison, drift: Drift) -> None:
         why, finding = self._described.pop(drift)
+        if self.is_cut_short and CAUSES[why].may_be_local_sgd:
+            finding = dataclasses.replace(finding, is_warning=True)
         drift.first.reporter.report(finding)
         if why == "frozen":  # the others still count
             comparison.excused |= drift.parameters
