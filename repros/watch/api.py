@@ -54,18 +54,17 @@ from repros.watch.sites import Site, entry_into, line_of_thread, position_of_thr
 from repros.watch.subscription import Watch
 from repros.watch.values import Flag
 from repros.watch.weak import Ref, WeakMap, WeakSet, WeakValues
-from repros.watch.writers import clipping_limit, in_custom_backward, is_in_a_built_in_node, writer
+from repros.watch.writers import clipping_limit, is_in_a_built_in_node, writer
 
 __all__ = [
     "MADE_IN_BACKWARD", "PLAIN", "Change", "Flag", "NamedParameter", "OnRead", "Operator", "RankExchange", "Ref",
     "Site", "Span", "TensorRecord", "Watch", "WeakMap", "WeakSet", "WeakStorages", "WeakValues", "address_of",
     "ancestry", "base_of", "borrows_memory", "buffers_by_key", "changes_to", "clipping_limit", "current_node_name",
     "ddp_models_with", "entry_into", "events", "flow_mark", "group_of", "groups", "has_dispatch_mode", "has_joined",
-    "held_by", "history_of", "hook_of", "in_backward", "in_custom_backward", "in_function_forward",
-    "is_custom_function", "is_freed", "is_in_a_built_in_node", "is_readable", "is_reentrant_checkpoint", "is_traced",
-    "is_wrapper", "key_of", "leaf_of", "line_of_thread", "module_mark", "named_parameters", "names_of",
-    "next_node_number", "nodes_from", "number_of", "owner_of", "parameters_in", "parameters_of", "parts_in", "parts_of",
-    "path_of", "position_of_thread", "reference_to", "replicated_by", "share_a_counter", "sparse_values", "tensors_in",
-    "tensors_within", "torch_since", "unobserved", "values", "version_of", "was_made_since", "whole_of",
-    "without_history", "wrapping_of", "writer",
+    "held_by", "history_of", "hook_of", "in_backward", "in_function_forward", "is_custom_function", "is_freed",
+    "is_in_a_built_in_node", "is_readable", "is_reentrant_checkpoint", "is_traced", "is_wrapper", "key_of", "leaf_of",
+    "line_of_thread", "module_mark", "named_parameters", "names_of", "next_node_number", "nodes_from", "number_of",
+    "owner_of", "parameters_in", "parameters_of", "parts_in", "parts_of", "path_of", "position_of_thread",
+    "reference_to", "replicated_by", "share_a_counter", "sparse_values", "tensors_in", "tensors_within", "torch_since",
+    "unobserved", "values", "version_of", "was_made_since", "whole_of", "without_history", "wrapping_of", "writer",
 ]  # fmt: skip

@@ -28,7 +28,7 @@ class CloseWatch:
         self.is_needed = False  # by any subscriber
         self.is_due = False  # in this step
         self.is_on = False  # it is due, and has not paused
-        self._is_asked = self._has_compiled = False
+        self._is_asked = self.has_compiled = False
         self._owed = self._spent = self._steps = self._operators = self._unsaved = 0
         self._for_size = self._saves = self._too_many_saves = 0
 
@@ -60,7 +60,7 @@ class CloseWatch:
 
     def decide(self, is_owed: bool = False) -> None:
         self._is_asked = any(block.steps.ended in block.closely for block in self._blocks)
-        self.is_due = self.is_needed and (self._is_asked or ((is_owed or self._is_early()) and not self._has_compiled))
+        self.is_due = self.is_needed and (self._is_asked or ((is_owed or self._is_early()) and not self.has_compiled))
         self.is_on, self._unsaved = self.is_due, 0
 
     def count_operator(self, tensors: Sequence[Tensor]) -> None:
@@ -82,6 +82,6 @@ class CloseWatch:
 
     def compiling(self) -> None:
         """Compiled code is guarded by the dispatch keys, so it would be compiled again whenever ours changed."""
-        self._has_compiled = True
+        self.has_compiled = True
         if not self._is_asked:
             self.is_on = self.is_due = False

@@ -27,6 +27,11 @@ class Ending:
         error = sys.exc_info()[1]
         return bool(error.code if isinstance(error, SystemExit) else self.status or _errors() - self._earlier)
 
+    def error(self) -> type[BaseException] | None:
+        """The type of what it has failed on, if that is known."""
+        error = sys.exc_info()[1] or _uncaught()
+        return None if error is None or id(error) in self._earlier else type(error)
+
     def install(self, patcher: Patcher) -> None:
         """A spawned rank catches its own exception, and then calls sys.exit."""
 

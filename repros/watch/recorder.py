@@ -6,7 +6,7 @@ import itertools
 import threading
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,8 +26,14 @@ from repros.watch.sites import Site
 _C: Any = torch._C
 _CACHES_SAFELY = torch_since("2.11")
 _DECORATORS = "torch.utils._contextlib"
-# The operator's line, its sources and their shapes, and its first node's number.
-Begun = tuple["Site | None", list[TensorRecord], list[torch.Size], int]
+
+
+class Begun(NamedTuple):
+    site: Site | None
+    sources: list[TensorRecord]
+    shapes: list[torch.Size]
+    has_float: bool
+    first_node: int
 
 
 def _is_by_autocast() -> bool:
@@ -65,10 +71,11 @@ class FlowRecorder:
             return None
         site, unread = self._runtime.here(), operator.unread(args, kwargs)
         read = [each for each in tensors if not any(each is other for other in unread)] if unread else tensors
-        return site, [self._flow.read(each, site) for each in read], [each.shape for each in read], next_node_number()
+        sources, has_float = [self._flow.read(each, site) for each in read], any(type(a) is float and a for a in args)
+        return Begun(site, sources, [each.shape for each in read], has_float, next_node_number())
 
     def after(self, operator: Operator, begun: Begun, outputs: list[Tensor]) -> None:
-        site, sources, shapes, first_node = begun
+        site, sources, shapes, has_float, first_node = begun
         if sources and not outputs and operator.name.startswith("aten._local_scalar_dense"):
             self._flow.exits.append(self._made("item", site, sources, None, self._context()))
         if operator.only_allocates:  # a kernel that we cannot see may fill it
@@ -78,7 +85,8 @@ class FlowRecorder:
             if output.is_nested or is_traced(output):
                 continue
             made = self._made(operator.name, site, sources, output, context)
-            made.node, made.shapes = nodes[-1] if nodes and made.is_attached else None, shapes
+            made.node = nodes[-1] if nodes and made.is_attached else None
+            made.shapes, made.has_float = shapes, has_float
             self._flow.wrote(made, output)
             # A custom Function's node is made just ahead of its forward's first operator.
             owned = range(first_node - 1, first_node) if context.in_function else nodes

@@ -143,10 +143,14 @@ class Watch:
 
     def can_see_operators(self) -> bool:
         """Whether `Operation` may be subscribed to for a while. Compiled code would be compiled again for it."""
-        return not self._session.dispatch.has_compiled and self.can_use_tensors()
+        return not self._runtime.closely.has_compiled and self.can_use_tensors()
 
     def may_have_gradient_hooks(self) -> bool:
         return self._session.dispatch.gradient_hooks.may_exist
+
+    def error_that_ends_it(self) -> type[BaseException] | None:
+        """For `Closing`."""
+        return self._runtime.ending.error()
 
     def has_user_hooks(self) -> bool:
         return self._session.threads.has_user_hooks()

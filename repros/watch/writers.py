@@ -53,8 +53,3 @@ def is_in_a_built_in_node() -> bool:
     """In backward: whether no Python of the job's, such as a hook, has made the call."""
     frame = next(callers(sys._getframe()), None)
     return frame is None or "run_backward" in frame.f_code.co_names
-
-
-def in_custom_backward() -> bool:
-    above = itertools.takewhile(lambda each: "run_backward" not in each.f_code.co_names, callers(sys._getframe()))
-    return any(each.f_globals.get("__name__") == "torch.autograd.function" for each in above)

@@ -386,6 +386,7 @@ def test_a_term_of_the_loss_that_trains_nothing(name):
         lambda main, penalty: main + penalty / penalty.item(),
         lambda main, penalty: main + (penalty - main).detach(),
         lambda main, penalty: main + penalty + 1,
+        lambda main, penalty: (top := main.detach()) + ((main - top).exp() + penalty).log(),
     ],
 )
 def test_weights_and_constants_are_no_such_term(total):
@@ -418,3 +419,42 @@ def test_an_optimizer_that_steps_with_no_backward():
     for sound in (lambda _: None, lambda model: model.weight.data.sub_(model(X).sum().item())):
         explanation = watch(with_no_backward, sound)
         assert explanation.findings + explanation.warnings == []
+
+
+def test_a_generator_whose_backward_is_missing_is_not_blamed_on_the_critics_detach():
+    def program():
+        maker, critic = nn.Linear(4, 4), nn.Linear(4, 1)
+        for_maker, for_critic = Descent(maker.parameters()), Descent(critic.parameters())
+        for _ in range(3):
+            critic((fake := maker(X)).detach()).sum().backward()
+            for_critic.step()
+            critic(fake).sum()
+            for_maker.step()  # STEP
+
+    assert_told(watch(program), "no-gradient", "step", warning=True)
+
+
+def test_an_optimizer_that_only_tries_out_a_schedule_is_sound():
+    def program():
+        with_a_term(lambda main, _: main)
+        with_no_backward(lambda _: None)
+
+    assert_quiet(watch(program))
+
+
+def test_a_penalty_from_grad_without_create_graph():
+    def loss(model):
+        (slope,) = torch.autograd.grad(model(x := X.clone().requires_grad_()).sum(), x)  # CUT
+        return model(X).mean() + slope.square().mean()
+
+    model = nn.Linear(4, 1)
+    assert_told(watch(fit, model.parameters(), lambda _: loss(model)), "no-gradient", "cut", warning=True)
+
+
+def test_a_number_that_may_be_a_term_gets_a_note():
+    def total(main, penalty):
+        number = penalty.item()
+        return main + 0.1 * number
+
+    (note,) = watch(with_a_term, total).notes
+    assert "trains nothing" in note

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import repros
 from repros.compat import torch_since
 from repros.explainer.findings import describe
 from tests.explainer.marks import Descent, assert_quiet, assert_told, fit, leaf, needs_scaler, watch
@@ -446,3 +447,43 @@ def test_a_nan_that_numpy_wrote_is_not_blamed_on_the_operator_that_reads_it():
         fit(model.parameters(), lambda _: model(X).sum(), 1)
 
     assert "Sequential.0.bias already held a NaN" in assert_told(watch(program), "non-finite")["cause"]
+
+
+def with_bad_gradients(after, steps=30, scaler=None):
+    model = small()
+    optimizer = Descent(model.parameters())
+    for step in range(steps):
+        optimizer.zero_grad()
+        output = model(X)
+        loss = output.sum() + (output.square() * (step % 3 == 1)).sqrt().sum()  # MADE
+        (scaler.scale(loss) if scaler else loss).backward()
+        after(model, optimizer)
+
+
+def step_if_finite(model, optimizer):
+    if nn.utils.clip_grad_norm_(model.parameters(), 1).isfinite():
+        optimizer.step()
+
+
+def patch_up(model, optimizer):
+    for each in model.parameters():
+        each.grad.nan_to_num_()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("after", [step_if_finite, patch_up])
+def test_bad_gradients_that_keep_coming(after):
+    assert_told(watch(with_bad_gradients, after), "non-finite", "made", warning=True)
+
+
+@needs_scaler
+def test_a_scale_that_falls_though_some_steps_are_sound():
+    scaler = torch.amp.GradScaler("cpu")
+    explanation = watch(with_bad_gradients, lambda _, it: (scaler.step(it), scaler.update()), 60, scaler)
+    assert [each["places"][0]["source"].endswith("MADE") for each in explanation.findings] == [True]
+
+
+def test_a_nan_does_not_explain_a_missing_key():
+    with pytest.raises(KeyError), repros.explain(quiet=True) as explanation:
+        {}[str((small()(X) - 100).log().sum().item())]
+    assert explanation.findings == []

@@ -239,9 +239,9 @@ def an_input_is_optimised():
 
 def an_attack_with_an_unused_optimizer():
     model = build().eval()
-    _ = Descent(model.parameters())
+    optimizer = Descent(model.parameters())
     for _ in range(12):
-        model.zero_grad()
+        optimizer.zero_grad()
         model(torch.ones(4, requires_grad=True)).sum().backward()
 
 
@@ -285,7 +285,9 @@ def gradients_set_after_clearing(model, optimizer, _):
 SOUND = {
     "updates by hand": lambda: loop(by_hand),
     "a new head by hand": lambda: loop(head_by_hand),
-    "a study of gradients first": lambda: loop(lambda _, optimizer, step: step > 35 and optimizer.step(), 40),
+    "a study of gradients first": lambda: loop(
+        lambda m, it, step: it.step() if step > 35 else m[0].bias.grad.abs(), 40
+    ),
     "a warm-up from 0": lambda: loop(warm_up, 24),
     "gradients set after clearing": lambda: loop(gradients_set_after_clearing),
     "one gradient": lambda: loop(lambda *_: None, 1),
@@ -327,7 +329,7 @@ def test_not_if_the_job_puts_their_gradients_together():
     kept = []
 
     def after(model, optimizer, step):
-        kept.append([each.grad for each in model.parameters()])
+        kept.append([each.grad.clone() for each in model.parameters()])
         if step % 4 == 3:
             for each, gradients in zip(model.parameters(), zip(*kept[-4:], strict=True), strict=True):
                 each.grad = sum(gradients)
@@ -345,6 +347,56 @@ def test_a_copy_for_each_task_that_hands_its_gradients_on_is_sound():
             own(torch.ones(4)).sum().backward()
             for each, source in zip(model.parameters(), own.parameters(), strict=True):
                 each.grad = source.grad
+            optimizer.step()
+
+    assert_quiet(watch(program))
+
+
+def trains_at_first(then):
+    return lambda model, optimizer, step: optimizer.step() if step < 5 else then(model, optimizer, step)
+
+
+def unfrozen_late():
+    model = build()
+    model[0].requires_grad_(False)
+    fit(model[1].parameters(), lambda step: model[0].requires_grad_(step > 40)(torch.ones(4)) @ model[1].weight[0], 50)
+
+
+def with_a_free_parameter():
+    model, temperature = build(), nn.Parameter(torch.ones(()))
+    fit(model.parameters(), lambda _: model(torch.ones(4)).sum() / temperature, 5)
+
+
+def with_a_coarse_norm():
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)).bfloat16()
+    fit(model.parameters(), lambda _: model(torch.randn(4).bfloat16())[0] / 100, 12)
+
+
+LATER_OR_IN_PART = {
+    "nothing had read them": lambda: loop(trains_at_first(lambda *_: None), 30),
+    "cleared between": lambda: loop(trains_at_first(cleared()), 30),
+    "0.weight": unfrozen_late,
+    "in no module": with_a_free_parameter,
+    "rounding": with_a_coarse_norm,
+}
+
+
+@pytest.mark.parametrize("words", LATER_OR_IN_PART)
+def test_what_stops_later_or_only_in_part(words):
+    assert words in assert_told(watch(LATER_OR_IN_PART[words]), "not-optimized", warning=True)["cause"]
+
+
+def test_a_local_copy_that_hands_its_gradients_on_is_not_another_model():
+    def program():
+        shared, local = build(), build()
+        optimizer = Descent(shared.parameters())
+        for step in range(25):
+            if step == 20:
+                local.load_state_dict(shared.state_dict())
+            local.zero_grad()
+            local(torch.randn(4)).square().sum().backward()
+            for each, source in zip(shared.parameters(), local.parameters(), strict=True):
+                each.grad = source.grad.clone()
             optimizer.step()
 
     assert_quiet(watch(program))

@@ -157,3 +157,20 @@ def test_after_unscaling_or_with_no_scale_it_is_sound(clip):
 )
 def test_sound(sound):
     assert_quiet(watch(train, sound))
+
+
+def test_a_hook_that_clamps_something_from_the_forward_is_sound():
+    def hook(_, hidden, __):
+        kept = hidden.detach() * 100
+        return [hidden.register_hook(lambda each: each * kept.clamp(-1, 1))]
+
+    assert_quiet(watch(on_new_data, None, hook))
+
+
+def test_clipping_of_one_layer_and_of_each_row():
+    def by_row(parameters, _):
+        gradient = parameters[0].grad
+        gradient.copy_(gradient * (parameters[0].detach().norm(dim=1) / gradient.norm(dim=1) / 100)[:, None])  # CLIPPED
+
+    assert_told(watch(on_new_data, lambda each, _: by_hand(each[:2], None)), "scaled-gradients", "clipped")
+    assert_told(watch(on_new_data, by_row), "scaled-gradients", "clipped", warning=True)

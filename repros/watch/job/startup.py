@@ -16,9 +16,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
     from typing import Any
 
-VARIABLE = (
-    "REPROS_EXPLAIN"  # its value, the setting: the collector's address, whether the job has a limit, and the task
-)
+# Its value is the setting: the collector's address, whether the job has a limit, and the task.
+VARIABLE = "REPROS_EXPLAIN"
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 BOOT = os.path.join(_HERE, "boot")

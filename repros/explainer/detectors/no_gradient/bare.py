@@ -71,9 +71,12 @@ class Terms:
         exits: Sequence[TensorRecord],
         reached: set[int],
     ) -> None:
-        """If its parameters get no gradient at all, they are told of by themselves."""
-        for cut in cuts.of_terms(roots, exits):
+        """If none of its parameters gets any gradient, they are told of by themselves."""
+        found = cuts.of_terms(roots, exits)
+        for cut in [] if found or not exits else cuts.of_numbers(roots, exits):
+            self._watch.note(wording.of_number(cut))
+        for cut in found:
             line = cut.site and cut.site[:2]
-            self._passes[line] += cut.parameters <= reached
+            self._passes[line] += bool(cut.parameters & reached)
             if self._passes[line] == _FEW and (names := names_of(cut.parameters)):
                 Reporter(self._watch).report(wording.of_term(cut, names, start.site))

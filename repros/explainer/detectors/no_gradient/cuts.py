@@ -22,7 +22,7 @@ _BY_OP = {
     "numpy": "left",
 }
 _FLAT = {"round", "floor", "ceil", "trunc", "sign"}  # their derivative is 0
-_ADDS, _KEEPS_TERMS = {"add"}, {"add", "sub", "mul", "div", "neg", "mean", "sum", "_to_copy"}
+_KEEPS_TERMS = {"add", "sub", "mul", "div", "neg", "mean", "sum", "_to_copy"}
 
 
 class Cut(NamedTuple):
@@ -106,20 +106,33 @@ def of_round_trips(exits: Sequence[TensorRecord], roots: Sequence[TensorRecord])
     return of_exits([each for each in arrays if entries and each.order < entries[-1].order])
 
 
-def of_terms(roots: Sequence[TensorRecord], exits: Sequence[TensorRecord]) -> list[Cut]:
-    """Single numbers with no history that were added to the loss, and had been made from parameters."""
+def _sums(roots: Sequence[TensorRecord]) -> list[TensorRecord]:
+    """The additions by which the loss was put together from single numbers."""
 
     def is_a_term(made: TensorRecord) -> bool:
         return made.size != 1 or not made.is_attached or _name(made) not in _KEEPS_TERMS
 
+    return [each for each in ancestry(roots, stop_at=is_a_term) if not is_a_term(each) and _name(each) == "add"]
+
+
+def of_numbers(roots: Sequence[TensorRecord], exits: Sequence[TensorRecord]) -> list[Cut]:
+    """Results that are no part of the loss and went to Python, before a Python number was added to the loss."""
+    latest = max((each.order for each in _sums(roots) if each.has_float), default=-1)
+    numbers = [each for each in exits if each.order < latest and each.op == "item" and each.parents[0].is_attached]
+    lineage = set(ancestry(roots)) if numbers else set()
+    return of_exits([each for each in numbers if each.parents[0] not in lineage])
+
+
+def of_terms(roots: Sequence[TensorRecord], exits: Sequence[TensorRecord]) -> list[Cut]:
+    """Single numbers with no history that were added to the loss, and had been made from parameters."""
     found: list[Cut] = []
-    for total in ancestry(roots, stop_at=is_a_term):
-        attached = [each for each in total.parents if each.is_attached]
-        if is_a_term(total) or _name(total) not in _ADDS or len(attached) > 1:
+    for total in _sums(roots):
+        if len(attached := [each for each in total.parents if each.is_attached]) > 1:
             continue
         # A number that went through Python cannot be followed, unless it left on this very line.
         here = [each for each in exits if each.site and total.site and each.site[:2] == total.site[:2]]
         for term in [*(each for each in total.parents if not each.is_attached), *here]:
-            if not set(attached) & set(ancestry([term])):  # as in `soft + (hard - soft).detach()`
+            # It may cancel a part of the other, as in `soft + (hard - soft).detach()` or a stable logsumexp.
+            if not set(attached) & set(ancestry([term])) and term not in ancestry(attached):
                 found += behind([term])[0][:1]
     return found

@@ -19,6 +19,7 @@ from repros.watch.api import (
     TensorRecord,
     Watch,
     WeakMap,
+    ancestry,
     events,
     flow_mark,
     is_readable,
@@ -69,6 +70,7 @@ class Detector:
         on(events.OptimizerStepped, self._stepped)
         on(events.StepEnd, self._step_end)
         on(events.Closing, self._closing)
+        on(events.Closed, self._closed)
         Unreduced(watch, self._tell_for_ddp)
 
     def _backward_start(self, start: events.BackwardStart) -> None:
@@ -185,7 +187,10 @@ class Detector:
             history.looked_into |= history.overdue
         elif history.overdue - history.looked_into:
             self._watch.watch_closely(min(turn + 1, _LONGEST_TURN))
-        for cut in self._starving(idle):
+        lacks_a_backward = not history.had_gradients and step.is_close and self._has_a_loss(parameters)
+        if lacks_a_backward and not history.checks:
+            self._check_for_a_backward(history, parameters)
+        for cut in [] if lacks_a_backward else self._starving(idle):
             history.checks.pop(None, None)
             line = cut.site[:2] if cut.site else ()
             if cut.is_never_meant:
@@ -195,35 +200,44 @@ class Detector:
                 history.add(line, PendingCheck(cut.parameters, step.reporter, finding, self._steps))
         if step.exits and not history.checks:
             self._note_exits(step, history.idle_for(_FEW) - history.idle_for(_FEW + 1))
-        if not history.had_gradients and step.is_close and not history.checks:
+        if not turn and history.steps > 1 and not lacks_a_backward:  # with no model run, as to plot a schedule
+            history.checks.pop(None, None)
+        elif not history.had_gradients and step.is_close and not history.checks:
             self._check_the_step(history, parameters, step)
         if history.checks:
             self._with_checks.add(history)
             history.review(parameters)
 
+    def _has_a_loss(self, parameters: list[Tensor]) -> bool:
+        """Whether anything with a history has been made from them since the last backward."""
+        made = [each for each in self._flow.since(self._since) if each.is_attached and each.op and not each.is_update]
+        sources = ancestry(made, stop_at=lambda each: each.is_update or not each.is_attached)
+        return not {each.parameter for each in sources}.isdisjoint(map(id, parameters))
+
+    def _check_for_a_backward(self, history: History, parameters: list[Tensor]) -> None:
+        ids = frozenset(map(id, parameters))
+        finding = wording.of_no_backward(self._watch.here(), names_of(ids))
+        history.add(None, PendingCheck(ids, Reporter(self._watch), finding, self._steps, _FEW))
+        self._with_checks.add(history)
+
     def _stepped_with_no_backward(self, history: History, parameters: list[Tensor]) -> None:
         """Once is to quieten a scheduler, and with no forward it only tries one out."""
-        ids = frozenset(map(id, parameters))
         history.stepped(history.idle_among(parameters))
-        uses = self._flow.uses(ids) if history.steps == _FEW - 1 and not history.had_gradients else []
-        if any(each.is_attached and not each.is_update for each in uses):
-            finding = wording.of_no_backward(self._watch.here(), names_of(ids))
-            history.add(None, PendingCheck(ids, Reporter(self._watch), finding, self._steps, _FEW))
-            self._with_checks.add(history)
+        if history.steps == _FEW - 1 and not history.had_gradients and self._has_a_loss(parameters):
+            self._check_for_a_backward(history, parameters)
         history.review(parameters, may_settle=False)  # a backward may yet come
 
     def _check_the_step(self, history: History, parameters: list[Tensor], step: _Step) -> None:
-        """It has no gradient at all, and no cut says why. Gradients that go to waste are another kind's."""
+        """It has no gradient at all, and no cut says why. Where gradients go to waste, another kind has the word."""
         site, ids = self._watch.here(), frozenset(id(each) for each in parameters if each.requires_grad)
-        held = {id(each) for other in self._recent for each in parameters_of(other)}
-        if not ids & step.reached and not names_of(step.reached - held):
+        if not ids & step.reached:
             finding = wording.of_idle_optimizer(site, names_of(set(map(id, parameters))), is_frozen=not ids)
             history.add(None, PendingCheck(ids, step.reporter, finding, self._steps, _FEW, [site, step.backward]))
 
     def _note_exits(self, step: _Step, idle: set[int]) -> None:
         for cut in cuts.of_exits(step.exits) if idle else ():
-            if names := names_of((cut.parameters & idle) - step.reached):
-                self._watch.note(wording.of_exit(cut, names))
+            if starved := (cut.parameters & idle) - step.reached:
+                self._watch.note(wording.of_exit(cut, names_of(starved) or ["a parameter that is in no module"]))
 
     def _step_end(self, _: events.StepEnd) -> None:
         self._is_over = True
@@ -244,4 +258,10 @@ class Detector:
 
     def _closing(self, _: events.Closing) -> None:
         for history in self._with_checks:
-            history.conclude()
+            history.conclude(with_a_line=True)
+
+    def _closed(self, _: events.Closed) -> None:
+        """After the other kinds, as these say the least."""
+        for history in self._with_checks:
+            history.conclude(with_a_line=False)
+        self._watch.read_now()

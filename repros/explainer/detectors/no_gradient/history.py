@@ -42,7 +42,9 @@ class History:
         self.steps, self.last_at = 0, 0  # its own count, and the job's at the latest
         self.trained_at = -1  # the job's latest step in which it had a gradient
         self.had_gradients = False
-        self.checks: dict[object, PendingCheck] = {}  # by line
+        self.checks: dict[
+            object, PendingCheck
+        ] = {}  # by the line of the cut. Under None, the optimizer has had nothing
         self.overdue: set[int] = set()
         self.looked_into: set[int] = set()
         self.flattened: set[int] = set()  # their gradients are 0, behind an operator such as round
@@ -82,7 +84,7 @@ class History:
                 del self.checks[line]
             elif not check.is_settled:
                 self._take_checksum(check, [each for each in own if id(each) in self._idle_since][:1])
-                if may_settle and (check.parameters & self.overdue or (not own and self.steps >= _PATIENCE)):
+                if may_settle and (self.steps >= 2 * _PATIENCE if line is None else check.parameters & self.overdue):
                     self._settle(check)
 
     def _take_checksum(self, check: PendingCheck, idle: list[Tensor]) -> None:
@@ -91,9 +93,9 @@ class History:
             parts = [part for each in idle for part in parts_of(each if each.grad is None else each.grad)]
             check.checksums = [*check.checksums[:1], *map(values.fingerprint, parts[:1])]
 
-    def conclude(self) -> None:
-        for check in self.checks.values():
-            if check.is_from_the_start and not check.is_settled:
+    def conclude(self, with_a_line: bool) -> None:
+        for line, check in self.checks.items():
+            if check.is_from_the_start and not check.is_settled and with_a_line == (line is not None):
                 self._settle(check)
 
     def _settle(self, check: PendingCheck) -> None:

@@ -158,10 +158,21 @@ def of_no_backward(step: Site | None, parameters: Sequence[str]) -> NoGradient:
     )
 
 
+def _where(cut: Cut) -> str:
+    return f" at {cut.site.file}:{cut.site.line}" if cut.site and cut.site.file else ""
+
+
+def of_number(cut: Cut) -> str:
+    """A note."""
+    return (
+        f"A result left torch{_where(cut)}, and a Python number was then added to the loss. If that is the same "
+        "number, it trains nothing: keep it as a tensor."
+    )
+
+
 def of_exit(cut: Cut, parameters: Sequence[str]) -> str:
     """A note."""
-    where = f" at {cut.site.file}:{cut.site.line}" if cut.site and cut.site.file else ""
     return (
-        f"{starved(parameters)} What was made from them left torch{where}, and cannot be followed from there. "
+        f"{starved(parameters)} What was made from them left torch{_where(cut)}, and cannot be followed from there. "
         "If it goes on to the loss, keep it as a tensor."
     )

@@ -58,6 +58,7 @@ class _Run:
     length: int = 0
     bad_losses: int = 0
     scale: float | None = None
+    skips: int = 0  # by GradScaler, in the whole job
     in_weights: bool = False
     is_told: bool = False
 
@@ -69,6 +70,7 @@ class Detector:
         self._step: _Step | None = None
         self._run: _Run | None = None
         self._updated_since = flow_mark()  # what is newer is the optimizer's own work
+        self._skips = 0
         self._is_open = self._is_scaled = self._has_trained = False
         # By optimizer, the ids of weights whose total may be inf: masks, and those whose elements are only large.
         self._excused: WeakMap[Any, set[int]] = WeakMap()
@@ -193,14 +195,16 @@ class Detector:
         is_settled = run.origin and (run.bad_losses > 1 or not self._is_scaled)
         if step.sources and (step.has_bad_loss or not run.bad_losses) and not is_settled:
             run.origin = self._origins.trace(step.sources) or run.origin
-        if (step.has_bad_loss and not run.origin) or (run.length > 1 and not run.bad_losses):
-            self._watch.watch_closely()
-        if run.bad_losses >= _LONG or (run.length >= _LONG and run.scale is not None and run.scale < _HOPELESS_SCALE):
+        self._skips = run.skips = self._skips + (run.scale is not None)
+        is_low = run.scale is not None and run.scale <= 1
+        if (step.has_bad_loss and not run.origin) or (not run.bad_losses and (run.length > 1 or is_low)):
+            self._watch.watch_closely(_SHORT if is_low else 1)
+        if run.bad_losses >= _LONG or (run.skips >= _LONG and run.scale is not None and run.scale < _HOPELESS_SCALE):
             self._tell(run, _harm(run))
 
     def _end_run(self) -> None:
         run, self._run = self._run, None
-        if run and not run.is_told and (run.bad_losses or run.scale is None):
+        if run and not run.is_told and (run.bad_losses or run.scale is None or (run.skips >= _LONG and run.scale < 1)):
             self._tell(run, _harm(run), is_warning=True)
 
     def _closing(self, event: events.Closing) -> None:
@@ -252,4 +256,5 @@ def _harm(run: _Run) -> str:
     reached = "It reached the loss" if run.bad_losses else "It reached the gradients"
     if run.scale is None:
         return f"{reached} in {steps}."
-    return f"{reached}, and GradScaler skipped {steps}, the last at a scale of {run.scale:g}."
+    skipped = steps if run.skips <= run.length else f"{run.skips} steps in all"
+    return f"{reached}, and GradScaler skipped {skipped}, the last at a scale of {run.scale:g}."

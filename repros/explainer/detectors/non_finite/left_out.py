@@ -12,7 +12,9 @@ from repros.explainer.reporter import Reporter
 from repros.watch.api import TensorRecord, Watch, ancestry, events, flow_mark
 
 _FEW = 3  # batches. One or two may be bad data
+_MANY = 10  # whose gradients it mends, as with nan_to_num
 _LAST_RESULTS = 6
+_NOT_OF_VALUES = LookupError, NameError, AttributeError, TypeError, ImportError, OSError, KeyboardInterrupt
 
 
 def _is_computed(made: TensorRecord) -> bool:
@@ -35,17 +37,41 @@ class LeftOut:
         self._is_over = True
         self._first: tuple[Reporter, Origin | None] | None = None
         self._counts = Counter[object]()  # by line
-        self._is_told = False
+        self._is_told = self._is_scaled = False
+        self._gradients: list[TensorRecord] = []  # of the latest backward, until a step follows it
         self._reporter: Reporter | None = None  # of the step that is open
         watch.on(events.BackwardStart, self._backward_start)
-        watch.on(events.StepEnd, lambda _: self._ask_of_losses())
+        watch.on(events.BackwardEnd, self._backward_end)
+        watch.on(events.Scaled, self._scaled)
+        watch.on(events.StepEnd, self._step_end)
 
     def _backward_start(self, start: events.BackwardStart) -> None:
         if start.inside is None:
+            self._ask_of_gradients(_FEW)
             self._last_backward = flow_mark()
             own = self._origins.records_of(start.roots) if self._watch.is_close() else []
             self._roots, self._is_over = own if self._is_over else self._roots + own, False
             self._reporter = Reporter(self._watch) if self._roots else None
+
+    def _scaled(self, _: events.Scaled) -> None:
+        self._is_scaled = True
+
+    def _backward_end(self, end: events.BackwardEnd) -> None:
+        if end.start.inside is None:
+            self._gradients = [] if self._is_scaled or not end.start.accumulates else self._origins.gradients
+
+    def _ask_of_gradients(self, limit: int) -> None:
+        gradients, self._gradients = self._gradients, []
+        if gradients and not self._is_told and self._watch.can_use_tensors():
+            self._watch.read_later(self._origins.extremes(gradients), partial(self._gradients_read, gradients, limit))
+
+    def _gradients_read(self, gradients: Sequence[TensorRecord], limit: int, extremes: list[float]) -> None:
+        if not all(map(math.isfinite, extremes)) and not self._is_told:
+            self._count(["gradients"], self._origins.trace(gradients), limit)
+
+    def _step_end(self, _: events.StepEnd) -> None:
+        self._ask_of_gradients(_MANY)
+        self._ask_of_losses()
 
     def _ask_of_losses(self) -> None:
         since, self._since, self._is_over = self._since, flow_mark(), True
@@ -76,20 +102,25 @@ class LeftOut:
         found = [each for each, low in lows if math.isnan(low) or (math.isinf(low) and each.size == 1)]
         if not (bad := self._unused(found) or self._masked(found)):
             return
-        if (origin := self._origins.trace(bad[:1])) and origin.is_constant:
-            return
+        if not ((origin := self._origins.trace(bad[:1])) and origin.is_constant):
+            known = set(bad)
+            self._count(
+                [(each.site and each.site[:2], each.op) for each in bad if known.isdisjoint(each.parents)], origin
+            )
+
+    def _count(self, lines: Sequence[object], origin: Origin | None, limit: int = _FEW) -> None:
         self._first = self._first or (self._reporter or Reporter(self._watch), origin)
-        known = set(bad)
-        self._counts.update((each.site and each.site[:2], each.op) for each in bad if known.isdisjoint(each.parents))
+        self._counts.update(lines)
         self._watch.watch_closely(_FEW)
-        if max(self._counts.values(), default=0) >= _FEW:
+        if max(self._counts.values(), default=0) >= limit:
             self._is_told = True
-            self._tell(*self._first, f"It spoiled {_FEW} or more batches, and nothing was learned from them.", True)
+            self._tell(*self._first, f"It spoiled {limit} or more batches, which the job left out or patched up.", True)
 
     def closing(self, has_failed: bool) -> None:
         self._reporter = None
         recent = self._origins.probed(list(filter(_is_computed, self._flow.since(self._last_backward))))
-        if has_failed and (last := recent[-_LAST_RESULTS:]):
+        may_explain = has_failed and not issubclass(self._watch.error_that_ends_it() or Exception, _NOT_OF_VALUES)
+        if may_explain and (last := recent[-_LAST_RESULTS:]):
             self._watch.read_later(self._origins.extremes(last), partial(self._last_read, Reporter(self._watch), last))
         else:
             self._ask_of_losses()

@@ -31,6 +31,7 @@ class Detector:
         on = watch.on
         on(events.OptimizerBuilt, self._built)
         on(events.Registration, self._registration)
+        on(events.Gathered, self._leaves.gathered)
         on(events.BackwardStart, self._backward_start)
         on(events.BackwardEnd, self._backward_end)
         on(events.GradientsCleared, self._gradients_cleared)
@@ -68,8 +69,8 @@ class Detector:
         if self._modules != modules:
             self._looks_until = passes + _AFTER_A_CHANGE
         is_due = passes <= self._looks_until and self._looks < _ALLOWANCE + passes // _ONE_IN
-        self._is_looking, self._cleared = is_due or not passes % _EVERY, None
-        self._looks += self._is_looking
+        self._is_looking, self._cleared = is_due or not passes % _EVERY or self._watch.is_close(), None
+        self._looks += is_due
 
     def _backward_end(self, end: events.BackwardEnd) -> None:
         if self._is_looking and end.start.accumulates and end.error is None and self._watch.can_use_tensors():
@@ -94,6 +95,14 @@ class Detector:
         if self._is_watched(holder):
             holder.step, holder.cleared = self._watch.here(), self._cleared
             self._look_at_step(event.optimizer, holder)
+            self._count_blank_steps(event.optimizer, holder)
+
+    def _count_blank_steps(self, optimizer: Any, holder: Holder) -> None:
+        parameters = parameters_of(optimizer) if holder.cleared else []
+        were_reached = any(self._leaves.reached_in.get(id(each)) == self._leaves.passes for each in parameters)
+        holder.blank_steps = holder.blank_steps + 1 if were_reached and all(p.grad is None for p in parameters) else 0
+        if holder.blank_steps and holder.first_gradient:
+            self._optimizers.waiting[holder] = None
 
     def _look_at_step(self, optimizer: Any, holder: Holder) -> None:
         self._optimizers.refresh(optimizer, holder)
@@ -104,7 +113,7 @@ class Detector:
         has_closure, holder.stepped_in = holder.stepped_in != self._leaves.passes, self._leaves.passes
         if self._is_watched(holder) and self._watch.can_use_tensors():
             if has_closure:
-                holder.cleared = None
+                holder.cleared, holder.blank_steps = None, 0
                 self._look_at_step(event.optimizer, holder)
             self._leaves.compare(parameters_of(event.optimizer))
 

@@ -1,64 +1,62 @@
-"""The weights move, but most backward passes are cleared with no step: it, or zero_grad, is in the wrong loop."""
+"""The weights move, but many backward passes are cleared unused: the step, or zero_grad, is in the wrong loop."""
 
 from __future__ import annotations
 
 from repros.explainer.detectors.not_optimized import wording
 from repros.explainer.detectors.not_optimized.optimizers import Optimizers, Pass
 from repros.explainer.reporter import Reporter
-from repros.watch.api import Site, Watch, events, parameters_of
+from repros.watch.api import Site, TensorRecord, Watch, events, flow_mark, is_readable, leaf_of, nodes_from
 
-_ENOUGH = 10  # passes
-_MOST = 0.6  # of all. Sharpness-aware minimisation clears half, once it has used them
+_FEW, _ENOUGH = 2, 10  # passes: that were seen to go unread, and that were cleared
+_SHARE = 0.4
 
 
 class Discards:
+    """An attack, gradient surgery or DP-SGD clears passes too, once it has read their gradients."""
+
     def __init__(self, watch: Watch, optimizers: Optimizers) -> None:
-        self._watch, self._optimizers = watch, optimizers
-        self._passes = self._discarded = self._discarded_by_last_step = 0
-        self._lead = 0  # steps that followed a discard, less those that did not: a study of gradients ends
+        self._watch, self._flow, self._optimizers = watch, watch.follow(), optimizers
+        self._passes = self._discarded = self._unread = 0
         self._latest: Site | None = None  # the backward that no step has followed yet
         self._cleared: Site | None = None  # since then
         self._first: tuple[Pass, Site] | None = None
-        self._is_by_hand = False  # a step had gradients that the job had put together, from the passes that it cleared
-        self._gradients: list[int] = []
+        self._gradients: set[TensorRecord] = set()  # of that backward, if it is watched closely
+        self._since, self._are_read = 0, False
+        watch.on(events.BackwardStart, self._backward_start)
         watch.on(events.BackwardEnd, self._backward_end)
         watch.on(events.GradientsCleared, self._gradients_cleared)
         watch.on(events.OptimizerStep, self._stepping)
-        watch.on(events.ScalerStepped, self._scaler_stepped)
+        watch.on(events.ScalerStepped, self._stepping)  # one that it skips is meant to be
 
-    def _gradients_now(self) -> list[int]:
-        return [id(each.grad) for optimizer, _ in self._optimizers.newest() for each in parameters_of(optimizer)[-2:]]
-
-    def _is_training(self) -> bool:
-        names = (next(iter(holder.names.values()), None) for _, holder in self._optimizers.newest())
-        return any(each and each.is_training for each in names)
+    def _backward_start(self, start: events.BackwardStart) -> None:
+        if start.inside is not None or not (self._latest and self._cleared):
+            return
+        self._first = self._first or (Pass(Reporter(self._watch), self._latest, self._passes), self._cleared)
+        self._discarded, self._unread, self._latest = self._discarded + 1, self._unread + bool(self._gradients), None
+        made = self._flow.since(self._since) if self._gradients else []
+        self._are_read |= any(self._gradients.intersection(each.parents) for each in made if "zero" not in str(each.op))
 
     def _backward_end(self, end: events.BackwardEnd) -> None:
         if end.start.inside is not None or not end.start.accumulates or end.error is not None:
             return
-        if self._latest and self._cleared and self._is_training():
-            self._discarded += 1
-            self._first = self._first or (Pass(Reporter(self._watch), self._latest, self._passes), self._cleared)
-        self._passes, self._latest, self._cleared = self._passes + 1, end.start.site, None
-        self._gradients = self._gradients_now() if self._first else []
+        self._passes, self._latest, self._cleared, self._gradients = self._passes + 1, end.start.site, None, set()
+        if self._first and not self._are_read and self._unread < _ENOUGH and self._watch.is_close():
+            leaves = (leaf for node in nodes_from(end.start.roots) if (leaf := leaf_of(node)) is not None)
+            gradients = (each.grad for each in leaves if each.is_leaf)
+            self._gradients = {
+                self._flow.read(each, None) for each in gradients if each is not None and is_readable(each)
+            }
+            self._since = flow_mark()
 
     def _gradients_cleared(self, _: events.GradientsCleared) -> None:
         if self._latest:
             self._cleared = self._watch.here()
 
-    def _stepping(self, _: events.OptimizerStep) -> None:
-        if self._latest and self._gradients:
-            self._is_by_hand |= self._cleared is not None or self._gradients != self._gradients_now()
-        if self._latest:
-            self._lead += 1 if self._discarded > self._discarded_by_last_step else -1
-        self._latest, self._discarded_by_last_step = None, self._discarded
-
-    def _scaler_stepped(self, _: events.ScalerStepped) -> None:
-        """A step that it skips is meant to be."""
-        self._latest = None
+    def _stepping(self, _: object) -> None:
+        self._latest, self._gradients = None, set()
 
     def judge(self) -> None:
-        is_usual = self._lead > 0 and self._discarded >= max(_ENOUGH, _MOST * self._passes)
+        is_unused = self._unread >= _FEW and not self._are_read
         moving = [each for each in self._optimizers.recent if each.has_moved]
-        if self._first and moving and is_usual and not self._is_by_hand:
+        if self._first and moving and is_unused and self._discarded >= max(_ENOUGH, _SHARE * self._passes):
             wording.of_discards(moving[-1], *self._first, f"{self._discarded} of {self._passes}")

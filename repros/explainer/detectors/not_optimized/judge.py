@@ -52,7 +52,7 @@ class Judge:
                 left_out[why].append(leaf)
         waiting = self._optimizers.waiting
         for holder in list(waiting):
-            if holder.has_moved and holder.fed and holder not in held:
+            if holder.has_moved and holder.fed and holder not in held and not holder.blank_steps:
                 del waiting[holder]
             else:
                 self._judge_optimizer(holder, held[holder])
@@ -74,16 +74,10 @@ class Judge:
         assert holder.first_gradient is not None
         is_alone = self._nothing_trains(holder.first_gradient.number) and not self._has_failed
         is_for_good = self._is_over and is_alone and not self._is_cut_short
-        passes = max((each.passes + 1 for each in still), default=0)
         if not holder.steps:
-            # A script that only studies gradients may share the code that builds the optimizer.
-            is_meant = holder.clears > 1 or any(each.is_training and not each.has_company for each in still)
-            least = _MANY if self._is_cut_short else _FEW if holder.clears > 1 else _ENOUGH
-            if is_meant and not holder.is_scaled and self._is_due(passes, _VERY_MANY, least):
-                if holder.first_gradient.reporter.has_blamed(holder.first_gradient.site):
-                    return  # as when the other ranks do step
-                is_sure = self._is_over and is_alone and passes >= _ENOUGH
-                wording.of_optimizer("no step", holder, still, is_sure)
+            self._judge_with_no_step(holder, still, is_alone)
+        elif holder.has_moved and holder.fed and holder.blank_steps >= _ENOUGH:
+            wording.of_optimizer("cleared", holder, [], is_sure=False)
         elif not holder.fed and (holder.has_decay or not holder.has_moved):
             if holder.cleared or (still and holder.ids <= holder.lacking):
                 if self._is_due(holder.steps, _ENOUGH, 1):
@@ -95,11 +89,29 @@ class Judge:
         elif not holder.has_moved:
             if still and self._is_due(min(holder.fed_steps, _ENOUGH) + max(holder.steps - _MANY, 0), _VERY_MANY, _FEW):
                 is_sure = is_for_good and holder.fed_steps >= _ENOUGH
-                wording.of_optimizer("too small" if holder.has_rate else "no rate", holder, still, is_sure)
+                wording.of_optimizer("too small" if holder.with_rate else "no rate", holder, still, is_sure)
         elif self._is_due(holder.steps, _VERY_MANY, _FEW):
             unfed = [each for each in still if each.key not in holder.fed and each.steps >= _FEW - 1]
             if cleared := [each for each in unfed if holder.cleared or each.key in holder.lacking]:
                 wording.of_optimizer("cleared", holder, cleared, is_sure=False)
+            coarse = [
+                each for each in still if each.is_half and each.key in holder.fed and each.key in holder.with_rate
+            ]
+            if lost := [each for each in coarse if each.steps >= (_MANY if self._is_cut_short else _ENOUGH)]:
+                wording.of_optimizer("too small", holder, lost, is_sure=False)
+
+    def _judge_with_no_step(self, holder: Holder, still: Sequence[Leaf], is_alone: bool) -> None:
+        """A script that only studies gradients may share the code that builds the optimizer, and clear it too."""
+        assert holder.first_gradient is not None
+        (reporter, backward, _), passes = holder.first_gradient, max((each.passes + 1 for each in still), default=0)
+        is_training, has_company = any(each.is_training for each in still), any(each.has_company for each in still)
+        is_meant = is_training and not has_company
+        is_sure = is_meant and is_alone and (holder.clears > 1 or self._leaves.trained_in < 0)  # or it times the model
+        may_be_meant = holder.clears > 1 and (is_training or not (has_company or self._leaves.trained_in >= 0))
+        least = _MANY if self._is_cut_short else _FEW if holder.clears > 1 else _ENOUGH
+        is_due = (is_meant or may_be_meant) and not holder.is_scaled and self._is_due(passes, _VERY_MANY, least)
+        if is_due and not reporter.has_blamed(backward):  # as when the other ranks do step
+            wording.of_optimizer("no step", holder, still, self._is_over and is_sure and passes >= _ENOUGH)
 
     # Weights in none.
 
@@ -153,10 +165,12 @@ class Judge:
         if replaced and replaced.holder in stepped and any(self._are_idle([k], leaf.first_pass) for k in replaced.old):
             return "replaced", replaced.holder
         # In 16 bits, a small update from a master copy may be lost in rounding.
-        if leaf.name is None or (leaf.is_half and self._leaves.moves_by_hand):
+        if (leaf.is_half and self._leaves.moves_by_hand) or (leaf.name is None and leaf.steps < _FEW):
             return None
         if idle := [each for each in stepped if self._are_idle(each.ids, leaf.first_pass)]:
-            if other := next((each for each in idle if each.names or not each.fed), None):
+            if other := next(
+                (each for each in idle if each.fresh_in <= leaf.first_pass and (each.names or not each.fed)), None
+            ):
                 return "other model", other
             return None if leaf.is_half else ("copies", idle[-1])
         if of_models := [each for each in stepped if each.names]:  # or else it optimises an input

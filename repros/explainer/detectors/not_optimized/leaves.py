@@ -11,7 +11,18 @@ from torch import Tensor, nn
 from repros.explainer.detectors.not_optimized.names import Name
 from repros.explainer.detectors.not_optimized.optimizers import Holder, Optimizers, Pass, Replaced
 from repros.explainer.reporter import Reporter
-from repros.watch.api import Site, Span, Watch, events, leaf_of, nodes_from, parts_of, unobserved, values
+from repros.watch.api import (
+    Site,
+    Span,
+    Watch,
+    events,
+    leaf_of,
+    named_parameters,
+    nodes_from,
+    parts_of,
+    unobserved,
+    values,
+)
 
 
 @dataclass(eq=False)
@@ -50,6 +61,7 @@ class Leaves:
         self.new: list[Leaf] = []  # until they have been named
         self.reached_in: dict[int, int] = {}  # the latest pass that was seen to give each weight a gradient
         self.made: dict[int, Site | None] = {}  # the parameters that are new in this step
+        self._shards: dict[int, int] = {}  # FSDP2 hands a weight's gradient on to its shard
         self.passes = self.steps = 0
         self.trained_in = -1  # the latest pass whose gradients were seen to reach a weight that trains
         self.moves_by_hand = False
@@ -57,10 +69,19 @@ class Leaves:
     def forget(self, key: int) -> None:
         self.still.pop(key, None)
         self.reached_in.pop(key, None)
+        self._shards.pop(key, None)
+
+    def gathered(self, event: events.Gathered) -> None:
+        self._shards[id(event.whole)] = id(event.shard)
 
     def look(self, start: events.BackwardStart) -> None:
         """After a backward."""
         leaves = [each for node in nodes_from(start.roots) if (each := leaf_of(node)) is not None]
+        if any(id(each) in self._shards for each in leaves):
+            named = named_parameters()
+            leaves = [
+                named[key].parameter if (key := self._shards.get(id(each), 0)) in named else each for each in leaves
+            ]
         fed = [each for each in leaves if each.is_leaf and each.grad is not None]
         weights = [each for each in fed if isinstance(each, nn.Parameter) or self._optimizers.holder_of(id(each))]
         reporter, has_company = Reporter(self._watch), len(weights) < len(fed) and start.inside is None
@@ -80,7 +101,7 @@ class Leaves:
                 self.new.append(self.still[key])
             if leaf := self.still.get(key):
                 leaf.last_step, leaf.has_company = self.steps, leaf.has_company or has_company
-                leaf.is_training |= bool(holder and key in holder.names and holder.names[key].is_training)
+                leaf.is_training |= bool(holder and (key not in holder.names or holder.names[key].is_training))
             else:
                 self._trains(key, holder)
 

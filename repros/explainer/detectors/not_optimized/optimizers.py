@@ -48,13 +48,16 @@ class Holder:
     is_scaled: bool = False  # so GradScaler may have skipped its steps
     clears: int = 0  # calls of its zero_grad
     cleared: Site | None = None  # a zero_grad that came between a backward and its step
-    has_rate: bool = False  # a learning rate above 0
+    with_rate: set[int] = field(default_factory=set)  # the parameters that have had a learning rate above 0
     has_decay: bool = False
     fed_steps: int = 0  # of those looked at, the steps with finite gradients that were not all 0
     fed: set[int] = field(default_factory=set)  # the parameters that have had a gradient at a step
     lacking: set[int] = field(default_factory=set)  # those that have had None
     left_with: dict[int, int] = field(default_factory=dict)  # the id of each one's gradient when it was replaced
     unfed: set[int] = field(default_factory=set)  # those of them that have been given no other, as they can be by hand
+    bounds: list[float] = field(default_factory=list)  # of its last gradient, at the latest look
+    fresh_in: int = -1  # the latest pass after which those had changed, as they do if it is given gradients by hand
+    blank_steps: int = 0  # of those looked at, the latest ones in a row with no gradient though backward gave some
     has_moved: bool = False
     first_gradient: Pass | None = None
     told: set[object] = field(default_factory=set)
@@ -94,9 +97,6 @@ class Optimizers:
             self.refresh(optimizer, holder)
         return holder
 
-    def newest(self) -> list[tuple[Any, Holder]]:
-        return self.alive.items()[-_RECENT:]
-
     def stepping(self, holder: Holder, in_pass: int) -> None:
         holder.steps, holder.stepped_in = holder.steps + 1, in_pass
         self.recent[holder] = self.recent.pop(holder, None)
@@ -129,13 +129,15 @@ class Optimizers:
         """Before it, and again after it, since a closure makes the gradients on the way."""
         parameters = parameters_of(optimizer)
         groups, with_gradients = optimizer.param_groups, [each for each in parameters if each.grad is not None]
-        holder.has_rate |= any(not isinstance(rate := group.get("lr"), int | float) or rate > 0 for group in groups)
+        rated = [group for group in groups if not isinstance(rate := group.get("lr"), int | float) or rate > 0]
+        holder.with_rate = holder.with_rate & holder.ids | {id(each) for group in rated for each in group["params"]}
         holder.has_decay |= any(isinstance(rate := group.get("weight_decay"), float) and rate > 0 for group in groups)
         holder.lacking |= {id(each) for each in parameters if each.grad is None}
         holder.unfed = set(holder.left_with) - {
             id(each) for each in with_gradients if holder.left_with.get(id(each)) != id(each.grad)
         }
         waiting = [each for each in with_gradients if id(each) not in holder.fed or not holder.has_moved]
+        waiting = waiting if waiting and waiting[-1] is with_gradients[-1] else waiting + with_gradients[-1:]
         if not waiting or not self._watch.can_use_tensors():
             return
         ids, bounds = [], list[Tensor]()
@@ -147,9 +149,12 @@ class Optimizers:
                     bounds += values.extremes(parts[0])
                 else:  # sparse, say
                     holder.fed.add(id(each))
-        self._watch.read_later(bounds, partial(_gradients_read, holder, ids))
+        self._watch.read_later(bounds, partial(_gradients_read, holder, holder.stepped_in, ids))
 
 
-def _gradients_read(holder: Holder, ids: list[int], bounds: list[float]) -> None:
+def _gradients_read(holder: Holder, in_pass: int, ids: list[int], bounds: list[float]) -> None:
+    before, holder.bounds = holder.bounds, bounds[-2:]
+    if any(now and not math.isclose(now, was, rel_tol=1e-3) for now, was in zip(holder.bounds, before, strict=False)):
+        holder.fresh_in = in_pass
     holder.fed.update(key for at, key in enumerate(ids) if any(bounds[2 * at : 2 * at + 2]))
     holder.fed_steps += any(bounds) and all(map(math.isfinite, bounds))

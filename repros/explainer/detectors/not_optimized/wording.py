@@ -29,7 +29,7 @@ _WORDS = {  # the cause and the fix
         "Move zero_grad to just ahead of the first backward that this step is to learn from.",
     ),
     "discarded": (
-        "Those of {} backward passes were cleared, and no step had used them.",
+        "Those of {} backward passes were cleared, and nothing had read them.",
         "Step after each backward. To add up the gradients of several, call zero_grad only after the step.",
     ),
     "zeros": (
@@ -83,7 +83,7 @@ def _finding(
         is_warning=not is_sure,
         at=[(role, place(site)) for role, site in at],
         parameters=parameters,
-        cause=f"The gradients go to {listed(parameters) or 'weights with no name'}. {cause.format(share)}",
+        cause=f"The gradients go to {listed(parameters) or 'parameters that are in no module'}. {cause.format(share)}",
         advice=advice,
         case="stale-optimizer" if how in ("replaced", "other model") else None,
     )

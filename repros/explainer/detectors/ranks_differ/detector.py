@@ -176,7 +176,8 @@ class Detector:
             for ddp in ddp_models_with(set(map(id, loose))):  # it is older than the block, and has not been called
                 self._adopt(ddp, None)
         if not steps & (steps - 1) and (loose := self._outside_ddp(parameters)):  # ever more rarely
-            if self._judges and (names := names_of(set(map(id, loose)))):
+            free = ["a parameter in no module" for each in loose[:1] if isinstance(each, torch.nn.Parameter)]
+            if self._judges and (names := names_of(set(map(id, loose))) or free):
                 self._watch.note(wording.OUTSIDE.format(listed(names)))
             elif not self._judges and self._traffic.has_averaged(loose):
                 self._watch.note(wording.BY_HAND)
