@@ -145,7 +145,7 @@ NOTHING_TRAINS = {
     "were 0": (lambda: loop(stepped, factor=0, weight_decay=0.1), ["step"]),
     "rate was 0": (lambda: loop(stepped, lr=0.0), ["step"]),
     "rounding": (lambda: loop(stepped, dtype=torch.bfloat16, lr=1e-9), ["step"]),
-    "other parameters": (lambda: loop(stepped, held=lambda _: nn.Linear(2, 2)), ["built", "step"]),
+    "other parameters": (lambda: loop(stepped, held=lambda _: nn.Linear(2, 2)), ["step", "built"]),
 }
 
 

@@ -111,7 +111,9 @@ def of_left_out(how: str, holder: Holder | None, leaves: Sequence[Leaf], is_sure
         role, sites = "made", [each.made or (each.name and each.name.added) for each in leaves]
     lines = [(role, site) for site in {each[:2]: each for each in sites if each}.values()][:_MOST_PLACES]
     own = [("step", holder.step), ("built", holder.built)] if holder else [("backward", leaves[0].backward)]
-    at = [*lines, *own] if how in ("replaced", "remade") else [*own[::-1], *lines]
+    if how == "left out":
+        own.reverse()
+    at = [*lines, *own] if how in ("replaced", "remade") else [*own, *lines]
     leaves[0].reporter.report(_finding(how, [each.name for each in leaves], at, is_sure))
 
 

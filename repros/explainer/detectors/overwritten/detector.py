@@ -175,7 +175,7 @@ class Detector:
     def _hear(self, reader: str | None, tensor: Tensor | None, taint: Taint, right: Tensor | None) -> None:
         """Backward has been given `tensor`. Only what a Function of the job's does with it can still clear it."""
         functions = self._thread.functions
-        if functions and functions[-1].can_be_followed and tensor is not None and not taint.is_routine:
+        if functions and functions[-1].is_reading() and tensor is not None and not taint.is_routine:
             functions[-1].suspect(tensor, taint, right)
         else:
             self._checks.add(taint, reader)

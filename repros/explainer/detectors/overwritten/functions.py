@@ -16,7 +16,18 @@ from repros.explainer.detectors.overwritten import wording
 from repros.explainer.detectors.overwritten.entry import Taint
 from repros.explainer.detectors.overwritten.pending import PendingChecks
 from repros.explainer.detectors.overwritten.spread import Spoiled, Spread, joined
-from repros.watch.api import Flag, Span, Watch, events, is_readable, parts_in, tensors_in, unobserved, values
+from repros.watch.api import (
+    Flag,
+    Span,
+    Watch,
+    current_node_name,
+    events,
+    is_readable,
+    parts_in,
+    tensors_in,
+    unobserved,
+    values,
+)
 
 
 class _UnseenKernels:
@@ -46,7 +57,11 @@ class FunctionBackward:
         self._suspects: list[Spoiled] = []
         self._spread, self._unseen = Spread(watch, self._origin), _UnseenKernels()
         self._endings: list[Callable[[], None]] = []
-        self.can_be_followed = True
+        self._can_be_followed = True
+
+    def is_reading(self) -> bool:
+        """Or else it is a node of a backward inside it, or can no longer be followed."""
+        return self._can_be_followed and current_node_name() == self._start.ctx.name()
 
     def suspect(self, tensor: Tensor, taint: Taint, right: Tensor | None) -> None:
         self._suspects.append(Spoiled(Span(tensor), taint, right))
@@ -91,14 +106,14 @@ class FunctionBackward:
                     self._harm(known[0] if (known := self._spread.of(tensor)) else None)
 
     def _stop(self) -> None:
-        self.can_be_followed, self._suspects = False, []
+        self._can_be_followed, self._suspects = False, []
         while self._endings:
             self._endings.pop()()
         del self._spread  # it holds copies, and refers to this object
 
     def give_up(self) -> None:
         """Where its operators cannot tell, as when it runs a backward of its own, a changed value counts."""
-        if self.can_be_followed:
+        if self._can_be_followed:
             for each in self._suspects:
                 self._harm(each.taint)
             self._stop()
