@@ -107,7 +107,7 @@ def step_time(table: Table, name: str, step: Step, aim: float, device: torch.dev
     for _ in range(15):  # taking turns, so that a busy moment costs them all alike
         for watcher, own in times.items():
             with WATCHERS[watcher]():
-                for _ in range(EARLY_STEPS if watcher == "explain" else 1):
+                for _ in range(EARLY_STEPS if watcher in ("explain", "closely") else 1):
                     finished()
                 own.append(statistics.median(seconds(finished) for _ in range(7)))
     plain = times.pop("plain")

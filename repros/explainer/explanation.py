@@ -11,13 +11,14 @@ from typing import Any
 from repros.base.text import count, inert, printable
 from repros.explainer.findings import Record, brief, describe, id_of, in_tests, on_ranks, ranks_of
 
+_KINDS_NAMED = 3
 _HELD_SECONDS = 5  # a job that has raised may hang as it cleans up
 
 
 def _kinds(checked: list[str], left_out: list[str]) -> str:
-    if len(left_out) < len(checked):
-        return f"all kinds but {', '.join(left_out)}" if left_out else f"all {len(checked)} kinds"
-    return ", ".join(checked)
+    if len(checked) <= _KINDS_NAMED:
+        return ", ".join(checked)
+    return f"{len(checked)} of {len(checked) + len(left_out)} kinds" if left_out else f"all {len(checked)} kinds"
 
 
 def _detail(record: Record) -> tuple[bool, int]:
@@ -81,8 +82,8 @@ class Explanation:
         _put(self.unsettled, finding)
         self.on_change(self)
 
-    def settle(self, has_failed: bool, keep: Callable[[Record], bool] = lambda _: False) -> None:
-        for record in [each for each in self.unsettled if not keep(each)]:
+    def settle(self, has_failed: bool) -> None:
+        for record in list(self.unsettled):
             self.add(record if has_failed else {**record, "caught": True}, warning=not has_failed)
 
     def note(self, text: str) -> None:

@@ -7,7 +7,7 @@ import os
 import torch
 
 from repros.explainer.findings import Finding
-from repros.explainer.watching import ExplainedBlock
+from repros.explainer.watching import ExplainedBlock, runs_a_test
 from repros.watch.api import Site, Watch
 
 
@@ -21,7 +21,7 @@ class Reporter:
         # pytest sets it to "name (phase)". Only a watch of the whole process can span several tests.
         spans_tests = any(block.whole_process for block in self._steps)
         self._test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0] if spans_tests else ""
-        self.is_whole_job = spans_tests and not self._test
+        self.is_whole_job = spans_tests and not runs_a_test()
 
     @property
     def step(self) -> int:

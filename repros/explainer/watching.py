@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -12,6 +14,11 @@ from repros.explainer.findings import Record
 from repros.explainer.settings import Settings
 from repros.watch import start
 from repros.watch.blocks import Block
+
+
+def runs_a_test() -> bool:
+    """Whether pytest does, in this Python. A job that a test has started only inherits the variable."""
+    return "PYTEST_CURRENT_TEST" in os.environ and "_pytest.runner" in sys.modules
 
 
 class ExplainedBlock(Block):
@@ -34,8 +41,9 @@ class ExplainedBlock(Block):
     def steps_changed(self) -> None:
         self._on_step()  # first, as it may end the job ahead of this step
         self.explanation.steps = self.steps.begun
-        if self.explanation.unsettled and self.steps.ended > self._raised_in + 1:  # it has trained on
-            self.explanation.settle(has_failed=False, keep=lambda each: "tests" in each)  # pytest always goes on
+        has_trained_on = self.explanation.unsettled and self.steps.ended > self._raised_in + 1
+        if has_trained_on and not runs_a_test():  # pytest always goes on
+            self.explanation.settle(has_failed=False)
 
     def tell(self, record: Record, is_warning: bool) -> None:
         """A command's job may yet catch what PyTorch has raised. A block's owner can see that for itself."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from repros.watch.blocks import FIRST_STEPS, Block
 
-BUDGET = 60_000  # operators. Steps are watched closely until they have run so many: a count repeats, and time does not
+BUDGET = 45_000  # operators. Steps are watched closely until they have run so many: a count repeats, and time does not
 _CPU_ELEMENTS, _DEVICE_ELEMENTS = 1 << 18, 1 << 25  # looking at so many costs as much as one operator more
 # Unless the user has asked for the step:
 _MOST_UNSAVED = 10_000  # operators in a row that save nothing. This is set-up, loading or inference

@@ -37,7 +37,7 @@ _FAMILIES = {
     "recv": "recv",
 }
 _UNKNOWN_GROUP = "This torch cannot tell which of several process groups a collective is in, so they were not compared."
-_worlds, _late_blocks = itertools.count(1), itertools.count(1)
+_worlds = itertools.count(1)
 
 
 def _issued(process_group: Any) -> int | None:
@@ -160,9 +160,11 @@ class Collectives:
             patcher.observe(dist.distributed_c10d, "_process_group_name", self._naming_a_group)
         if self._library is None and self._is_wanted():
             self._register()
-        # A launcher's store outlives a group, and keeps what was put there.
-        name = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}.{next(_worlds) if is_new else -next(_late_blocks)}"
+        # A launcher's store outlives a group, and keeps what was put there. Blocks are not counted, as a rank may have
+        # had some of its own.
         world: Any = dist.group.WORLD
+        which = next(_worlds) if is_new else f"after {_issued(world)}"
+        name = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}.{which}"
         self._runtime.emit(WorldStart(world.rank(), world.size(), name, is_new))
 
     def _naming_a_group(self, call: Call) -> None:

@@ -524,7 +524,7 @@ def after_an_offset(rank, _):
         (from_any_source, False, "no source"),
         (tags_in_another_order, False, "order of tags"),
         (a_buffer_with_room_to_spare, True, "began after init_process_group"),
-        (after_an_offset, offset, "do not begin and end"),
+        (after_an_offset, offset, "not watched at the same time"),
     ],
 )
 def test_what_is_not_compared_gets_a_note(program, late, words):

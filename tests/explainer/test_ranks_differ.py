@@ -11,6 +11,7 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+import repros
 from repros.explainer.detectors.ranks_differ import checksums
 from tests.explainer import ranks
 from tests.explainer.marks import Descent, assert_quiet, assert_told, fit, needs_groups
@@ -345,6 +346,20 @@ def test_a_cause_that_begins_later():
 def test_across_machines_and_in_a_block_that_is_younger_than_the_group():
     assert_told(on_ranks(bypassed, far=True, tcp=True), "ranks-differ", "called")
     assert_told(on_ranks(bypassed, late=True), "ranks-differ", "called")
+
+
+def a_block_on_rank_0():
+    if dist.get_rank() == 0:
+        with repros.explain(quiet=True):
+            pass
+
+
+def bypassed_afterwards(rank, _):
+    return bypassed(rank)
+
+
+def test_a_rank_may_have_had_a_block_of_its_own_before():
+    assert_told(on_ranks(bypassed_afterwards, late=a_block_on_rank_0), "ranks-differ", "called")
 
 
 def once(rank):
