@@ -58,7 +58,7 @@ PROGRAMS = {
 def measure(name: str, watched: bool) -> tuple[float, float, float]:
     """Seconds at both sizes, and the megabytes that the large one holds."""
     program, kept = PROGRAMS[name], []
-    closely.BUDGET = 0  # that cost is fixed, and would hide how the rest grows
+    closely.BUDGET = closely.FOR_LONG_STEPS = 0  # that cost is fixed, and would hide how the rest grows
     with repros.explain(quiet=True) if watched else contextlib.nullcontext() as explanation:
         program(10)
         gc.freeze()  # or a collection that searches torch's own objects would land in one of the runs

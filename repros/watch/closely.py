@@ -14,7 +14,8 @@ _CPU_ELEMENTS, _DEVICE_ELEMENTS = 1 << 18, 1 << 25  # looking at so many costs a
 _MOST_UNSAVED = 10_000  # operators in a row that save nothing. This is set-up, loading or inference
 _MOST = 100_000  # operators in a step
 _ALLOWANCE, _ONE_IN = 60, 100  # steps that symptoms may ask for: these, and a share of the rest
-_AFTER_A_LONG_STEP = 10  # steps
+# When a step grows longer than any so far: so many steps, and so many operators in all, plus a share of all saves.
+_AFTER_A_LONG_STEP, FOR_LONG_STEPS = 10, 10_000
 
 
 class CloseWatch:
@@ -31,6 +32,7 @@ class CloseWatch:
         self._is_asked = self.has_compiled = False
         self._owed = self._spent = self._steps = self._operators = self._unsaved = 0
         self._for_size = self._saves = self._too_many_saves = 0
+        self._all_saves = self._long_until = self._spent_on_long = 0
 
     def request(self, steps: int = 1) -> None:
         """Watch the next steps closely: a symptom was seen."""
@@ -40,7 +42,7 @@ class CloseWatch:
         for block in self._blocks:
             block.close_operators += self._operators + self._for_size
         self._too_many_saves = max(self._too_many_saves, self._saves * 3 // 2 + 1)
-        self._steps += 1
+        self._steps, self._all_saves = self._steps + 1, self._all_saves + self._saves
         self._operators = self._for_size = self._saves = 0
         is_owed = self._owed > 0 and self._can_afford()
         self._owed, self._spent = max(self._owed - 1, 0), self._spent + (is_owed and not self._is_early())
@@ -70,11 +72,19 @@ class CloseWatch:
         self._unsaved += 1
         if not self._is_asked and (self._unsaved > _MOST_UNSAVED or self._operators > _MOST):
             self.is_on = False
+        if self._steps < self._long_until and not self._is_asked:
+            self._spent_on_long += 1
+            if not self._can_afford_a_long_step():
+                self.is_on, self.is_due, self._owed, self._long_until = False, False, 0, 0
+
+    def _can_afford_a_long_step(self) -> bool:
+        return self._spent_on_long < FOR_LONG_STEPS + self._all_saves // _ONE_IN
 
     def count_save(self) -> bool:
         """This thread has saved a tensor, so it is training. Returns whether this step is watched closely."""
         self._saves += 1
-        if self._saves == self._too_many_saves and not self.is_due:  # longer than any so far: it may drop batches
+        if self._saves == self._too_many_saves and not self.is_due and self._can_afford_a_long_step():
+            self._long_until = self._steps + _AFTER_A_LONG_STEP  # the job may be leaving batches out
             self.start_anew(_AFTER_A_LONG_STEP)
         if self.is_due and (self._is_asked or self._operators <= _MOST):
             self.is_on, self._unsaved = True, 0

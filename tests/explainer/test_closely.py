@@ -58,6 +58,21 @@ def test_large_tensors_spend_it_sooner(monkeypatch):
     assert len(close_steps(30, 1 << 20)) < len(close_steps(30)) / 2
 
 
+@pytest.mark.usefixtures("long_job")
+def test_a_step_that_grows_long_is_watched_for_a_while(monkeypatch):
+    monkeypatch.setattr(closely, "FOR_LONG_STEPS", 20)
+    weight, seen = leaf(1), []
+
+    def loss(step):
+        for _ in range(100 if step == 5 else 1):
+            seen.append((step, keys.is_on(keys.OPERATIONS)))
+            result = weight.exp()
+        return result.sum()
+
+    watch(fit, [weight], loss, 8)
+    assert 15 < seen.count((5, True)) < 25 and (6, False) in seen
+
+
 @pytest.mark.parametrize("text", ["", "-1", "7-5", "1,2", "some", "1.5"])
 def test_steps_that_cannot_be_read(text):
     with pytest.raises(WrongCall, match="a range"):
