@@ -1,5 +1,6 @@
 """A signal to `matrix` or `bisect` reaches the command once, and leaves it time to clean up."""
 
+import contextlib
 import fcntl
 import os
 import pty
@@ -51,7 +52,8 @@ def got(process, cli):
 
 def to_the_cgroup(pid, number):
     for each in [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]:
-        each.send_signal(number)
+        with contextlib.suppress(psutil.NoSuchProcess):  # it has ended meanwhile, as it may in a real cgroup
+            each.send_signal(number)
         time.sleep(0.02)
 
 
