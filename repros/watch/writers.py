@@ -51,5 +51,5 @@ def clipping_limit() -> float | None:
 
 def is_in_a_built_in_node() -> bool:
     """In backward: whether no Python of the job's, such as a hook, has made the call."""
-    frame = next(callers(sys._getframe()), None)
-    return frame is None or "run_backward" in frame.f_code.co_names
+    inside = itertools.takewhile(lambda each: "run_backward" not in each.f_code.co_names, callers(sys._getframe()))
+    return all(map(is_machinery, inside))
