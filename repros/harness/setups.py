@@ -64,3 +64,4 @@ FULL_REENTRANT = Setup("float16", ranks=2, scaler=True, checkpoint="reentrant")
 FSDP = Setup(ranks=2, fsdp=True)
 FULL_FSDP = Setup("float16", ranks=2, scaler=True, checkpoint="non-reentrant", fsdp=True)
 COMPILED = Setup(compile="aot_eager")  # Dynamo and AOTAutograd decide what is saved, and need no C++ compiler
+FULL_COMPILED = Setup("float16", ranks=2, scaler=True, checkpoint="non-reentrant", compile="aot_eager")

@@ -19,10 +19,12 @@ def unmet_needs(trial: Trial, machine: Machine, packages: Mapping[str, str]) -> 
     for package in trial.variant.needs:
         if package.name not in packages or not within(packages[package.name], package.since):
             yield f"{package} (found {packages.get(package.name, 'none')})"
+    compiles_ddp = trial.compiles and setup.ranks > 0 and not setup.fsdp
     for is_used, since, feature in (
         (setup.fsdp, "2.6", "FSDP2"),
         (setup.fsdp and on_cpu, "2.9", "FSDP2 on the CPU"),  # 2.7 and 2.8 run, but sum what they should average
         (trial.compiles, "2.1", "torch.compile"),
+        (compiles_ddp and setup.checkpoint != "none", "2.6", "a compiled checkpoint under DDP"),
         (setup.scaler and on_cpu, "2.3", "GradScaler on the CPU"),
         (setup.dtype == "float16" and on_cpu, "2.2", "float16 on the CPU"),
     ):
