@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
-import os
-import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
+from repros.base.places import Place, place_rows, row, shared_callers, short_path
 from repros.base.text import listed, printable
 from repros.explainer.releases import Releases
 from repros.explainer.stored import upgraded
 
-Place = dict[str, Any]  # file, line and source, and where known op, module, inside and callers
 Record = dict[str, Any]  # a finding as JSON holds it
 _TESTS_NAMED = 5
-_CALLERS_SHOWN = 2  # at either end
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,41 +71,6 @@ def _places(record: Record) -> list[tuple[str, Place | None]]:
     return fields or [(place["role"], place) for place in record.get("places", ())]
 
 
-def short_path(path: str) -> str:
-    try:
-        return path.removeprefix(os.getcwd() + os.sep)
-    except FileNotFoundError:  # the script removed its working folder
-        return path
-
-
-def _row(label: str, text: str, wrap: bool = True) -> str:
-    body = textwrap.wrap(text, 100, break_on_hyphens=False, break_long_words=False) if wrap else [text]
-    return f"  {label:<11} " + ("\n" + " " * 14).join(body)
-
-
-def _shared_callers(places: Sequence[Place]) -> int:
-    """How many of their outermost callers they all have in common. Those tell nothing."""
-    stacks = [[(each["file"], each["line"]) for each in reversed(at["callers"])] for at in places if "callers" in at]
-    return len(list(itertools.takewhile(lambda lines: len(set(lines)) == 1, zip(*stacks, strict=False))))
-
-
-def _place_rows(label: str, place: Place | None, shared: int) -> Iterator[str]:
-    if place is None:
-        yield _row(label, "cannot tell")
-        return
-    facts = ", ".join(filter(None, [place.get("op"), place.get("module") and f"in {place['module']}"]))
-    yield _row(label, f"{short_path(place['file'])}:{place['line']}" + (f"  ({facts})" if facts else ""), wrap=False)
-    if place.get("source"):
-        yield _row("", f"    {place['source']}", wrap=False)
-    if inside := place.get("inside"):
-        yield _row("", f"through {inside['file']}:{inside['line']}", wrap=False)
-        yield _row("", f"    {inside['source']}", wrap=False)
-    callers = place.get("callers", [])
-    own = callers[: len(callers) - shared]
-    for caller in own if len(own) <= 2 * _CALLERS_SHOWN else own[:_CALLERS_SHOWN] + own[-_CALLERS_SHOWN:]:
-        yield _row("", f"called from {short_path(caller['file'])}:{caller['line']}:  {caller['source']}", wrap=False)
-
-
 def _raised(record: Record) -> str:
     return "PyTorch raised, and the job went on" if record.get("caught") else "PyTorch raised"
 
@@ -137,12 +98,12 @@ def describe(record: Record) -> str:
     title = ": ".join(filter(None, [record["kind"], record.get("headline")]))
     lines = [f"{title} ({'PyTorch raised nothing' if record['silent'] else _raised(record)})"]
     step = f"in step {record['step']}, " if "step" in record else ""
-    lines.append(_row("seen", f"{step}on {on_ranks(record)}{in_tests(record)}"))
-    shared = _shared_callers([place for _, place in _places(record) if place])
+    lines.append(row("seen", f"{step}on {on_ranks(record)}{in_tests(record)}"))
+    shared = shared_callers([place for _, place in _places(record) if place])
     for label, place in _places(record):
-        lines += _place_rows(label, place, shared)
+        lines += place_rows(label, place, shared)
     rows = {label: record[name] for name, label in upgraded(record)["labels"]["details"].items()}
     see = record.get("case") and f"repros show {record['case']}"
     releases = record.get("releases") and record["releases"]["change"]
     rows |= {"cause": record.get("cause"), "fix": record["advice"], "releases": releases, "see": see}
-    return printable("\n".join([*lines, *(_row(label, text) for label, text in rows.items() if text)]))
+    return printable("\n".join([*lines, *(row(label, text) for label, text in rows.items() if text)]))

@@ -11,9 +11,8 @@ import repros
 from repros.base.errors import WrongCall
 from repros.explainer import detectors
 from repros.explainer.findings import Finding
-from repros.explainer.places import place
 from repros.explainer.reporter import Reporter
-from repros.watch.api import events
+from repros.watch.api import events, place
 from tests.explainer.marks import Descent, leaf, spoil
 
 CHECKED = f"Checked: all {len(detectors.KINDS)} kinds."

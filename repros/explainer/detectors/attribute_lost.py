@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from repros.explainer.findings import Finding, Place
-from repros.explainer.places import place
+from repros.base.places import Place
+from repros.explainer.findings import Finding
 from repros.explainer.reporter import Reporter
-from repros.watch.api import Site, Span, Watch, events, in_backward, is_readable, key_of, unobserved
+from repros.watch.api import Site, Span, Watch, events, in_backward, is_readable, key_of, place, unobserved
 
 _GUIDES = {
     "user": (

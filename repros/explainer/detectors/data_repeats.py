@@ -18,7 +18,6 @@ import torch
 from torch import nn
 
 from repros.explainer.findings import Finding
-from repros.explainer.places import place
 from repros.explainer.reporter import Reporter
 from repros.watch.api import (
     OPENING,
@@ -31,6 +30,7 @@ from repros.watch.api import (
     key_of,
     parameters_in,
     parameters_of,
+    place,
     seeding_line,
 )
 

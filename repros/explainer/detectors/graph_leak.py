@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from repros.explainer.findings import Finding
-from repros.explainer.places import place
 from repros.explainer.reporter import Reporter
 from repros.watch.api import (
     KeeperSearch,
@@ -27,6 +26,7 @@ from repros.watch.api import (
     leaf_of,
     next_node_number,
     nodes_from,
+    place,
 )
 
 _TAG = "repros.graph"  # in a node's metadata

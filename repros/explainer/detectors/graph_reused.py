@@ -11,7 +11,6 @@ from torch import Tensor
 
 from repros.base.messages import FREED
 from repros.explainer.findings import Finding
-from repros.explainer.places import place
 from repros.explainer.reporter import Reporter
 from repros.watch.api import (
     MADE_IN_BACKWARD,
@@ -24,6 +23,7 @@ from repros.watch.api import (
     leaf_of,
     nodes_from,
     number_of,
+    place,
 )
 
 _REMEMBERED = 16  # backward passes

@@ -11,10 +11,20 @@ from typing import Any
 from torch import Tensor
 
 from repros.base.messages import FREED
-from repros.explainer.findings import Finding, Place
-from repros.explainer.places import place
+from repros.base.places import Place
+from repros.explainer.findings import Finding
 from repros.explainer.reporter import Reporter
-from repros.watch.api import Site, Watch, base_of, events, history_of, is_reentrant_checkpoint, nodes_from, tensors_in
+from repros.watch.api import (
+    Site,
+    Watch,
+    base_of,
+    events,
+    history_of,
+    is_reentrant_checkpoint,
+    nodes_from,
+    place,
+    tensors_in,
+)
 
 _DEPTH = 4
 

@@ -18,9 +18,19 @@ from typing import Any, NamedTuple
 from torch.optim.lr_scheduler import LambdaLR
 
 from repros.explainer.findings import Finding
-from repros.explainer.places import place
 from repros.explainer.reporter import Reporter, current_rank
-from repros.watch.api import RateCurve, Site, Watch, WeakMap, events, parameters_of, rate_lines, rate_of, share_groups
+from repros.watch.api import (
+    RateCurve,
+    Site,
+    Watch,
+    WeakMap,
+    events,
+    parameters_of,
+    place,
+    rate_lines,
+    rate_of,
+    share_groups,
+)
 
 _ENOUGH, _MANY = 10, 1000  # steps: to judge a run at all, and to judge one that is still going
 _SEVERAL_EPOCHS = 30  # steps, at the least

@@ -8,9 +8,19 @@ from typing import Any
 
 from repros.base.messages import READY_TWICE
 from repros.explainer.findings import Finding
-from repros.explainer.places import place
 from repros.explainer.reporter import Reporter
-from repros.watch.api import Site, Watch, WeakSet, events, flow_mark, leaves_from, names_of, parameters_in, wrapping_of
+from repros.watch.api import (
+    Site,
+    Watch,
+    WeakSet,
+    events,
+    flow_mark,
+    leaves_from,
+    names_of,
+    parameters_in,
+    place,
+    wrapping_of,
+)
 
 _INDEX = re.compile(r"Parameter at index (\d+)")
 _UNSEEN = "DDP looks for unused parameters in the graph of its forward's output, and marks those ready at once."

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from repros.base.text import listed
 from repros.explainer.findings import Finding
-from repros.explainer.places import place
 from repros.explainer.reporter import Reporter
 from repros.watch.api import (
     Site,
@@ -29,6 +28,7 @@ from repros.watch.api import (
     leaves_from,
     names_of,
     parameters_of,
+    place,
     unobserved,
     values,
 )

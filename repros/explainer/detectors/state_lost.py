@@ -19,7 +19,6 @@ from torch.optim import Optimizer
 
 from repros.base.text import listed
 from repros.explainer.findings import Finding
-from repros.explainer.places import place
 from repros.explainer.reporter import Reporter
 from repros.watch.api import (
     ParameterSet,
@@ -39,6 +38,7 @@ from repros.watch.api import (
     named_tensors,
     parameters_in,
     parameters_of,
+    place,
     unobserved,
     values,
 )

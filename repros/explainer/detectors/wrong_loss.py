@@ -19,10 +19,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from repros.explainer.findings import Finding, Place
-from repros.explainer.places import place
+from repros.base.places import Place
+from repros.explainer.findings import Finding
 from repros.explainer.reporter import Reporter
-from repros.watch.api import TensorRecord, Watch, ancestry, events, line_that_added, nodes_from
+from repros.watch.api import TensorRecord, Watch, ancestry, events, line_that_added, nodes_from, place
 
 Head = Sequence[TensorRecord]  # oldest first
 Roles = Sequence[tuple[str, TensorRecord]]

@@ -18,11 +18,10 @@ from functools import partial
 from torch import Tensor, nn
 
 from repros.explainer.findings import Finding
-from repros.explainer.places import place
 from repros.explainer.reporter import Reporter
 from repros.explainer.watching import runs_a_test
 from repros.watch import api
-from repros.watch.api import Forwards, ModelCall, ModeSetting, Ref, Site, Watch, WeakSet, events, reference_to
+from repros.watch.api import Forwards, ModelCall, ModeSetting, Ref, Site, Watch, WeakSet, events, place, reference_to
 
 _STEPS_TO_FIND, _STEPS_TO_WARN = 2, 5  # in eval mode
 _STEPS_TRAINED = 3  # before them, a forward is a probe or a unit test's

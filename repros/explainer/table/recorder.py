@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from repros.explainer.places import place
 from repros.explainer.reporter import current_rank
 from repros.explainer.table.joined import Json
 from repros.explainer.table.weights import Held, Weight
@@ -33,6 +32,7 @@ from repros.watch.api import (
     module_mark,
     own_parameters,
     parameters_of,
+    place,
     reference_to,
     unobserved,
 )

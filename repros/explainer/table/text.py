@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from repros.base.places import Place, short_path
 from repros.base.text import count
-from repros.explainer.findings import Place, short_path
 from repros.explainer.table.joined import Json
 
 _HEADINGS = "module", "class", "mode", "parameters", "frozen", "optimizer", "gradients", "moved"

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from functools import partial
 
 from repros.base.errors import WrongCall
+from repros.base.rounding import TOLERANCE
 from repros.harness.case import Training
 from repros.harness.signatures import Hangs, Signature
 from repros.suite.catalog.declaration import Placeholder
 from repros.suite.catalog.trial import Trial
-from repros.suite.judging.tolerances import TOLERANCE
 
 HANG_SECONDS = 30  # ample for a slow machine to get that far
 _START = {

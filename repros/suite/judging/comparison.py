@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import torch
 
+from repros.base.rounding import TOLERANCE
 from repros.harness.run import LOSS_SCALE
 from repros.harness.setups import Setup
 from repros.harness.signatures import Prediction
@@ -17,7 +18,6 @@ from repros.suite.judging.differences import wrong_buffers, wrong_gradients, wro
 from repros.suite.judging.measures import is_close, is_finite, same
 from repros.suite.judging.records import Step, matching
 from repros.suite.judging.references import REFERENCE, RankResult
-from repros.suite.judging.tolerances import TOLERANCE
 
 T = TypeVar("T")
 

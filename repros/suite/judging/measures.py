@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from repros.suite.judging.tolerances import FLOOR
+from repros.base.rounding import FLOOR, is_within
 
 
 def portable(tensor: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def floor_among(tensors: Iterable[Tensor | None]) -> float:
 
 def is_close(seen: Tensor, right: Tensor, tolerance: float, floor: float = 0.0) -> bool:
     gap = distance(seen, right)
-    return gap == 0 or gap <= tolerance * max(size(right), floor)  # false for NaN
+    return gap == 0 or is_within(gap, size(right), tolerance, floor)
 
 
 def last_place(tensor: Tensor) -> Tensor:

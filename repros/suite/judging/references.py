@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from repros.base.rounding import TOLERANCE
 from repros.harness.case import Fails
 from repros.harness.setups import AS_REFERENCE, Setup
 from repros.harness.signatures import Prediction
@@ -16,7 +17,6 @@ from repros.suite.catalog.trial import Trial
 from repros.suite.judging.optimizers import History
 from repros.suite.judging.recording import RecordOptions, record_training
 from repros.suite.judging.records import TrainingRecord
-from repros.suite.judging.tolerances import TOLERANCE
 
 REFERENCE = 0  # the position of the reference itself among the predictions
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from repros.base.rounding import TOLERANCE_FP64
 from repros.harness.case import Fails
 from repros.harness.setups import Setup
 from repros.harness.signatures import Prediction
@@ -13,7 +14,6 @@ from repros.suite.judging.comparison import Comparison, by_rank
 from repros.suite.judging.differences import wrong_gradients
 from repros.suite.judging.records import TrainingRecord, matching
 from repros.suite.judging.references import REFERENCE, RankResult, predictions
-from repros.suite.judging.tolerances import TOLERANCE_FP64
 
 
 @dataclass(frozen=True)

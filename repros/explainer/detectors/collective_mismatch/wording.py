@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from repros.base.places import Place
 from repros.base.text import listed
 from repros.explainer.detectors.collective_mismatch import pages, parting
 from repros.explainer.detectors.collective_mismatch.pages import MESSAGES, Call, Clash, Page
-from repros.explainer.findings import Finding, Place
-from repros.explainer.places import place
-from repros.watch.api import Site
+from repros.explainer.findings import Finding
+from repros.watch.api import Site, place
 
 _SAME_WAY = (
     "Every rank must issue the same collectives in the same order, and DDP's forward and backward issue their own. "

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from repros.base.messages import UNREDUCED
 from repros.base.text import listed
 from repros.explainer.detectors.no_gradient.wording import NoGradient, starved
-from repros.explainer.places import place
 from repros.explainer.reporter import Reporter
 from repros.watch.api import (
     Change,
@@ -19,6 +18,7 @@ from repros.watch.api import (
     changes_to,
     events,
     named_parameters,
+    place,
     wrapping_of,
 )
 

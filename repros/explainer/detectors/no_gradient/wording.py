@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from repros.base.places import Place
 from repros.base.text import listed
 from repros.explainer.detectors.no_gradient.cuts import Cut
-from repros.explainer.findings import Finding, Place
-from repros.explainer.places import place
+from repros.explainer.findings import Finding
 from repros.explainer.releases import releases_of
-from repros.watch.api import Site
+from repros.watch.api import Site, place
 
 _FOR_ITS_LOSS = "For the loss that is to train the parameters behind this cut, and for no other,"
 _FREEZE = "If they are meant to stay as they are, as a teacher's are, call requires_grad_(False) on them"

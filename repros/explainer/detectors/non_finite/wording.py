@@ -10,9 +10,8 @@ import torch
 
 from repros.explainer.detectors.non_finite.origins import Input, Origin
 from repros.explainer.findings import Finding
-from repros.explainer.places import place
 from repros.explainer.reporter import Reporter
-from repros.watch.api import Site, names_of
+from repros.watch.api import Site, names_of, place
 
 _MOST_INPUTS = 6
 _STATISTICS = "aten.std", "aten.var", "aten.mean"

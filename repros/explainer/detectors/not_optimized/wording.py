@@ -10,9 +10,8 @@ from repros.explainer.detectors.not_optimized.leaves import Leaf
 from repros.explainer.detectors.not_optimized.names import Name
 from repros.explainer.detectors.not_optimized.optimizers import Holder, Pass
 from repros.explainer.findings import Finding
-from repros.explainer.places import place
 from repros.explainer.reporter import Reporter
-from repros.watch.api import Site
+from repros.watch.api import Site, place
 
 _MOST_PLACES = 3
 _BUILD_LATER = (

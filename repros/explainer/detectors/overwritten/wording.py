@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from repros.base.places import Place
 from repros.explainer.detectors.overwritten.entry import Circumstances
 from repros.explainer.detectors.overwritten.history import WriteRecord
-from repros.explainer.findings import Finding, Place
-from repros.explainer.places import place
+from repros.explainer.findings import Finding
 from repros.explainer.releases import releases_of
 from repros.explainer.reporter import Reporter
-from repros.watch.api import Site, Span, owner_of
+from repros.watch.api import Site, Span, owner_of, place
 
 # Why one is only a warning.
 UNSEEN_KERNEL = "Whether that changes a gradient cannot be told: the backward runs a kernel that explain cannot see."

@@ -11,8 +11,7 @@ from repros.explainer.detectors.ranks_differ.comparison import Comparison, Drift
 from repros.explainer.detectors.ranks_differ.replica import Cause, Replica
 from repros.explainer.detectors.ranks_differ.traffic import Totals
 from repros.explainer.detectors.ranks_differ.wording import CAUSES, UNLIKE, UNWATCHED, RanksDiffer
-from repros.explainer.places import place
-from repros.watch.api import Site, Watch, names_of
+from repros.watch.api import Site, Watch, names_of, place
 
 _PATIENCE = 100  # steps apart before a warning, so that a long job does not hear of it only at its end
 

@@ -17,9 +17,8 @@ from repros.base.text import listed
 from repros.explainer.detectors.ranks_differ import checksums
 from repros.explainer.detectors.ranks_differ.passes import Line, Pass, Update
 from repros.explainer.detectors.ranks_differ.wording import UPDATES, TwinsDiffer
-from repros.explainer.places import place
 from repros.explainer.reporter import Reporter
-from repros.watch.api import Site
+from repros.watch.api import Site, place
 
 _ROUNDING = 1e-4  # of a gradient's sum
 

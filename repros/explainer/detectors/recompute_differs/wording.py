@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from repros.explainer.detectors.recompute_differs.transcript import Difference
 from repros.explainer.findings import Finding
-from repros.explainer.places import place
-from repros.watch.api import Site
+from repros.watch.api import Site, place
 
 _STATE = (
     "The function runs again in backward, and sees every attribute, list and global as it is by then. Pass the values "

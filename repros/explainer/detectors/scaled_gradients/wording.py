@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from repros.explainer.findings import Finding
-from repros.explainer.places import place
 from repros.explainer.reporter import Reporter
-from repros.watch.api import Site
+from repros.watch.api import Site, place
 
 # A limit that is this share of the scale has been multiplied by it: if the job has asked for the scale, and if not.
 _SCALED_IF_KNOWN, _SCALED = 1e-3, 0.1

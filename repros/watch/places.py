@@ -1,11 +1,12 @@
-"""A line of the job, as a finding holds it."""
+"""A line of the job, in the form that leaves its process."""
 
 from __future__ import annotations
 
 import linecache
 
-from repros.explainer.findings import Place
-from repros.watch.api import Site, path_of
+from repros.base.places import Place
+from repros.watch.names import path_of
+from repros.watch.sites import Site
 
 _COMMAND = "<string>"  # of `python -c`, by which multiprocessing starts a rank
 
