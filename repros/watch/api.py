@@ -16,6 +16,7 @@ from repros.watch.graph import (
     MADE_IN_BACKWARD,
     current_node_name,
     first_uses,
+    function_of,
     history_of,
     in_function_forward,
     is_custom_function,
@@ -42,6 +43,8 @@ from repros.watch.memory import (
     is_traced,
     is_wrapper,
     key_of,
+    local_part,
+    overwrite,
     parts_in,
     parts_of,
     share_a_counter,
@@ -52,7 +55,7 @@ from repros.watch.memory import (
     without_history,
 )
 from repros.watch.modes import ModeEffect, layers_of, mode_effect
-from repros.watch.modules import held_by, module_mark, own_parameters, parameters_in, reference_to
+from repros.watch.modules import held_by, module_mark, own_parameters, own_tensors, parameters_in, reference_to
 from repros.watch.names import (
     NamedParameter,
     buffers_by_key,
@@ -63,6 +66,7 @@ from repros.watch.names import (
     owner_of,
     path_of,
     unregistered,
+    unwrapped,
 )
 from repros.watch.operators import Operator, tensors_in
 from repros.watch.parameter_sets import ParameterSet, Shapes
@@ -74,7 +78,7 @@ from repros.watch.results import MANY_SAMPLES, Result, Results
 from repros.watch.running import in_backward
 from repros.watch.runs import Resume, Run, Runs
 from repros.watch.seeds import seeding_line
-from repros.watch.sites import Site, entry_into, line_of_thread, line_that_builds, position_of_thread
+from repros.watch.sites import Site, definition, entry_into, line_of_thread, line_that_builds, position_of_thread
 from repros.watch.states import has_optimizer_state, named_tensors
 from repros.watch.subscription import Watch
 from repros.watch.values import Flag
@@ -88,14 +92,15 @@ __all__ = [
     "Ref", "Result", "Results", "Resume", "Run", "Runs", "Shapes", "Site", "Span", "StepInputs", "Take", "TensorRecord",
     "Watch", "WeakMap", "WeakSet", "WeakStorages", "WeakValues", "Weight", "Weights", "address_of", "ancestry",
     "base_of", "borrows_memory", "buffers_by_key", "changes_to", "clipping_limit", "current_node_name",
-    "ddp_models_with", "entry_into", "events", "first_uses", "flow_mark", "global_state", "group_of", "groups",
-    "has_dispatch_mode", "has_joined", "has_optimizer_state", "held_by", "history_of", "hook_of", "in_backward",
-    "in_function_forward", "is_custom_function", "is_freed", "is_in_a_built_in_node", "is_readable",
+    "ddp_models_with", "definition", "entry_into", "events", "first_uses", "flow_mark", "function_of", "global_state",
+    "group_of", "groups", "has_dispatch_mode", "has_joined", "has_optimizer_state", "held_by", "history_of", "hook_of",
+    "in_backward", "in_function_forward", "is_custom_function", "is_freed", "is_in_a_built_in_node", "is_readable",
     "is_reentrant_checkpoint", "is_traced", "is_wrapper", "key_of", "layers_of", "leaf_of", "leaves_from",
-    "line_of_thread", "line_that_added", "line_that_builds", "mode_effect", "model_trees", "module_mark",
-    "named_parameters", "named_tensors", "names_of", "next_node_number", "nodes_from", "number_of", "own_parameters",
-    "owner_of", "parameters_in", "parameters_of", "parts_in", "parts_of", "path_of", "place", "position_of_thread",
-    "rate_lines", "rate_of", "reference_to", "replicated_by", "seeding_line", "share_a_counter", "share_groups",
-    "sparse_values", "tensors_in", "tensors_within", "torch_since", "unobserved", "unregistered", "values",
-    "version_of", "was_made_since", "whole_of", "without_history", "wrapping_of", "writer",
+    "line_of_thread", "line_that_added", "line_that_builds", "local_part", "mode_effect", "model_trees", "module_mark",
+    "named_parameters", "named_tensors", "names_of", "next_node_number", "nodes_from", "number_of", "overwrite",
+    "own_parameters", "own_tensors", "owner_of", "parameters_in", "parameters_of", "parts_in", "parts_of", "path_of",
+    "place", "position_of_thread", "rate_lines", "rate_of", "reference_to", "replicated_by", "seeding_line",
+    "share_a_counter", "share_groups", "sparse_values", "tensors_in", "tensors_within", "torch_since", "unobserved",
+    "unregistered", "unwrapped", "values", "version_of", "was_made_since", "whole_of", "without_history", "wrapping_of",
+    "writer",
 ]  # fmt: skip

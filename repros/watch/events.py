@@ -353,6 +353,34 @@ class Forward:
 
 
 @dataclass(slots=True)
+class CompiledCall:
+    """What `torch.compile` has made is about to be called. To hear when that ends, use `Watch.after_forward`."""
+
+    module: nn.Module | None  # unless it is a plain function
+    inputs: Sequence[object]
+    first_node: int  # the number of the first autograd node that it can make
+    afterwards: list[Callable[[], object]]
+    output: object = None
+
+
+@dataclass(slots=True)
+class TorchCall:
+    """One of torch's functions, or a tensor's method, is about to be called. See also `Watch.after_call`.
+
+    It comes on the thread that subscribed, and not in backward or in compiled code, for which one must subscribe to
+    `CompiledCall` too. It is slow, and keeps attention layers in eval mode off their fused path.
+    """
+
+    function: Any
+    name: str
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    first_node: int
+    afterwards: list[Callable[[], object]]
+    result: object = None
+
+
+@dataclass(slots=True)
 class ModuleCopied:
     """It was made by `deepcopy` or by unpickling, so there is no `Registration`."""
 
@@ -528,9 +556,10 @@ class OptimizerBuilt:
 
 @dataclass(slots=True)
 class OptimizerStep:
-    """It is about to step. If it has a closure, the gradients are not there yet."""
+    """It is about to step."""
 
     optimizer: Optimizer
+    has_closure: bool = False  # so the gradients are not there yet
 
 
 @dataclass(slots=True)

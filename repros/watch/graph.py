@@ -77,8 +77,13 @@ def is_custom_function(node: Any) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
+def function_of(node: Any) -> Any:
+    """The `autograd.Function` that made it, or None."""
+    return getattr(node, "_forward_cls", None)
+
+
 def is_reentrant_checkpoint(node: Any) -> bool:
-    return getattr(node, "_forward_cls", None) is CheckpointFunction
+    return function_of(node) is CheckpointFunction
 
 
 def leaf_of(node: Any) -> Tensor | None:

@@ -172,8 +172,8 @@ class Loop:
             block.steps.optimizer_stepped()
             block.steps.has_optimizer = False
 
-    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
-        self._runtime.emit(events.OptimizerStep(optimizer))
+    def _before_step(self, optimizer: Optimizer, args: Sequence[object], kwargs: dict[str, object]) -> None:
+        self._runtime.emit(events.OptimizerStep(optimizer, any(map(callable, (*args[1:], kwargs.get("closure"))))))
         # Its many writes mostly come when nothing is saved. If it has a closure, the first save ends the skipping.
         if not self._hooks.holds_anything and not in_backward():
             self._dispatch.skip_writes(True)

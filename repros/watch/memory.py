@@ -99,6 +99,13 @@ def without_history(tensor: Tensor) -> Tensor:
             return tensor.detach()
 
 
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """Unseen by autograd's version check. One whose elements share memory, as an expanded one's do, is left alone."""
+    if not any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)):
+        with torch.inference_mode(tensor.is_inference()), unobserved():
+            tensor.data.copy_(values)
+
+
 def is_traced(tensor: Tensor) -> bool:
     return type(tensor).__name__ in _TRACED
 
@@ -135,6 +142,14 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
     if is_readable(tensor):
         return [tensor]
     return [part for inner in _inner(tensor) for part in parts_of(inner)] if is_wrapper(tensor) else []
+
+
+def local_part(tensor: Tensor) -> Tensor | None:
+    """Itself, or this rank's part of a DTensor, if its values can be read now. FSDP empties the storages of some."""
+    part: Tensor = getattr(tensor, "_local_tensor", tensor) if type(tensor) not in PLAIN else tensor
+    if torch.nn.parameter.is_lazy(part) or is_traced(part) or not is_readable(part):
+        return None
+    return part if part.numel() and not part._is_zerotensor() and part.untyped_storage().nbytes() else None
 
 
 def parts_in(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

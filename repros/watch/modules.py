@@ -73,6 +73,12 @@ def own_parameters(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [(name, each) for name, each in vars(module).get("_parameters", {}).items() if each is not None]
 
 
+def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """Its own parameters and buffers."""
+    buffers = vars(module).get("_buffers", {}).items()
+    return own_parameters(module) + [(name, each) for name, each in buffers if each is not None]
+
+
 def parameters_in(root: nn.Module) -> list[tuple[str, Tensor]]:
     """As `named_parameters`, with a shared parameter under each of its names."""
     own = ((path, *each) for path, module in tree(root) for each in module._parameters.items())

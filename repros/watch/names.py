@@ -34,12 +34,16 @@ def _trees(since: int = -1) -> list[list[tuple[str, nn.Module]]]:
     return sorted((tree for tree in reversed(trees) if id(tree[0][1]) not in inner), key=len, reverse=True)
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Without the wrappers of DDP and torch.compile."""
+    inner = modules.held_by(module, "module" if isinstance(module, _WRAPPERS) else "_orig_mod")
+    return module if inner is None else unwrapped(inner)
+
+
 def model_trees() -> Iterator[list[tuple[str, nn.Module]]]:
     """The named modules of each live model, the largest first, without the wrappers of DDP and torch.compile."""
     for tree in _trees():
-        while len(tree) > 1 and (isinstance(tree[0][1], _WRAPPERS) or tree[1][0] == "_orig_mod"):
-            tree = modules.tree(tree[1][1])
-        yield tree
+        yield tree if (model := unwrapped(tree[0][1])) is tree[0][1] else modules.tree(model)
 
 
 def _named_modules(since: int = -1) -> Iterator[tuple[str, nn.Module]]:

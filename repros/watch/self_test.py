@@ -24,7 +24,8 @@ PRIVATE = {
             _dispatch_tls_set_dispatch_key_included _dynamo.eval_frame.set_eval_frame _functorch.get_unwrapped
             _functorch.is_functorch_wrapped_tensor _get_operation_overload _get_schema _get_tracing_state _has_storage
             _is_any_autocast_enabled _is_fwd_grad_enabled _jit_get_all_schemas _jit_get_schemas_for_operator
-            _len_torch_dispatch_stack _set_grad_enabled _should_allow_numbers_as_tensors _storage_id""",
+            _len_torch_dispatch_stack _len_torch_function_stack _pop_torch_function_stack _push_on_torch_function_stack
+            _set_grad_enabled _should_allow_numbers_as_tensors _storage_id""",
         "torch:_C._autograd": """
             _get_sequence_nr _pop_saved_tensors_default_hooks _push_saved_tensors_default_hooks
             _saved_tensors_hooks_disable _saved_tensors_hooks_enable _saved_tensors_hooks_is_enabled

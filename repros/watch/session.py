@@ -26,6 +26,7 @@ from repros.watch import (
     seeds,
     self_test,
     states,
+    torch_calls,
     tracers,
 )
 from repros.watch.blocks import Block
@@ -94,6 +95,8 @@ class Session:
             _Source(_RAW_MEMORY, RawMemory(runtime, self._recorder).install),
             _Source(functions.EVENTS, functions.Functions(runtime, self.hooks).install),
             _Source(module_calls.EVENTS, partial(module_calls.install, runtime)),
+            _Source([events.TorchCall], partial(torch_calls.install_calls, runtime)),
+            _Source([events.CompiledCall], partial(torch_calls.install_compiled, runtime)),
             _Source([events.ModeSet], partial(modes.install, runtime)),
             _Source(states.EVENTS, partial(states.install, runtime)),
             _Source(loaders.EVENTS, loaders.Loaders(runtime).install),

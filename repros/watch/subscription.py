@@ -71,9 +71,13 @@ class Watch:
     def after_write(self, write: events.Write, then: Callable[[], object]) -> None:
         write.afterwards.append(self._guard(then))
 
-    def after_forward(self, forward: events.Forward, then: Callable[[], object]) -> None:
+    def after_forward(self, forward: events.Forward | events.CompiledCall, then: Callable[[], object]) -> None:
         """Even if it raises."""
         forward.afterwards.append(self._guard(then))
+
+    def after_call(self, call: events.TorchCall, then: Callable[[], object]) -> None:
+        """Unless it raises."""
+        call.afterwards.append(self._guard(then))
 
     def after_load(self, load: events.StateLoading, then: Callable[[], object]) -> None:
         load.afterwards.append(self._guard(then))

@@ -77,6 +77,8 @@ def test_each_event_reaches_a_subscriber_that_wants_only_that(kind, monkeypatch)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     with hearing(kind) as heard:
         everything()
+        if kind is events.CompiledCall:  # it ends some of the others
+            torch.compile(torch.sin, backend="eager")(torch.ones(1))
     assert {type(each) for each in heard} == {kind}
 
 

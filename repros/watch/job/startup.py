@@ -104,6 +104,9 @@ def start() -> None:
         after_import = _load("_repros_imports", "watch", "imports.py").AfterImport
         after_import("subprocess", _guarded(setting, patch_popen))
         after_import("torch", _guarded(setting, enter))
+        seeding = _load("_repros_seeding", "watch", "job", "seeding.py")
+        for name, seed in seeding.seeders().items() if seeding.VARIABLE in os.environ else ():
+            after_import(name, _guarded(setting, seed))
 
     atexit.register(end)  # first, so that it runs after any handler that may still train
     _guarded(setting, wait_for_imports)(None)
