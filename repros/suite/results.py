@@ -36,6 +36,7 @@ class Result:
     reused: str = ""  # when it was measured, if it comes from an interrupted run
     candidate: bool = False  # its variant needs a device that it has never run on, so no count includes it
     earlier_attempts: list[str] = field(default_factory=list)  # how each ended, if pytest ran its test again
+    numbers: dict[str, Any] = field(default_factory=dict)  # of a command, beside those of the release before
 
     @classmethod
     def of(cls, trial: Trial, outcome: str, expected: str, detail: str, **more: Any) -> Result:
@@ -46,6 +47,10 @@ class Result:
     @property
     def surprise(self) -> bool:
         return self.outcome not in (self.expected, "skipped")
+
+    @property
+    def has_changed(self) -> bool:
+        return self.numbers.get("status") == "differs"
 
     @property
     def status(self) -> str:

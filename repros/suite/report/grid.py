@@ -11,8 +11,7 @@ from packaging.version import InvalidVersion, Version
 from repros.base.text import count
 from repros.suite.results import Batch, Result
 
-SYMBOLS = {"surprise": "!", "reproduced": "●", "clean": "○", "skipped": "-", "untested": "?"}
-LEGEND = "  ".join(f"{symbol} {status}" for status, symbol in SYMBOLS.items())
+SYMBOLS = {"surprise": "!", "reproduced": "●", "clean": "○", "changed": "≠", "skipped": "-", "untested": "?"}
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,8 @@ class Cell:
             return "surprise"
         if any(result.unanswered for result in self.results):
             return "untested"
+        if any(result.has_changed for result in self.results):
+            return "changed"
         deciding = [result for result in self.results if result.role == "failure"] or self.results
         outcomes = {result.outcome for result in deciding}
         return next((each for each in ("reproduced", "clean", "skipped") if each in outcomes), "untested")
@@ -56,6 +57,18 @@ class Grid:
     @property
     def surprises(self) -> list[tuple[Column, Result]]:
         return [(column, result) for column in self.columns for result in column.batch.results if result.surprise]
+
+    @property
+    def changes(self) -> list[tuple[Column, Result]]:
+        return [(column, result) for column in self.columns for result in column.batch.results if result.has_changed]
+
+    @property
+    def symbols(self) -> dict[str, str]:
+        return {status: symbol for status, symbol in SYMBOLS.items() if status != "changed" or self.changes}
+
+    @property
+    def legend(self) -> str:
+        return "  ".join(f"{symbol} {status}" for status, symbol in self.symbols.items())
 
     @property
     def warnings(self) -> list[tuple[str, str]]:
@@ -90,6 +103,8 @@ def tally(results: Sequence[Result]) -> str:
 def _tally(results: Sequence[Result]) -> str:
     outcomes = Counter(result.status for result in results)
     parts = [f"{outcomes[name]} {name}" for name in ("reproduced", "clean", "skipped") if outcomes[name]]
+    if changed := sum(result.has_changed for result in results):
+        parts.append(f"{changed} with changed numbers")
     if outcomes["untested"]:
         parts.append(f"{outcomes['untested']} with no answer")
     return ", ".join([*parts, count(outcomes["surprise"], "surprise")])
@@ -123,7 +138,8 @@ def _order(batch: Batch) -> tuple[Version, str]:
 
 
 def _weight(result: Result) -> tuple[bool, ...]:
-    return result.surprise, result.outcome != "skipped", result.unanswered, bool(result.earlier_attempts)
+    has_run = result.outcome != "skipped"
+    return result.surprise, has_run, result.unanswered, result.has_changed, bool(result.earlier_attempts)
 
 
 def _merged(batches: Iterable[Batch]) -> list[Batch]:

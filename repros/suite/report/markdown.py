@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from repros.base.text import first_part, last_part, one_line, printable
-from repros.suite.report.grid import LEGEND, Grid
+from repros.suite.report.grid import Grid
 
 # GitHub drops a job summary over 1 MiB.
 MOST_SURPRISES = 50
@@ -43,7 +43,9 @@ def render(grid: Grid) -> str:
         parts.append(f"{len(grid.surprises) - MOST_SURPRISES} more surprises are in the JSON and the HTML page.")
     lines = [_row(["", *(code(column.title) for column in grid.columns)]), "| --- |" + " :-: |" * len(grid.columns)]
     lines += [_row([code(name), *(cell.symbol for cell in cells)]) for name, cells in grid.rows.items()]
-    parts += ["\n".join(lines), code(LEGEND)]
+    parts += ["\n".join(lines), code(grid.legend)]
+    for column, result in grid.changes[:MOST_SURPRISES]:
+        parts += [f"### Changed: {code(result.name)} on {code(column.title)}", block(result.detail)]
     for column in grid.untested:
         parts += [f"### Untested: {code(column.title)}", block(column.batch.untested)]
     for titles, warning in grid.warnings[:MOST_SURPRISES]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from repros.base.text import printable
-from repros.suite.report.grid import SYMBOLS, Grid
+from repros.suite.report.grid import Grid
 
 
 def render(grid: Grid) -> str:
@@ -19,4 +19,4 @@ def render(grid: Grid) -> str:
         finalize=lambda value: printable(value) if isinstance(value, str) else value,
     )
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-    return environment.from_string(template).render(grid=grid, symbols=SYMBOLS)
+    return environment.from_string(template).render(grid=grid, symbols=grid.symbols)

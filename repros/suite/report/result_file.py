@@ -16,7 +16,7 @@ from repros.suite.results import OUTCOMES, Batch, Result
 SIZE_LIMIT = 64 * files.MIB
 _JSON_TYPES: dict[str, Any] = {"str": str, "int": int, "float": (int, float), "bool": bool, "list": list, "dict": dict}
 # Format 1 leaves these out while they have their defaults.
-_ONLY_IF_SET = {"fsdp": False, "compile": "none", "candidate": False, "earlier_attempts": []}
+_ONLY_IF_SET = {"fsdp": False, "compile": "none", "candidate": False, "earlier_attempts": [], "numbers": {}}
 T = TypeVar("T", Batch, Result, Setup)
 
 

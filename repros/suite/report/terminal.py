@@ -11,10 +11,17 @@ from rich.table import Table
 from rich.text import Text
 
 from repros.base.text import one_line, printable
-from repros.suite.report.grid import LEGEND, Grid, tally
+from repros.suite.report.grid import Grid, tally
 from repros.suite.results import Result
 
-STYLES = {"surprise": "bold red", "reproduced": "yellow", "clean": "green", "skipped": "dim", "untested": "magenta"}
+STYLES = {
+    "surprise": "bold red",
+    "reproduced": "yellow",
+    "clean": "green",
+    "changed": "cyan",
+    "skipped": "dim",
+    "untested": "magenta",
+}
 
 
 def say(console: Console, text: str, style: str = "") -> None:
@@ -82,7 +89,7 @@ def print_grid(console: Console, grid: Grid) -> None:
     for column, result in grid.surprises:
         print_surprise(console, result, f" on {column.title}")
     # Where a circle cannot be written it would come out as "?", which means untested.
-    plain = {} if console.encoding.startswith("utf") else str.maketrans("●○", "xo")
+    plain = {} if console.encoding.startswith("utf") else str.maketrans("●○≠", "xo#")
     room = console.width - max(map(len, grid.rows), default=0)
     start = 0
     while grid.rows and start < len(grid.columns):  # as many tables as the width calls for
@@ -95,7 +102,9 @@ def print_grid(console: Console, grid: Grid) -> None:
             part.add_row(Text(one_line(name)), *symbols)
         console.print("", part)
         start = stop
-    say(console, f"\n{LEGEND.translate(plain)}", "dim")
+    say(console, f"\n{grid.legend.translate(plain)}", "dim")
+    for column, result in grid.changes:
+        say(console, f"{column.title} changed: {result.detail}", STYLES["changed"])
     for column in grid.untested:
         say(console, f"{column.title} untested: {column.batch.untested}", STYLES["untested"])
     for titles, warning in grid.warnings:
