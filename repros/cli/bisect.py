@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -27,6 +27,16 @@ def bisect(
     match: options.Match = None,
     explain: options.Explain = False,
     repeat: Annotated[int, typer.Option(min=1, metavar="N", help="Runs per release, to expose flakiness.")] = 1,
+    confirm: Annotated[
+        int | None,
+        typer.Option(
+            min=0, metavar="N", help="More runs of each side of a boundary (default 4). Fewer risk a false one."
+        ),
+    ] = None,
+    measure: Annotated[
+        Literal["time", "memory"] | None, typer.Option(help="Bisect a command's time or peak memory.")
+    ] = None,
+    steps: options.Steps = None,
     device: options.Device = "auto",
     size: options.Size = "small",
     setup: options.SetupId = None,
@@ -45,8 +55,9 @@ def bisect(
     from repros.base import files
     from repros.base.text import count, one_line
     from repros.cli.screen import out, status
-    from repros.releases.bisect import Bisection
+    from repros.releases.bisect import Bisection, new_log_folder
     from repros.releases.bisect.conclusion import Probe
+    from repros.releases.bisect.numbers import with_numbers
     from repros.releases.environments import Environments, Options
     from repros.releases.environments.indexes import selection
     from repros.releases.environments.indexes.release import Release
@@ -56,7 +67,7 @@ def bisect(
     from repros.suite.report.terminal import say
 
     package = canonicalize_name(package)
-    command = options.command_in(context, selector is not None, match, timeout, explain)
+    command = options.command_in(context, selector is not None, match, timeout, explain, steps, measure)
     if command is None and selector is None:
         raise WrongCall("Name a case, or give a command after `--`, such as `-- python train.py`.")
     subject = command or Cases(catalog.select_variant(selector or "", size, setup), timeout or DEFAULT_TIMEOUT)
@@ -82,11 +93,14 @@ def bisect(
         releases = selection.between(environments.releases(package), old, new, pre, oldest)
         fixed = (torch or installed("torch")) if package != "torch" else None
         held = environments.one_torch(fixed) if fixed else None
-        job = Bisection(environments, subject, releases, held, repeat, on_start, on_probe)
+        job = Bisection(
+            environments, subject, releases, new_log_folder(environments), held, repeat, on_start, on_probe, confirm
+        )
         say(out, f"{len(releases)} {package} releases on {environments.device.type}; logs in {job.logs}")
         for warning in (shown := environments.warnings):
             say(out, f"Warning: {warning}", "yellow")
-        conclusion = job.run()
+        job.run()
+        conclusion = job.conclusion = with_numbers(job)
     for warning in (each for each in conclusion.warnings if each not in shown):
         say(out, f"Warning: {warning}", "yellow")
     say(out, f"\nResult: {conclusion.status}", "bold")

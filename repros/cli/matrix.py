@@ -23,6 +23,7 @@ def matrix(
     setup: options.SetupId = None,
     match: options.Match = None,
     explain: options.Explain = False,
+    steps: options.Steps = None,
     timeout: options.Timeout = None,
     json: options.Json = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume an interrupted run.")] = False,
@@ -47,7 +48,7 @@ def matrix(
     from repros.suite.report import grid, result_file, terminal
     from repros.suite.results import Batch, exit_code
 
-    command = options.command_in(context, bool(selectors), match, timeout, explain)
+    command = options.command_in(context, bool(selectors), match, timeout, explain, steps)
     trials = [] if command else catalog.select(selectors or (), size, setup, candidates)
     if command and processes != "auto":
         raise WrongCall("--processes is for cases; a command starts its own. Leave it out.")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from repros.releases.subjects.command import Command
 
 
-def _positive(option: typer.CallbackParam, value: float | None) -> float | None:
+def positive(option: typer.CallbackParam, value: float | None) -> float | None:
     return choices.check_positive(option.opts[0], value)
 
 
@@ -41,7 +41,10 @@ SetupId = Annotated[str | None, typer.Option("--setup", metavar="ID", help="Only
 Json = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the results here.")]
 Timeout = Annotated[
     float | None,
-    typer.Option(metavar="SECONDS", callback=_positive, help="Limit for a setup (default 120) or a command (1800)."),
+    typer.Option(metavar="SECONDS", callback=positive, help="Limit for a setup (default 120) or a command (1800)."),
+]
+Steps = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Compare the numbers of so many training steps (default 20).")
 ]
 Match = Annotated[str | None, typer.Option(metavar="REGEX", help="A failure counts only if its output matches.")]
 Explain = Annotated[bool, typer.Option("--explain", help="Judge the command by what `repros explain` finds in it.")]
@@ -53,7 +56,7 @@ Index = Annotated[list[str] | None, _building("--index", metavar="URL", help="Lo
 Pre = Annotated[bool, _building("--pre", help="Include pre-releases and nightlies.")]
 TorchBackend = Annotated[str | None, _building(metavar="NAME", help="uv's choice of build: cpu, cu126, auto, ...")]
 Python = Annotated[str | None, _building(metavar="VERSION|PATH", help="Use this Python for every release.")]
-CacheGb = Annotated[float | None, _building(metavar="GB", callback=_positive, help="Disk budget (default 25).")]
+CacheGb = Annotated[float | None, _building(metavar="GB", callback=positive, help="Disk budget (default 25).")]
 
 
 class WithCommand(TyperCommand):
@@ -66,25 +69,38 @@ class WithCommand(TyperCommand):
 
 
 def command_in(
-    context: typer.Context, has_case: bool, match: str | None, timeout: float | None, explain: bool
+    context: typer.Context,
+    has_case: bool,
+    match: str | None,
+    timeout: float | None,
+    explain: bool,
+    steps: int | None,
+    measure: str | None = None,
 ) -> Command | None:
+    from repros.compare.recording import DEFAULT_STEPS
     from repros.releases.subjects.command import DEFAULT_TIMEOUT, Command
     from repros.releases.subjects.explained import Explained
+    from repros.releases.subjects.measured import Measured
 
     arguments = context.meta.get("command")
     if arguments is None:
-        if match is not None or explain:
-            flag = "--explain" if explain else "--match"
+        given = {"--explain": explain, "--match": match is not None, "--measure": measure, "--steps": steps}
+        if flag := next((name for name, value in given.items() if value), None):
             raise WrongCall(f"{flag} is for a command after `--`; a case has its own signature. Leave it out.")
         return None
     if explain and match is not None:
         raise WrongCall("--explain judges a command by its findings, and --match by its output. Give one of them.")
+    if measure and (explain or match is not None):
+        raise WrongCall("--measure judges a command that passes, and --explain and --match one that fails. Give one.")
+    if steps and (measure or explain):
+        raise WrongCall("--steps is for comparing numbers, which --explain and --measure do not do. Leave it out.")
     if has_case or not arguments:
         raise WrongCall("Give either a case, or a command after `--`, such as `-- python train.py`.")
     try:
         pattern = None if match is None else re.compile(match, re.MULTILINE)
     except (re.error, RecursionError, OverflowError) as error:
         raise WrongCall(f"--match is not a regular expression: {error}. Put a backslash before [ and (.") from None
-    command = (Explained if explain else Command)(arguments, pattern, timeout or DEFAULT_TIMEOUT)
+    facts = arguments, pattern, timeout or DEFAULT_TIMEOUT, steps or DEFAULT_STEPS
+    command = Measured(*facts, measure) if measure else (Explained if explain else Command)(*facts)
     command.check()
     return command

@@ -27,7 +27,7 @@ def test_it_finds_a_change_either_way_and_words_it_for_a_report(history, repros,
     assert done.returncode == 0
     assert {"format": 1, "status": "found", "last_old": "2.1.0", "first_new": "2.2.0"}.items() <= done.json.items()
     assert list(verdicts(done).items()) == [("2.0.0", "old"), ("2.2.0", "new"), ("2.1.0", "old")]
-    assert [probe["runs"] for probe in done.json["probes"]] == [1, 2, 2]
+    assert [probe["runs"] for probe in done.json["probes"]] == [1, 5, 5]
     for part in ("steps left", "(released 2024-01-03, Python 3.", "the real fault", "compare/commit1...commit2"):
         assert part in done.stdout
     assert any("the real fault" in Path(probe["log"]).read_text() for probe in done.json["probes"])

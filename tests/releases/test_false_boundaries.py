@@ -31,7 +31,7 @@ def test_one_chance_kill_is_flakiness_and_no_boundary(history, repros, run):
     assert (done.returncode, done.json["status"], done.json["first_new"]) == (3, "ambiguous", None)
     assert done.json["unconfirmed"] == ["2.0.0" if run == 1 else "2.2.0"]
     assert "is flaky" in done.json["summary"]
-    assert "1 of 2 runs: was killed by SIGKILL; 1 of 2 runs: passed" in done.json["summary"]
+    assert "1 of 5 runs: was killed by SIGKILL; 4 of 5 runs: passed" in done.json["summary"]
     assert "changed between" not in done.stdout
     assert len(done.json["probes"]) == 3
 
@@ -52,7 +52,7 @@ def test_exceptions_that_main_turns_into_exit_code_1_are_told_apart(history, rep
 
 
 def test_a_side_that_cannot_be_run_again_is_not_confirmed_and_not_called_flaky(history, repros):
-    history(on_run(4, "raise SystemExit(125)"), on_run(0, PASS) + f"\n{FAIL}")
+    history(on_run(7, "raise SystemExit(125)"), on_run(0, PASS) + f"\n{FAIL}")
     done = repros("bisect", *TRAIN)
     assert (done.returncode, done.json["first_new"]) == (3, None)
     assert "could not be run again" in done.stdout
@@ -91,3 +91,20 @@ def test_a_handled_traceback_does_not_make_two_deaths_alike(history, repros):
     assert [probe["detail"] for probe in done.json["probes"][1:]] == ["was killed by SIGSEGV", "was killed by SIGKILL"]
     matched = repros("bisect", "--match", "flash attention", *TRAIN)
     assert [probe["verdict"] for probe in matched.json["probes"]] == ["old", "untestable", "untestable"]
+
+
+@pytest.mark.parametrize("check", ["assert {}", "assert {}, 'they are not close'"])
+def test_two_assertions_are_two_failures(index, repros, cli, check):
+    for minor in range(8):
+        index.add("torch", f"2.{minor}.0", f"MINOR = {minor}")
+    lines = "import torch", check.format("torch.MINOR not in (3, 4)"), check.format("torch.MINOR < 6")
+    cli.write("two.py", "\n".join(lines))
+    done = repros("bisect", "--", "python", "two.py")
+    assert (done.json["status"], done.json["last_old"], done.json["first_new"]) == ("found", "2.5.0", "2.6.0")
+
+
+@pytest.mark.parametrize(("flags", "status"), [([], "ambiguous"), (["--confirm", "3"], "found")])
+def test_a_coin_has_to_fall_right_ten_times(history, repros, flags, status):
+    """It passes on the old end and fails on the new one, which then fails three more times, and no fourth."""
+    history(*[on_run(0, PASS) + f"\nif 2 <= len(open('runs').read()) <= 5: {FAIL}"] * 2)
+    assert repros("bisect", *flags, *TRAIN).json["status"] == status

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from repros.base.text import one_line
 from repros.releases.search import UNTESTABLE
 from repros.suite.report.markdown import block, code
 
 FLAKY = "flaky: "  # starts the detail of a probe whose runs disagree
+
+
+def quoted(command: str) -> str:
+    """To follow a colon."""
+    return f" {code(command)}" if command == one_line(command) else f"\n\n{block(command)}"  # with its spaces
 
 
 @dataclass
@@ -43,9 +50,11 @@ class Conclusion:
     unconfirmed: list[str] = field(default_factory=list)  # sides of a boundary that did not do the same again
     probes: list[Probe] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    difference: dict[str, Any] | None = None  # where the numbers of `first_new` part from the old end's
+    remarks: list[str] = field(default_factory=list)  # on comparing the numbers of ends that both pass
     summary: str = "The bisection stopped before it finished."
 
-    def paragraph(self, subject: str, held: str | None, command: str) -> str:
+    def paragraph(self, subject: str, held: str | None, command: str, more: Sequence[str] = ()) -> str:
         probes = {probe.version: probe for probe in self.probes}
         fixed, untested = f", with {held} held fixed" if held else "", ", ".join(self.untested_between)
         flaky = [probe.version for probe in self.probes if probe.detail.startswith(FLAKY)]
@@ -72,5 +81,5 @@ class Conclusion:
             if untested:
                 remarks.append(f"- Ambiguous: a change may lie among the untestable {untested}.")
         bullets = [side.bullet(self.package) for side in sides]
-        again = f" {code(command)}" if command == one_line(command) else f"\n\n{block(command)}"  # with its spaces
-        return "\n".join([f"{code(subject)} {headline}", *bullets, *remarks, f"- To repeat:{again}"])
+        remarks += [f"- {each}" for each in (*self.remarks, *more)]
+        return "\n".join([f"{code(subject)} {headline}", *bullets, *remarks, f"- To repeat:{quoted(command)}"])

@@ -14,6 +14,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from repros.base.errors import ReprosError, WrongCall
+from repros.base.secrets import Secrets
 from repros.base.text import redacted
 from repros.base.versions import OLDEST_TORCH
 from repros.harness.case import Package
@@ -44,7 +45,7 @@ class Options:
         """The flags that would build the same environments again."""
         pairs = [("--with", each) for each in self.named] + [("--index", each) for each in self.indexes]
         pairs += [("--torch-backend", self.torch_backend or ""), ("--python", self.python or "")]
-        return [redacted(word) for pair in pairs if pair[1] for word in pair] + ["--pre"] * self.pre
+        return Secrets(word for pair in pairs if pair[1] for word in pair).words + ["--pre"] * self.pre
 
 
 def _requirement(text: str) -> Requirement:

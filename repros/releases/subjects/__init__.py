@@ -23,6 +23,7 @@ class Behaviour:
     timed_out: bool = False
     last_words: str = ""  # a difference in these gives a warning, and no other verdict
     findings: list[dict[str, Any]] = field(default_factory=list)
+    difference: dict[str, Any] | None = None  # where its numbers part from the old end's
 
 
 class Subject(Protocol):
@@ -45,11 +46,20 @@ class Subject(Protocol):
     def result_count(self) -> int:
         return 1
 
+    @property
+    def confirmations(self) -> int:
+        """More runs of each side of a boundary. A coin then passes for one at most once in 2 * 4 ** this tries."""
+        return 4
+
     def oldest(self, package: str) -> str | None:
         """The first release of `package` that it supports."""
 
     def arguments(self, device: str) -> str:
         """What to type, after every other option, to name it again."""
+
+    def matrix_arguments(self, device: str) -> str | None:
+        """The same for `matrix`, if that can run it."""
+        return self.arguments(device)
 
     def run_once(self, environment: Environment, log: Path) -> Behaviour:
         """Run it once for a bisection. Raises `NoAnswer` if the machine, and not the subject, failed."""

@@ -17,8 +17,10 @@ from pathlib import Path
 from repros.base import files, processes
 from repros.base.errors import NoAnswer, WrongCall
 from repros.base.messages import machine_trouble
+from repros.base.secrets import Secrets
 from repros.base.text import last_part, one_line, redacted
 from repros.base.versions import OLDEST_TORCH
+from repros.compare.recording import DEFAULT_STEPS
 from repros.harness.setups import PLAIN
 from repros.releases.environments.environment import Environment
 from repros.releases.inside import exit_recorder
@@ -39,10 +41,11 @@ def _runs_another_python(program: Path) -> bool:
     return names_python or program.parent.name == "shims" or bool(re.fullmatch(r"python[\d.]*", program.name))
 
 
-def _records_in(path: Path) -> Iterator[ExitRecord]:
+def _records_in(path: Path, secrets: Secrets) -> Iterator[ExitRecord]:
     for line in files.tail(path, processes.OUTPUT_LIMIT).splitlines():
         with contextlib.suppress(ValueError):  # cut short by a kill
-            yield ExitRecord(**json.loads(line))
+            record = ExitRecord(**json.loads(line))
+            yield replace(record, message=secrets.masked(record.message), text=secrets.masked(record.text))
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,15 @@ class Command(Subject):
     words: Sequence[str]
     match: re.Pattern[str] | None = None
     timeout: float = DEFAULT_TIMEOUT
+    steps: int = DEFAULT_STEPS  # whose numbers are compared
 
     @property
     def name(self) -> str:
-        return redacted(shlex.join(self.words))
+        return self._typed
+
+    @property
+    def _typed(self) -> str:
+        return shlex.join(Secrets(self.words).words)
 
     @property
     def identity(self) -> object:
@@ -70,7 +78,8 @@ class Command(Subject):
     def arguments(self, device: str) -> str:
         match = ["--match", self.match.pattern] if self.match else []
         timeout = ["--timeout", f"{self.timeout:g}"] if self.timeout != DEFAULT_TIMEOUT else []
-        return f"{shlex.join([*timeout, '--device', device, *match])} -- {self.name}"
+        steps = ["--steps", str(self.steps)] if self.steps != DEFAULT_STEPS else []
+        return f"{shlex.join([*timeout, *steps, '--device', device, *match])} -- {self._typed}"
 
     def check(self) -> None:
         """Catch a mistyped script before gigabytes are installed for it."""
@@ -79,7 +88,7 @@ class Command(Subject):
         if (missing := program if "/" in program else script) and not Path(missing).is_file():
             raise WrongCall(f"{missing} does not exist. Check the path.")
 
-    def _program(self, environment: Environment) -> str:
+    def program_in(self, environment: Environment) -> str:
         name = self.words[0]
         found = shutil.which(name, path=environment.variables["PATH"])
         if found is None or (not Path(found).is_relative_to(environment.path) and _runs_another_python(Path(found))):
@@ -91,13 +100,14 @@ class Command(Subject):
 
     def _execute(self, environment: Environment, log: Path, more: Mapping[str, str]) -> Failure | None:
         """None if it passed. A log that cannot be written raises `OSError`, and does not make the command fail."""
-        arguments = [self._program(environment), *self.words[1:]]
+        arguments = [self.program_in(environment), *self.words[1:]]
         with log.open("wb") as file, tempfile.NamedTemporaryFile(dir=log.parent, prefix=".endings-") as records:
 
-            def copy(chunk: bytes) -> None:
+            def write(chunk: bytes) -> None:
                 file.write(chunk)
                 file.flush()
 
+            copy = (secrets := Secrets(self.words)).masking(write)
             variables = {**environment.variables, **more, "PYTHONUNBUFFERED": "1", exit_recorder.RECORDS: records.name}
             try:
                 finished = processes.run(arguments, variables, self.timeout, copy=copy)
@@ -105,11 +115,15 @@ class Command(Subject):
                 if error.filename != arguments[0]:
                     raise
                 raise WrongCall(f"Cannot run {self.words[0]}: {error.strerror}. Check its first line.") from None
+            copy(b"")
             if finished.code == UNTESTABLE_EXIT:
                 raise NoAnswer(f"exited with {UNTESTABLE_EXIT}")
             if finished.code == 0:
                 return None
-            failure = failure_of(finished, list(_records_in(Path(records.name))))
+            failure = failure_of(
+                replace(finished, output=secrets.masked(finished.output)),
+                list(_records_in(Path(records.name), secrets)),
+            )
         if (trouble := machine_trouble(failure.cause)) and not (self.match and self.match.search(failure.cause)):
             raise NoAnswer(f"{trouble}. If that is the failure you mean, name it with --match ({failure.detail})")
         return failure

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from repros.base.errors import NoAnswer
+from repros.base.secrets import Secrets
 from repros.base.versions import OLDEST_TORCH_TO_EXPLAIN
 from repros.explainer import detectors, require_torch
 from repros.explainer.findings import brief
@@ -48,7 +49,7 @@ class Explained(Command):
             collector.conclude()
         explanation.finish("failed" if failure else None)
         with log.open("a", encoding="utf-8") as file:
-            print(f"\n{explanation}", file=file)
+            print(f"\n{Secrets(self.words).masked(str(explanation))}", file=file)
         if explanation.is_broken:  # even with a finding: a missing one would move a bisection's boundary
             raise NoAnswer(" ".join(["explain itself failed.", *explanation.notes]))
         if not explanation.steps and not explanation.findings:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import signal
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ _IN_PYTEST = re.compile(
     r"^E +(?:(?:\w+\.)*([A-Z]\w*(?:Error|Exception)|Exception|Failed)(?:: *(.*))?|(assert .*))$", re.M
 )
 _TESTS_FAILED = re.compile(r"^(=+ )?(\d+ \w+, )*[1-9]\d* (failed|errors?)(, \d+ \w+)* in [\d.]+s|^FAILED \(", re.M)
+_FRAME = re.compile(r'File "([^"\n]+)", line (\d+)|^(\S+\.py):(\d+): (?:in \S+|\w+)?$', re.M)
+_NOT_THE_USERS = re.compile(r"^<|-packages/|/lib/python\d")
 _TRACEBACK = re.compile(r"^(.*)Traceback \(most recent call last\):\n(?:\1 .*\n)*\1(.*)\n?", re.M)
 
 
@@ -120,6 +123,13 @@ def _without_exception(code: int, is_childs: bool, output: str, records: Sequenc
     return Failure(kind, detail, kept, closing, first_words(closing))
 
 
+def _own_line(traceback: str) -> str:
+    """The innermost one of the user's, which is the same on every release."""
+    frames = [[part for part in each if part] for each in _FRAME.findall(traceback)]
+    own = [f"{os.path.basename(file)}:{line}" for file, line in frames if not _NOT_THE_USERS.search(file)]
+    return f" at {own[-1]}" if own else ""
+
+
 def failure_of(finished: Finished, records: Sequence[ExitRecord]) -> Failure:
     output = _shown(finished.output)
     if finished.code is None:
@@ -129,9 +139,12 @@ def failure_of(finished: Finished, records: Sequence[ExitRecord]) -> Failure:
         return _without_exception(cause, cause != finished.code, output, records)
     message = cause.first_line
     chain = [found[0] for found in _EXCEPTION.finditer(cause.text)]
+    # One assertion's words are often another's, and a bare one has none.
+    is_vague = cause.name == "AssertionError" or not message
+    line = (_own_line(cause.text) or _own_line(output)) if is_vague else ""
     return Failure(
-        f"{cause.name} {first_words(message)}".strip(),
-        one_line(f"{cause.name}: {message}" if message else cause.name, 400),
+        f"{cause.name} {first_words(message)}".strip() + line,
+        one_line(f"{cause.name}: {message}" if message else cause.name + line, 400),
         _without_handled(output, records) if cause.pid else output,
         cause="\n".join([*chain, f"{cause.name}: {cause.message}"]),
         exception=cause.name,
