@@ -74,7 +74,8 @@ class Measured(Command):
         samples = [self._sample(environment, log) for _ in range(_RUNS_AT_AN_END if is_an_end else _RUNS)]
         self._ends.extend([samples] * is_an_end)
         own, old, new = map(statistics.median, (samples, self._ends[0], self._ends[-1]))
-        detail = f"{own:.3g} {quantity.unit}, from {min(samples):.3g} to {max(samples):.3g} in {len(samples)} runs"
+        low, high = min(samples), max(samples)
+        detail = f"{own:.4g} {quantity.unit}, the median of {len(samples)} from {low:.4g} to {high:.4g}"
         noise = max(_NOISE_MARGIN * max(map(_spread, self._ends)), _LEAST_SHARE * min(old, new), quantity.least)
         if abs(new - old) <= noise:
             within = f"; a change of under {noise:.2g} {quantity.unit} is taken for noise" * (len(self._ends) == 2)
