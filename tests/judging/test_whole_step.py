@@ -127,7 +127,8 @@ def test_a_mutation_turns_a_fix_into_an_error(cpu_suite, tmp_path, found, what, 
     seed, path = f"{found.case.name} {what}", tmp_path / "mutant.py"
     path.write_text(f"{found.source.text}\nSEED, WHAT = {seed!r}, {what!r}\n{MUTATION}")
     fixes = [t for t in catalog.select([str(path)]) if t.variant.role == "fix" and not t.variant.cuda_only]
-    fixes = [t for t in fixes if not t.setup.fsdp and t.setup.compile == "none"]  # test_steps.py spoils a shard
+    fixes = [t for t in fixes if not t.setup.fsdp]  # test_steps.py spoils a shard
+    fixes = [t for t in fixes if t.setup.compile == "none"] or fixes
     trial = random.Random(seed).choice([t for t in fixes if what != "rank" or t.setup.ranks == 2])
     result = cpu_suite.run(trial, processes="fresh")
     if result.outcome == "skipped":
