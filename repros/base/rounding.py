@@ -9,6 +9,6 @@ TOLERANCE_FP64 = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 8e-2}
 FLOOR = 1e-2
 
 
+# For the L2 distance of two tensors, and the norm to measure it against. It is false for NaN.
 def is_within(gap: float, size: float, tolerance: float, floor: float = 0.0) -> bool:
-    """For the L2 distance of two tensors, and the norm to measure it against. It is false for NaN."""
     return gap <= tolerance * max(size, floor)

@@ -12,8 +12,8 @@ from repros.suite.judging.measures import distance, floor_among, is_close, last_
 from repros.suite.judging.records import Step, Update
 
 
+# Relative to the tensor's own norm, whatever floor it was judged with: a flipped sign is 200% off.
 def _how_wrong(seen: Tensor, right: Tensor) -> str:
-    """Relative to the tensor's own norm, whatever floor it was judged with: a flipped sign is 200% off."""
     if seen.shape != right.shape:
         return f"has the shape {list(seen.shape)}, not {list(right.shape)}"
     if not math.isfinite(gap := distance(seen, right)):
@@ -90,10 +90,10 @@ def wrong_buffers(seen: Step, reference: Step, tolerance: float) -> Iterator[str
             yield f"the buffer {name} {_how_wrong(seen.buffers[name], right)}"
 
 
+# The keys are the words for the message. Exported scripts compare with this too.
 def wrong_values(
     seen: Mapping[str, object], wanted: Mapping[str, object], tolerance: float, floor: float = 0.0
 ) -> Iterator[str]:
-    """The keys are the words for the message. Exported scripts compare with this too."""
     for what, right in wanted.items():
         value = seen.get(what)
         if what not in seen:

@@ -60,8 +60,7 @@ def floor_among(tensors: Iterable[Tensor | None]) -> float:
 
 
 def is_close(seen: Tensor, right: Tensor, tolerance: float, floor: float = 0.0) -> bool:
-    gap = distance(seen, right)
-    return gap == 0 or is_within(gap, size(right), tolerance, floor)
+    return (gap := distance(seen, right)) == 0 or is_within(gap, size(right), tolerance, floor)
 
 
 def last_place(tensor: Tensor) -> Tensor:
