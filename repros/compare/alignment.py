@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -70,8 +70,9 @@ class Pair:
         return None if self.first.slot is None else self.runs.first.slots[self.first.slot]
 
 
-def _trained(process: Process) -> set[int | None]:
-    return {each.slot for each in process.entries if each.kind == "gradient"}
+def _trained_alone(process: Process, paired: Iterable[int], steps: int) -> list[Slot]:
+    alone = {each.slot for each in process.entries if each.kind == "gradient"}.difference(paired)
+    return [slot for number, slot in enumerate(process.slots) if number in alone and slot.step < steps]
 
 
 def _paired_slots(first: Process, second: Process) -> dict[int, int]:
@@ -120,16 +121,8 @@ class Twins:
 
     def unpaired(self) -> tuple[list[Slot], list[Slot]]:
         """The parameters that only the first trains, and only the second."""
-        sides = (self.first, set(self.slots.values())), (self.second, set(self.slots))
-        first, second = (
-            [
-                slot
-                for number, slot in enumerate(own.slots)
-                if number in _trained(own) - paired and slot.step < self.count
-            ]
-            for own, paired in sides
-        )
-        return first, second
+        first = _trained_alone(self.first, self.slots.values(), self.count)
+        return first, _trained_alone(self.second, self.slots, self.count)
 
     def is_whole(self, step: int) -> bool:
         return self.first.steps[step].is_whole
