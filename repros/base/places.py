@@ -30,12 +30,17 @@ def shared_callers(places: Sequence[Place]) -> int:
     return len(list(itertools.takewhile(lambda lines: len(set(lines)) == 1, zip(*stacks, strict=False))))
 
 
+def located(place: Place, gap: str = " ") -> str:
+    """As in `train.py:15 (clamp, in Gated)`."""
+    facts = ", ".join(filter(None, [place.get("op"), place.get("module") and f"in {place['module']}"]))
+    return f"{short_path(place['file'])}:{place['line']}" + (f"{gap}({facts})" if facts else "")
+
+
 def place_rows(label: str, place: Place | None, shared: int) -> Iterator[str]:
     if place is None:
         yield row(label, "cannot tell")
         return
-    facts = ", ".join(filter(None, [place.get("op"), place.get("module") and f"in {place['module']}"]))
-    yield row(label, f"{short_path(place['file'])}:{place['line']}" + (f"  ({facts})" if facts else ""), wrap=False)
+    yield row(label, located(place, "  "), wrap=False)
     if place.get("source"):
         yield row("", f"    {place['source']}", wrap=False)
     if inside := place.get("inside"):

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from repros.base.places import Place, place_rows, row, short_path
+from repros.base.places import Place, located, place_rows, row
 from repros.base.text import count, listed, printable
 
 PHASES = {
@@ -36,11 +36,7 @@ class Difference:
 
     def brief(self) -> str:
         """On one line, for a table or a bug report."""
-        if not self.places:
-            return self.when
-        place = self.places[0]
-        facts = ", ".join(filter(None, [place.get("op"), place.get("module") and f"in {place['module']}"]))
-        return f"{self.when}, at {short_path(place['file'])}:{place['line']}" + (f" ({facts})" if facts else "")
+        return f"{self.when}, at {located(self.places[0])}" if self.places else self.when
 
     def rows(self) -> Iterator[str]:
         roles = {each["role"] for each in self.places}
