@@ -18,7 +18,7 @@ from repros.base.secrets import Secrets
 from repros.base.text import last_part, printable
 from repros.compare import recording
 from repros.compare.recording import PLAN, Plan, Process
-from repros.watch.job import polling, seeding, startup
+from repros.watch.job import polling, startup
 from repros.watch.job.collector import Collector, Task
 from repros.watch.job.limit import Limit
 from repros.watch.job.link import Message
@@ -72,7 +72,7 @@ class Side:
             errors.extend(message["notes"] if message.get("broken") else ())
 
         with Collector(Task("repros.compare.inside.task:watch", str(folder)), on_message, limit=limit) as collector:
-            ours = {startup.VARIABLE: collector.setting, seeding.VARIABLE: "1", "PYTHONUNBUFFERED": "1"}
+            ours = {startup.VARIABLE: collector.setting, startup.SEEDS: "1", "PYTHONUNBUFFERED": "1"}
             variables = startup.with_watch({"PYTHONHASHSEED": "0", **self.variables, **ours}, collector.setting)
             kill = functools.partial(processes.kill_quietly, startup.VARIABLE, collector.setting)
             with polling.repeating(lambda: limit.enforce(collector.peers, kill)):

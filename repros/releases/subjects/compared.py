@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from repros.base.errors import NoAnswer
@@ -27,9 +27,7 @@ def can_compare(torch: str) -> bool:
 def side_in(
     environment: Environment, label: str, command: Command, folder: Path, on_status: Callable[[str], object]
 ) -> Side:
-    # Not through PYTHONPATH alone, which the command may set itself.
-    boot = f"import sys; sys.path.insert(0, {startup.BOOT!r})"
-    variables = environment.variables | {exit_recorder.STARTUP: boot, exit_recorder.RECORDS: os.devnull}
+    variables = environment.variables | {exit_recorder.STARTUP: startup.ADD_BOOT, exit_recorder.RECORDS: os.devnull}
     words = [command.program_in(environment), *command.words[1:]]
     return Side(label, words, variables, folder, command.steps, command.timeout, on_status)
 
@@ -61,4 +59,4 @@ class Compared(Command):
             return Behaviour("agrees", f"passed, and agrees with {self.old.label} in {count(result.steps, 'step')}")
         lines = [(each["file"], each["line"]) for each in difference.places[:1]]
         detail = f"passed, and parts from {self.old.label} {difference.brief()}"
-        return replace(Behaviour(f"{difference.when} {lines}", detail), difference=asdict(difference))
+        return Behaviour(f"{difference.when} {lines}", detail, difference=asdict(difference))

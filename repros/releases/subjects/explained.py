@@ -42,8 +42,7 @@ class Explained(Command):
         require_torch(environment.distributions.get("torch"))
         settings = Settings(tuple(detectors.chosen()))
         explanation = blank_explanation(settings)
-        # Not through PYTHONPATH, which the command may set itself.
-        variables = {exit_recorder.STARTUP: f"import sys; sys.path.insert(0, {startup.BOOT!r})"}
+        variables = {exit_recorder.STARTUP: startup.ADD_BOOT}
         with Collector(task_for(settings), explanation.merge) as collector:
             failure = self._execute(environment, log, variables | {startup.VARIABLE: collector.setting})
             collector.conclude()

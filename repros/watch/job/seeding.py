@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-VARIABLE, SEED = "REPROS_SEEDS", 0x5EED
+SEED = 0x5EED
 
 
 def own_seed() -> int:

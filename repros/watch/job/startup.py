@@ -18,9 +18,12 @@ if TYPE_CHECKING:
 
 # Its value is the setting: the collector's address, whether the job has a limit, and the task.
 VARIABLE = "REPROS_EXPLAIN"
+SEEDS = "REPROS_SEEDS"  # if it is set, every random generator starts from a known state
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 BOOT = os.path.join(_HERE, "boot")
+# For an environment of ours to run as it starts. PYTHONPATH alone will not do, as a command may set that itself.
+ADD_BOOT = f"import sys; sys.path.insert(0, {BOOT!r})"
 _ENV = 4  # the place of `env` among the arguments of `Popen._execute_child` that follow `executable`
 
 
@@ -104,9 +107,9 @@ def start() -> None:
         after_import = _load("_repros_imports", "watch", "imports.py").AfterImport
         after_import("subprocess", _guarded(setting, patch_popen))
         after_import("torch", _guarded(setting, enter))
-        seeding = _load("_repros_seeding", "watch", "job", "seeding.py")
-        for name, seed in seeding.seeders().items() if seeding.VARIABLE in os.environ else ():
-            after_import(name, _guarded(setting, seed))
+        if SEEDS in os.environ:
+            for name, seed in _load("_repros_seeding", "watch", "job", "seeding.py").seeders().items():
+                after_import(name, _guarded(setting, seed))
 
     atexit.register(end)  # first, so that it runs after any handler that may still train
     _guarded(setting, wait_for_imports)(None)
