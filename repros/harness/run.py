@@ -1,4 +1,4 @@
-"""`Run`, through which a case trains. `repros export` copies from this file, so it stays small."""
+"""`Run`, through which a case trains. `repros export` writes its calls out, in `suite/export/inlining.py`."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from repros.harness.setups import Setup
+from repros.harness.setups import LOSS_SCALE, Setup
 
-LOSS_SCALE = 256.0  # GradScaler's default overflows on a first step, which it then skips
+__all__ = ["LOSS_SCALE", "Run"]
 
 
 def grad_scaler(device: torch.device) -> Any:
@@ -111,8 +111,8 @@ class Run:
         if self.setup.scaler:
             self.scaler.step(optimizer)
             self.scaler.update()
-            return
-        optimizer.step()
+        else:
+            optimizer.step()
 
     def _stateful(self, others: Sequence[Any]) -> list[Any]:
         return [self.models, *others, self.scaler] if self.setup.scaler else [self.models, *others]

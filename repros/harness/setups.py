@@ -8,6 +8,7 @@ from typing import Any
 DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 CHECKPOINTS = ("none", "reentrant", "non-reentrant")
 COMPILERS = {"none": "", "eager": "dynamo", "aot_eager": "aot", "inductor": "inductor"}  # torch.compile's backends
+LOSS_SCALE = 256.0  # GradScaler's default overflows on a first step, which it then skips
 
 
 @dataclass(frozen=True)
