@@ -1,3 +1,4 @@
+import ast
 import multiprocessing
 import re
 import signal
@@ -12,11 +13,13 @@ import pytest
 from repros.base.errors import WrongCall
 from repros.base.versions import installed, within
 from repros.suite import catalog
+from repros.suite.catalog.source import defined_by
 from repros.suite.export import script
 from repros.suite.judging.records import Raised
 from repros.suite.new import write_case
 
 TESTS = Path(__file__).parents[1]
+TEMPLATE = catalog.CASES.parent / "suite" / "new" / "template.py"
 # A fork of a process that has imported torch, in which this project cannot be imported.
 RUN = """\
 import gc, os, runpy, sys
@@ -91,7 +94,9 @@ def test_steps_shards_and_the_compiler_export_too(selector, tmp_path):
     check_exported(catalog.select([f"{TESTS}/{selector}" if "/" in selector else selector])[0], tmp_path, "cpu")
 
 
-@pytest.mark.parametrize("trial", catalog.select([f"{TESTS}/export/comparing_case.py"]), ids=lambda trial: trial.id)
+@pytest.mark.parametrize(
+    "trial", catalog.select([str(each) for each in sorted(TESTS.glob("export/*_case.py"))]), ids=lambda each: each.name
+)
 def test_a_script_agrees_with_the_verdict(trial, cpu_suite, tmp_path):
     result = cpu_suite.run(trial)
     assert result.outcome == result.expected, result.account()
@@ -104,15 +109,13 @@ def test_an_exported_hang_ends_by_itself_and_shows_where_it_waited(cli):
     assert "rank 0 waits in `run.backward(`, rank 1 waits in `dist.barrier()`" in text
     text = text.replace("dump_traceback_later(30,", "dump_traceback_later(10,")  # only to save time
     text = text.replace("spawn(one_rank,", "start_processes(one_rank,")  # forked ranks, only to save time
-    path = cli.write(
-        "hang.py", "import torch._dynamo\n" + text.replace("SETUP.ranks)\n", 'SETUP.ranks, start_method="fork")\n')
-    )
+    path = cli.write("hang.py", "import torch._dynamo\n" + text.replace(",), 2)\n", ',), 2, start_method="fork")\n'))
     variables = cli.variables | {"GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run([sys.executable, path], env=variables, capture_output=True, text=True, timeout=120)
     lines = path.read_text().split("\n")
     waits = [lines[int(number) - 1] for number in re.findall(r'hang.py", line (\d+) in train', done.stderr)]
     assert done.returncode == 1 and waits
-    assert all("run.backward(" in line or "dist.barrier()" in line for line in waits), done.stderr
+    assert all(".backward(" in line or "dist.barrier()" in line for line in waits), done.stderr
 
 
 @pytest.mark.slow
@@ -123,8 +126,14 @@ def test_an_exported_crash_shows_its_line(cli):
 
 
 def test_a_case_may_use_the_names_that_the_comparison_has(tmp_path):
-    path = with_template(tmp_path, "written_out", "size")
-    Path(path).write_text(Path(path).read_text().replace("out_of_place", "distance"))
+    path = with_template(tmp_path, "written_out", "steps")
+    Path(path).write_text(
+        Path(path)
+        .read_text()
+        .replace("out_of_place", "history")
+        .replace("batch ", "device ")
+        .replace("(batch)", "(device)")
+    )
     assert run_exported(catalog.select_variant(f"{path}:out-of-place")[0], tmp_path) is None
 
 
@@ -135,18 +144,17 @@ def test_a_script_starts_its_own_ranks(cli, device):
     if not within(installed("torch"), since="2.12"):
         assert "[4]] is at version" in error
     else:
-        assert "gradient of 0.projection.weight is " + ("28.67% off" if device == "cpu" else "") in error
+        assert "in step 0, 0.projection.weight.grad is tensor(" in error
 
 
 def test_a_failure_that_lies_past_the_gradients_shows_in_the_script(tmp_path):
     (trial,) = catalog.select([f"{TESTS}/judging/whole_step_case.py:predicted-ascent"])
-    assert str(run_exported(trial, tmp_path)) == "in step 0, the update of 0.first.weight is 200.00% off"
-    assert "running_mean is 90.00% off" in str(run_exported(catalog.select(["batchnorm-stats-twice"])[0], tmp_path))
+    assert re.fullmatch(r"(?s)in step 0, 0.first.weight is tensor.*, not tensor.*", str(run_exported(trial, tmp_path)))
+    assert "norm.running_mean is tensor(" in str(run_exported(catalog.select(["batchnorm-stats-twice"])[0], tmp_path))
 
 
 def with_template(tmp_path, old, new):
-    template = (catalog.CASES.parent / "suite" / "new" / "template.py").read_text()
-    (tmp_path / "case.py").write_text(template.replace(old, new))
+    (tmp_path / "case.py").write_text(TEMPLATE.read_text().replace(old, new))
     return str(tmp_path / "case.py")
 
 
@@ -173,7 +181,7 @@ def test_a_users_case_claims_only_the_releases_that_it_declares(declared, said, 
 
 def test_the_header_says_what_the_script_needs():
     text = script(catalog.select_variant("triton-overwrites-saved")[0])
-    assert "# Needs triton 3.2 or later.\n# Fails on every torch" in text
+    assert "Needs triton 3.2 or later. Fails on every torch" in text.replace("\n#", "")
 
 
 def with_imports(tmp_path, at_the_top="", inside="pass"):
@@ -221,14 +229,44 @@ def test_a_script_that_needs_cuda_says_so_and_does_not_pass_without_it(tmp_path)
     assert "needs CUDA" in str(run_exported(trial, tmp_path))
 
 
+def added_lines(trial, text):
+    """All but the case's own: its imports and statements that the script has, and their blank lines that it keeps."""
+    source = trial.path.read_text()
+    lines, kept = source.split("\n"), ast.parse(text).body
+    gap, own = 2 if "\n\n\n" in text else 1, 0
+    names = {name for each in kept for name in defined_by(each) if not isinstance(each, ast.For)}
+    imports = {tuple(ast.unparse(each).split()[:2]) for each in kept}
+    for each in ast.parse(source).body:
+        if isinstance(each, ast.Import | ast.ImportFrom):
+            own += tuple(ast.unparse(each).split()[:2]) in imports
+        elif defined_by(each) & names:
+            first = min(node.lineno for node in [each, *getattr(each, "decorator_list", [])]) - 1
+            own += each.end_lineno - first + sum(not any(lines[first - n : first]) for n in range(1, gap + 1))
+    return text.count("\n") - own
+
+
+# Its header takes four lines, for another failure on each device, and it saves, loads and compares Adam's updates.
+OVER_THE_LIMIT = {"fused-adam-layout:reported [fp32]": 27}
+USERS_CASES = ["export/short_case.py", "export/comparing_case.py", "released/documented_case.py", TEMPLATE]
+
+
+@pytest.mark.parametrize("selector", [found.case.name for found in catalog.built_in()] + USERS_CASES, ids=str)
+def test_a_script_for_one_process_adds_at_most_25_lines(selector):
+    selector = str(TESTS / selector) if selector in USERS_CASES else selector
+    for trial in (each for each in catalog.select([selector], candidates=True) if each.setup.ranks < 2):
+        text = script(trial)
+        assert added_lines(trial, text) <= OVER_THE_LIMIT.get(trial.name, 25), text
+        assert max(map(len, text.split("\n"))) <= 120, text
+
+
 @pytest.mark.slow
-def test_every_trial_exports_to_short_code_with_no_loose_name(tmp_path):
+def test_every_trial_exports_with_no_loose_name(tmp_path):
     for trial in catalog.select(candidates=True):
         text = script(trial)
-        assert "repros" not in text
-        assert text.count("\n") < (390 if "run.check(" in text else 200), trial.name
+        assert "repros" not in text and max(map(len, text.split("\n"))) <= 120
+        assert added_lines(trial, text) <= 140, trial.name
         (tmp_path / f"{trial.case.name}-{trial.id}.py").write_text(text)
-    check = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select", "F", tmp_path]
+    check = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select", "F,E7", tmp_path]
     done = subprocess.run(check, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 
@@ -257,6 +295,26 @@ def test_a_new_case_can_start_from_any_built_in_one(cli, cpu_suite):
     for like, message in {"rank-skips": "Did you mean", "rank-skips-batch:agree": "whole built-in case"}.items():
         with pytest.raises(WrongCall, match=message):
             write_case("other", cli.folder, like)
+
+
+def test_the_script_is_plain_torch_with_the_cases_comments():
+    text = script(catalog.select_variant(f"{TESTS}/export/short_case.py")[0])
+    assert "        critic(fake.detach() if cut else fake).mean().backward()  # FAULT\n" in text
+    assert not re.search(r"\brun\b", text)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("run.step()", "[run][0].step()"),
+        ("run.step()", 'getattr(run, "step")()'),
+        ("run: Run, activation: Callable[[Tensor], Tensor])", "other, activation)"),
+        ("run: Run, activation: Callable[[Tensor], Tensor])", "activation, *, run)"),
+    ],
+)
+def test_a_run_that_cannot_be_followed_is_refused(old, new, tmp_path):
+    with pytest.raises(WrongCall, match="`run`"):
+        script(catalog.select_variant(with_template(tmp_path, old, new))[0])
 
 
 def test_a_lambda_cannot_be_exported(tmp_path):

@@ -17,7 +17,7 @@ def test_a_documented_case_file_runs_and_exports(cpu_suite):
     results = [cpu_suite.run(trial, processes="kept") for trial in trials]
     assert [result.account() for result in results if result.surprise] == []
     assert {result.outcome for result in results} >= {"reproduced", "clean"}
-    assert "def one_rank" in script(trials[0])
+    assert "grown += 1  # FAULT" in script(trials[0])
 
 
 def test_a_result_file_opens_whole(tmp_path):

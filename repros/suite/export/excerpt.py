@@ -5,19 +5,14 @@ from __future__ import annotations
 import ast
 import importlib.util
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from repros.base.errors import WrongCall
 from repros.suite.catalog.source import Source, defined_by, used_by
-
-
-def lines_of(statement: ast.stmt) -> range:
-    """Indices into the file's lines, decorators included."""
-    first = min(node.lineno for node in [statement, *getattr(statement, "decorator_list", [])])
-    return range(first - 1, statement.end_lineno or first)
+from repros.suite.export.editing import lines_of
 
 
 @cache
@@ -28,7 +23,7 @@ def module_source(name: str) -> Source:
     return Source.read(Path(spec.origin))
 
 
-@cache
+@lru_cache(1024)
 def _uses(statement: ast.stmt) -> set[str]:
     """The names that a statement may take from its file, which leaves out a function's own arguments."""
     if isinstance(statement, ast.ClassDef):
@@ -49,37 +44,23 @@ class Block:
     text: str
 
 
-def renamed(text: str, names: Mapping[str, str]) -> str:
-    """The code with `names` replaced. If it holds any of them, it is unparsed and so loses its comments."""
-    tree, is_changed = ast.parse(text), False
-    for node in ast.walk(tree):
-        for slot in ("id", "name", "arg"):
-            if isinstance(node, ast.Name | ast.FunctionDef | ast.ClassDef | ast.arg) and vars(node).get(slot) in names:
-                setattr(node, slot, names[getattr(node, slot)])
-                is_changed = True
-    return ast.unparse(tree) if is_changed else text
-
-
 @dataclass
 class Excerpt:
-    """`read` gives the source of a module of this package. `given` names need no definition."""
+    """Without `follows_imports`, what a file imports from this package is left out."""
 
-    read: Callable[[str], Source] = module_source
-    given: frozenset[str] = frozenset()
+    follows_imports: bool = True
     imports: dict[str, set[str]] = field(default_factory=dict)  # by module; "" holds plain imports
     blocks: list[Block] = field(default_factory=list)
 
     def add(self, source: Source, names: Iterable[str]) -> None:
         wanted = set(names)
         statements = source.needed_for(wanted, _uses)
-        wanted = wanted.union(*map(_uses, statements)) - self.given
+        wanted = wanted.union(*map(_uses, statements))
         lines = source.text.split("\n")
         for statement in statements:
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 self._add_import(statement, wanted)
                 continue
-            if taken := defined_by(statement) & self.given:
-                raise WrongCall(f"The script needs the name {min(taken)} for itself. Rename it in the case file.")
             code = (re.sub("  # type: ignore[^\"']*$", "", lines[at]) for at in lines_of(statement))
             if (block := Block(source.path, statement, "\n".join(code))) not in self.blocks:
                 self.blocks.append(block)
@@ -90,9 +71,15 @@ class Excerpt:
             if (module or alias.name).partition(".")[0] != "repros":
                 self.imports.setdefault(module, set()).add(ast.unparse(alias))
             elif module and not alias.asname:
-                self.add(self.read(module), [alias.name])
+                if self.follows_imports:
+                    self.add(module_source(module), [alias.name])
             else:
                 raise WrongCall(f"Cannot inline `{ast.unparse(statement)}`. Write `from repros... import NAME`.")
+
+    def imported(self) -> list[str]:
+        """The names that the imports bind, once for each module that they come from."""
+        bound = ({alias.split()[-1].partition(".")[0] for alias in aliases} for aliases in self.imports.values())
+        return [name for names in bound for name in names]
 
     def import_lines(self) -> list[str]:
         plain = [f"import {name}" for name in sorted(self.imports.get("", ()))]

@@ -1,30 +1,29 @@
-"""The end of an exported script: the calls that take a device, start the ranks, train, and compare."""
+"""The end of an exported script: the lines that take a device, start the ranks, train, and compare."""
 
 from __future__ import annotations
 
-import textwrap
-from collections.abc import Sequence
+import ast
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from repros.base.errors import WrongCall
-from repros.base.rounding import TOLERANCE
 from repros.harness.case import Training
 from repros.harness.signatures import Hangs, Signature
 from repros.suite.catalog.declaration import Placeholder
+from repros.suite.catalog.source import used_by
 from repros.suite.catalog.trial import Trial
+from repros.suite.export.check import Check, indented
+from repros.suite.export.inlining import NEW_SCALER, literal, member
+from repros.suite.export.plan import Brevity, Plan
 
 HANG_SECONDS = 30  # ample for a slow machine to get that far
-_START = {
-    0: "one_rank(0)",
-    1: "with tempfile.TemporaryDirectory() as folder:\n        one_rank(0, folder)",
-    2: "with tempfile.TemporaryDirectory() as folder:\n"
-    "        torch.multiprocessing.spawn(one_rank, (folder,), SETUP.ranks)",
-}
+_FRESH = {"models": "{nn}.ModuleList()", "notes": "{}", "steps_done": "0", "shard": "run.shards[0]"}
 
 
 def _expression(value: object) -> str:
     if isinstance(value, partial):
-        return call_of(value, None)
+        return text_of(value)
     try:
         text = repr(value)
     except (RecursionError, ValueError):
@@ -33,63 +32,122 @@ def _expression(value: object) -> str:
         ) from None
     if "<" in text and not isinstance(value, str):
         raise WrongCall(f"Cannot export {text}. In CASE, use named functions, partial and plain values.")
-    return text
+    return literal(value)
 
 
-def call_of(training: Training, run: str | None) -> str:
-    """Source text that calls `training` on `run`; with no run, that makes the partial again."""
+def _parts(training: Training) -> list[str]:
+    """The function's name, and then its arguments."""
     bound = training if isinstance(training, partial) else partial(training)
     if not isinstance(bound.func, Placeholder):
         raise WrongCall("Cannot export a lambda. In CASE, use a named function or a partial of one.")
-    arguments = [*map(_expression, bound.args), *filter(None, [run])]
-    arguments += [f"{name}={_expression(value)}" for name, value in bound.keywords.items()]
-    return f"{bound.func}({', '.join(arguments)})" if run else f"partial({', '.join([repr(bound.func), *arguments])})"
+    keywords = (f"{name}={_expression(value)}" for name, value in bound.keywords.items())
+    return [repr(bound.func), *map(_expression, bound.args), *keywords]
 
 
-def _needs_whole_step(trial: Trial) -> bool:
-    """Whether the fault may lie in an update or a buffer. Other scripts leave out the code that checks those."""
-    variants = trial.variant, trial.case.variant("reported")
-    predictions = (fails.signature.prediction for variant in variants for fails in variant.fails)
-    return any(each and (each.train or each.skipped or each.rate_share != 1) for each in predictions)
+def text_of(training: Training) -> str:
+    """Source text that makes `training` again."""
+    parts = _parts(training)
+    return f"partial({', '.join(parts)})" if parts[1:] else parts[0]
 
 
-def _checks(trial: Trial, whole_step: bool) -> list[str]:
-    reference = trial.reference
-    name = repr(reference) if isinstance(reference, Placeholder) else call_of(reference, None)
-    arguments = f"{name}, tolerance={TOLERANCE[trial.setup.dtype]}"
-    checks = [f"run.check({arguments})"]
-    if whole_step and trial.compares_buffers:
-        checks += ["if rank == 0:", f"    run.check_buffers({arguments})"]
-    return checks
+def names_in(trainings: Sequence[Training]) -> set[str]:
+    return used_by(ast.parse("\n".join(map(text_of, trainings))))
 
 
-def _body(trial: Trial, signatures: Sequence[Signature]) -> list[str]:
-    setup = trial.setup
-    compares = not signatures or any(signature.prediction for signature in signatures)
-    whole_step = compares and _needs_whole_step(trial)
-    hangs = any(isinstance(signature, Hangs) for signature in signatures)
-    run = "WholeStepRun" if whole_step else "CheckedRun" if compares else "Run"
-    training = [f"run = {run}(SETUP, device, [rank])", call_of(trial.variant.train, "run")]
-    if compares:
-        training.append("run.keep()")
-    if hangs:
-        training.insert(0, f"faulthandler.dump_traceback_later({HANG_SECONDS}, exit=True)  # to show where it waits")
-    elif any(signature.ends_process for signature in signatures):
-        training.insert(0, "faulthandler.enable()  # to show where it dies")
-    if setup.ranks:
-        group = "in_process_group(rank, SETUP.ranks, folder, device" + (', "gloo")' if hangs else ")")
-        training = [f"with {group}:", *(f"    {line}" for line in training)]
-    lines = ["require_gpu()"] if trial.variant.cuda_only else []
-    lines += ["device = device_of_rank(rank)", *training, *(_checks(trial, whole_step) if compares else ())]
-    verdict = f"the {'step' if whole_step else 'gradient'} matches the reference" if compares else "no error"
-    return [*lines, f'print(f"torch {{torch.__version__}} on {{device}}: {verdict}")']
+def _ends_with_a_step(training: Training, code: ast.Module) -> bool:
+    """Whether nothing can follow the last step that `steps` has kept."""
+    for function in (each for each in code.body if isinstance(each, ast.FunctionDef)):
+        if function.name == _parts(training)[0] and isinstance(last := function.body[-1], ast.For):
+            leaves = any(isinstance(node, ast.Break | ast.Return) for node in ast.walk(last))
+            return member(last.iter) == "steps" and not last.orelse and not leaves
+    return False
 
 
-def launcher(trial: Trial, signatures: Sequence[Signature]) -> list[str]:
-    """Top-level statements. `signatures` are the failures that the script may meet."""
-    setup, body = trial.setup, "\n".join(_body(trial, signatures))
-    return [
-        f"SETUP = {setup!r}".replace("'", '"'),
-        f"def one_rank({'rank, folder' if setup.ranks else 'rank'}):\n{textwrap.indent(body, '    ')}",
-        f'if __name__ == "__main__":\n    {_START[min(2, setup.ranks)]}',
-    ]
+@dataclass(frozen=True)
+class Launcher:
+    trial: Trial
+    plan: Plan
+    signatures: Sequence[Signature]  # the failures that the script may meet
+    used: Collection[str]  # what the rest of the script takes from `run`
+    brevity: Brevity
+
+    @property
+    def _hangs(self) -> bool:
+        return any(isinstance(signature, Hangs) for signature in self.signatures)
+
+    def _device(self) -> list[str]:
+        lines = ['assert torch.cuda.is_available(), "This script needs CUDA."'] * self.trial.variant.cuda_only
+        if not self.plan.is_one_process:
+            lines.append("run.device = device_of_rank(rank)")
+        else:
+            cuda = '"cuda"' if lines else '"cuda" if torch.cuda.is_available() else "cpu"'
+            names, values = "run.device", f"torch.device({cuda})"
+            if self.plan.is_dense and self.plan.compares:
+                names, values = f"run.actual, run.expected, {names}", f"[], [], {values}"
+            lines.append(f"{names} = {values}")
+        uses_cudnn = self.trial.variant.needs or self.plan.mentions("(?i)conv|rnn|lstm|gru")
+        if self.plan.compares and not self.plan.is_half and (uses_cudnn or self.brevity < Brevity.NO_COURTESIES):
+            lines.append("torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False")
+        if self._hangs:
+            lines.append(f"faulthandler.dump_traceback_later({HANG_SECONDS}, exit=True)  # to show where it waits")
+        elif any(signature.ends_process for signature in self.signatures):
+            lines.append("faulthandler.enable()  # to show where it dies")
+        return lines
+
+    def _start(self) -> list[str]:
+        """What each training begins with."""
+        needed = {*self.used, "models"} if self.plan.compares else self.used
+        fresh = {f"run.{name}": value.replace("{nn}", self.plan.nn) for name, value in _FRESH.items() if name in needed}
+        lines = ["torch.manual_seed(0)", *[f"{', '.join(fresh)} = {', '.join(fresh.values())}"] * bool(fresh)]
+        return lines + [f"run.scaler = {NEW_SCALER if self.plan.setup.scaler else None}"] * ("scaler" in needed)
+
+    def _train(self) -> list[str]:
+        name, *arguments = _parts(self.trial.variant.train)
+        shards = [] if self.plan.is_one_process else ["run.shards = [rank]"]
+        return [*shards, *self._start(), f"{name}({', '.join(arguments)})"]
+
+    def _train_both(self, check: Check) -> list[str]:
+        train, reference = trainings = self.trial.variant.train, self.trial.reference
+        rows = {"run.actual": (train, "[rank]"), "run.expected": (reference, f"range({self.plan.setup.ranks})")}
+        rows |= {"run.alone": (reference, "[rank]")} if check.needs_own_shard else {}
+        width = 2 if self.plan.is_one_process else 3
+        table = (", ".join([name, text_of(training), shards][:width]) for name, (training, shards) in rows.items())
+        if not self.plan.has_steps:
+            training = ["run.training()", *check.record()]
+        elif all(_ends_with_a_step(each, ast.parse(self.plan.code)) for each in trainings):
+            training = ["run.training()"]
+        else:
+            training = ["for _ in run.steps(1):  # what follows the last step counts as one more", "    run.training()"]
+        names = ", ".join(["run.history", "run.training", "run.shards"][:width])
+        return [
+            *[f"{', '.join(rows)} = {', '.join('[]' for _ in rows)}"] * (not self.plan.is_dense),
+            f"for {names} in [({'), ('.join(table)})]:",
+            *indented([*self._start(), *training]),
+        ]
+
+    def _in_group(self, training: list[str]) -> list[str]:
+        ranks = self.plan.setup.ranks
+        if ranks > 1:
+            backend = ', "gloo"' * self._hangs
+            return [f"with in_process_group(rank, {ranks}, folder, run.device{backend}):", *indented(training)]
+        # gloo takes CUDA tensors too, but not in the collectives of FSDP2.
+        backend = '"nccl" if run.device.type == "cuda" else "gloo"' if self.plan.setup.fsdp else '"gloo"'
+        alone = "store=torch.distributed.HashStore(), rank=0, world_size=1"
+        return [f"torch.distributed.init_process_group({backend}, {alone})"] * ranks + training
+
+    def statements(self) -> list[str]:
+        check, compares = Check(self.trial, self.plan), self.plan.compares
+        lines = [*self._device(), *self._in_group(self._train_both(check) if compares else self._train())]
+        lines += check.comparison() if compares else []
+        if self.brevity < Brevity.NO_COURTESIES:
+            verdict = check.all_clear if compares else "no error"
+            lines.append(f'print(f"torch {{torch.__version__}} on {{run.device}}: {verdict}")')
+        main = 'if __name__ == "__main__":'
+        if self.plan.is_one_process:
+            starts_processes = self.plan.mentions("num_workers|multiprocessing")
+            return ["\n".join([main, *indented(lines)] if starts_processes else lines)]
+        spawn = f"torch.multiprocessing.spawn(one_rank, (folder,), {self.plan.setup.ranks})"
+        return [
+            "\n".join(["def one_rank(rank, folder):", *indented(lines)]),
+            "\n".join([main, *indented(["with tempfile.TemporaryDirectory() as folder:", f"    {spawn}"])]),
+        ]

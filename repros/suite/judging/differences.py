@@ -90,10 +90,10 @@ def wrong_buffers(seen: Step, reference: Step, tolerance: float) -> Iterator[str
             yield f"the buffer {name} {_how_wrong(seen.buffers[name], right)}"
 
 
-# The keys are the words for the message. Exported scripts compare with this too.
 def wrong_values(
     seen: Mapping[str, object], wanted: Mapping[str, object], tolerance: float, floor: float = 0.0
 ) -> Iterator[str]:
+    """The keys are the words for the message."""
     for what, right in wanted.items():
         value = seen.get(what)
         if what not in seen:

@@ -62,7 +62,10 @@ def pretend(owner, name, stand_in, logged=True):
 def set_device(device):
     use(device.index)
     card.current = device.index
-    run = sys._getframe(2).f_globals.get("Run") or sys.modules["repros.harness.run"].Run
+    if "one_rank" in (script := sys._getframe(2).f_globals):
+        script["device"] = torch.device("cpu")
+        return
+    run = sys.modules["repros.harness.run"].Run
     if not hasattr(run, "on_device"):
         run.on_device = run.__init__
         run.__init__ = lambda self, setup, device, shards: self.on_device(setup, torch.device("cpu"), shards)
