@@ -11,28 +11,29 @@ from pathlib import Path
 
 from repros.base.errors import WrongCall
 from repros.harness.signatures import Signature
-from repros.suite.catalog.source import Source, defined_by, used_by
+from repros.suite.catalog.source import Source, used_by
 from repros.suite.catalog.trial import Trial
 from repros.suite.export.check import Check
 from repros.suite.export.editing import lines_of
-from repros.suite.export.excerpt import Block, Excerpt
+from repros.suite.export.excerpt import Block, Excerpt, module_source
 from repros.suite.export.header import header
 from repros.suite.export.inlining import inlined
-from repros.suite.export.launcher import Launcher, names_in
+from repros.suite.export.launcher import Launcher
 from repros.suite.export.layout import fitted
 from repros.suite.export.naming import choose_names, with_names
-from repros.suite.export.plan import Brevity, Plan, members
+from repros.suite.export.plan import Plan, members
 from repros.suite.export.stand_ins import stand_ins
+from repros.suite.export.unthreading import CannotRewrite
 
-# Where the lines that the script adds find their names, unless the case has them.
+# Where the lines that the script adds find their names.
 _SUPPLIES = """\
 import contextlib, faulthandler, pickle, tempfile, torch
 from functools import partial
-from types import SimpleNamespace
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
-from repros.harness.run import grad_scaler
+from repros.harness.run import Run, grad_scaler
+from repros.harness.setups import Setup
 from repros.suite.export.standalone import device_of_rank, in_process_group
 from repros.suite.judging.measures import portable
 """
@@ -50,15 +51,18 @@ def _import_lines(excerpt: Excerpt, code: str, is_spaced: bool) -> list[str]:
     return [*standard, *[""] * (is_spaced and bool(standard)), *(line for line in imports if line not in standard)]
 
 
+def _names_used(blocks: Sequence[str]) -> set[str]:
+    return used_by(ast.parse("\n".join(blocks)))
+
+
 @dataclass(frozen=True)
 class Assembly:
     trial: Trial
     source: Source
+    roots: set[str]  # the names that the trainings are made of
     own: Excerpt  # the case's code alone
-    unthreaded: list[str]  # one for each of its blocks
-    sides: list[tuple[str, ...]]  # likewise
+    sides: list[tuple[str, ...]]  # for each of its blocks, those that reach it
     signatures: list[Signature]  # the failures that the script may meet
-    compares: bool
 
     def _blank_lines_before(self, block: Block) -> int:
         before = self.source.text.split("\n")[: lines_of(block.statement).start]
@@ -74,55 +78,51 @@ class Assembly:
         kept = (line for line in script.split("\n") if re.match("import |from ", line))
         return blocks + sum(line.split()[1] + line[0] in modules for line in kept)
 
-    def _added(self, case: Sequence[str], plan: Plan, brevity: Brevity) -> tuple[dict[str, str], list[str]]:
-        """The stand-ins, and the launcher."""
-        given = {"steps": Check(self.trial, plan).steps()} if plan.compares else {}
-        functions = stand_ins("\n".join(case), plan, given)
-        used = members("\n".join([*case, *functions.values()]))
-        return functions, Launcher(self.trial, plan, self.signatures, used, brevity).statements()
-
-    def _supplied(self, case: Sequence[str], added: Sequence[str]) -> tuple[Excerpt, list[str]]:
-        """The imports and the code of this project that the script needs, and which of `case` it still does."""
+    def _excerpts(self, case: Sequence[str], roots: set[str], wanted: set[str], plan: Plan) -> tuple[Excerpt, Excerpt]:
+        """What the script still needs of `case`, and the imports and code that this project supplies for `wanted`."""
         imports = [each for each in self.source.tree.body if isinstance(each, ast.Import | ast.ImportFrom)]
-        source = Source.parse(self.source.path, "\n".join([*map(ast.unparse, imports), *case]))
-        supplies, excerpt = Source.parse(Path(__file__), _SUPPLIES), Excerpt()
-        trainings = [self.trial.variant.train, self.trial.reference][: 1 + self.compares]
-        excerpt.add(source, names_in(trainings) & used_by(ast.parse("\n".join(added))))
-        own = [block for block in excerpt.blocks if block.path == source.path]
-        taken = {name for block in own for name in defined_by(block.statement)} - {"torch", *excerpt.imported()}
-        inserted = used_by(ast.parse("\n".join(case))) - used_by(ast.parse("\n".join(self.unthreaded)))
-        wanted = {"torch", *inserted, *used_by(ast.parse("\n".join(added)))}
-        excerpt.add(supplies, wanted)
-        ours = {name for block in excerpt.blocks if block not in own for name in defined_by(block.statement)}
-        ours |= wanted & {name for each in supplies.tree.body for name in defined_by(each)}
-        twice = {name for name in wanted if excerpt.imported().count(name) > 1}
-        if clash := taken & {"run", "one_rank", *ours} | twice:
-            raise WrongCall(f"The script needs the name {min(clash)} for itself. Rename it in the case file.")
-        return excerpt, [block.text for block in own]
+        theirs, ours = Excerpt(follows_imports=False), Excerpt()
+        theirs.add(Source.parse(self.source.path, "\n".join([*map(ast.unparse, imports), *case])), roots)
+        for module, name in theirs.left_out:
+            ours.add(module_source(module), [name])
+        ours.add(Source.parse(Path(__file__), _SUPPLIES), wanted)
+        supplied, taken = ours.origins(), theirs.origins()
+        clashes = {name for name in supplied if taken.get(name, supplied[name]) != supplied[name]}
+        defined = {"CheckedRun": plan.keeps_run and plan.compares, "one_rank": not plan.is_one_process}
+        if needed := clashes & wanted | {name for name in taken if defined.get(name)}:
+            if not plan.keeps_run:
+                raise CannotRewrite
+            raise WrongCall(f"The script needs the name {min(needed)} for itself. Rename it in the case file.")
+        return theirs, ours.renamed(clashes)
 
-    def written(self, brevity: Brevity) -> tuple[str, int]:
-        """The script, and how many lines it adds to the case's own."""
-        code = ast.unparse(ast.parse("\n".join(self.unthreaded)))
-        plan = Plan(self.trial.setup, code, self.compares, brevity >= Brevity.ALL_INLINE)
-        case = [
-            inlined(text, replace(plan, sides=sides)) for text, sides in zip(self.unthreaded, self.sides, strict=True)
-        ]
-        functions, launcher = self._added(case, plan, brevity)
-        excerpt, case = self._supplied(case, [*functions.values(), *launcher])
-        copied = [block.text for block in excerpt.blocks if block.path != self.source.path]
+    def written(self, code: Sequence[str], plan: Plan, is_spaced: bool) -> tuple[str, int]:
+        """The script, and how many lines it adds to the case's own. `code` has a text for each of the case's blocks."""
+        check, case, functions = Check(self.trial, plan), list(code), dict[str, str]()
+        if plan.keeps_run:
+            rewritten, added = [], [check.subclass()] * plan.compares
+        else:
+            case = [inlined(text, replace(plan, sides=sides)) for text, sides in zip(code, self.sides, strict=True)]
+            functions = stand_ins("\n".join(case), check)
+            rewritten, added = case, [*functions.values()]
+        shared = members("\n".join([*rewritten, *added]))
+        added += Launcher(self.trial, plan, self.signatures, shared, is_spaced).statements()
 
-        taken = {name for block in excerpt.blocks for name in defined_by(block.statement)}
-        taken |= set(excerpt.imported())
-        shared = members("\n".join([*case, *functions.values()]))
-        names = choose_names([*case, *functions.values(), *launcher], taken, shared)
-        definitions = [text.replace(f"def {name}(", f"def {names[name]}(", 1) for name, text in functions.items()]
-        blocks = [*copied, *(with_names(text, names, shared) for text in [*case, *definitions, *launcher])]
+        wanted = _names_used(added) - (self.roots - {"partial"}) | _names_used(case) - _names_used(code)
+        theirs, ours = self._excerpts(case, self.roots & _names_used(added), wanted | {"torch"}, plan)
+        names = choose_names([*rewritten, *added], {*theirs.origins(), *ours.origins()}, shared)
+        for at, name in enumerate(functions):
+            added[at] = added[at].replace(f"def {name}(", f"def {names[name]}(", 1)
+        blocks = [block.text for block in ours.blocks]
+        blocks += [each.text if plan.keeps_run else with_names(each.text, names, shared) for each in theirs.blocks]
+        blocks += [with_names(text, names, shared) for text in added]
 
-        gap = 1 if brevity >= Brevity.ONE_BLANK_LINE else 2
-        lines = header(self.trial, brevity) + _import_lines(excerpt, "".join(blocks), gap > 1)
+        gap = 2 if is_spaced else 1
+        theirs.add_imports(ours)
+        lines = header(self.trial, is_spaced) + _import_lines(theirs, "".join(blocks), is_spaced)
         for before, text in zip(["pass", *blocks], blocks, strict=False):
             are_constants = _is_assignment(before) and _is_assignment(text)
             lines += [""] * (0 if are_constants else gap) + text.split("\n")
         as_written = set(self.source.text.split("\n"))
         script = "".join(f"{each}\n" for line in lines for each in ([line] if line in as_written else fitted(line)))
+        ast.parse(script)
         return script, script.count("\n") - self._own_lines(script, gap)

@@ -64,9 +64,9 @@ class Code:
         stands_alone = isinstance(self.parents[node], ast.stmt | ast.keyword)
         return self.replace(node, text if stands_alone else f"({text})")
 
-    def remove(self, first: _Located, last: _Located) -> Edit:
+    def remove(self, node: _Located) -> Edit:
         """Take one item out of a list with commas."""
-        start, end = self.span(first)[0], self.span(last)[1]
+        start, end = self.span(node)
         if comma := re.match(r"\s*,\s*", self.text[end:]):
             return Edit(start, end + comma.end(), "")
         return Edit(len(re.sub(r",\s*$", "", self.text[:start])), end, "")

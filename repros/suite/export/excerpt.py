@@ -5,14 +5,14 @@ from __future__ import annotations
 import ast
 import importlib.util
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
 
 from repros.base.errors import WrongCall
 from repros.suite.catalog.source import Source, defined_by, used_by
-from repros.suite.export.editing import lines_of
+from repros.suite.export.editing import Code, Edit, lines_of, rewritten
 
 
 @cache
@@ -51,6 +51,7 @@ class Excerpt:
     follows_imports: bool = True
     imports: dict[str, set[str]] = field(default_factory=dict)  # by module; "" holds plain imports
     blocks: list[Block] = field(default_factory=list)
+    left_out: list[tuple[str, str]] = field(default_factory=list)  # modules and names
 
     def add(self, source: Source, names: Iterable[str]) -> None:
         wanted = set(names)
@@ -73,13 +74,49 @@ class Excerpt:
             elif module and not alias.asname:
                 if self.follows_imports:
                     self.add(module_source(module), [alias.name])
+                else:
+                    self.left_out.append((module, alias.name))
             else:
                 raise WrongCall(f"Cannot inline `{ast.unparse(statement)}`. Write `from repros... import NAME`.")
 
-    def imported(self) -> list[str]:
-        """The names that the imports bind, once for each module that they come from."""
-        bound = ({alias.split()[-1].partition(".")[0] for alias in aliases} for aliases in self.imports.values())
-        return [name for names in bound for name in names]
+    def _imported(self) -> Iterator[tuple[str, str, str, str]]:
+        """Each import's module and text, the name that it binds, and the dotted name of what that is."""
+        for module, aliases in self.imports.items():
+            for alias in aliases:
+                path, _, name = alias.partition(" as ")
+                top = path.partition(".")[0]
+                yield module, alias, name or top, f"{module}.{path if name else top}".lstrip(".")
+
+    def origins(self) -> dict[str, str]:
+        """Each global name, with the import or the file that it comes from."""
+        defined = {name: str(block.path) for block in self.blocks for name in defined_by(block.statement)}
+        return defined | {name: origin for _, _, name, origin in self._imported()}
+
+    def add_imports(self, other: Excerpt) -> None:
+        """Those whose names it does not have yet."""
+        known = self.origins()
+        for module, alias, name, _ in other._imported():
+            if name not in known or "." in alias:
+                self.imports.setdefault(module, set()).add(alias)
+
+    def renamed(self, names: set[str]) -> Excerpt:
+        """With an underscore after each of these global names."""
+
+        def rule(code: Code, node: ast.AST) -> Edit | None:
+            match node:
+                case ast.Name(name, ast.Load()) if name in names:
+                    return code.replace(node, f"{name}_")
+            return None
+
+        if not names:
+            return self
+        definition, result = rf"(?m)^(def |class |)({'|'.join(names)})\b", Excerpt()
+        for module, alias, name, _ in self._imported():
+            result.imports.setdefault(module, set()).add(f"{alias.split()[0]} as {name}_" if name in names else alias)
+        for block in self.blocks:
+            text = re.sub(definition, r"\1\2_", rewritten(block.text, rule))
+            result.blocks.append(Block(block.path, ast.parse(text).body[0], text))
+        return result
 
     def import_lines(self) -> list[str]:
         plain = [f"import {name}" for name in sorted(self.imports.get("", ()))]

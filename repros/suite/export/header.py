@@ -11,7 +11,6 @@ from repros.base.text import one_line
 from repros.harness.case import Fails
 from repros.suite.catalog.trial import Trial
 from repros.suite.export.layout import WIDTH
-from repros.suite.export.plan import Brevity
 
 _DEVICES = {"cpu": "the CPU", "cuda": "CUDA"}
 _CANDIDATE = "Only a similar script has run on a GPU."
@@ -33,8 +32,8 @@ def _expectations(trial: Trial, failures: Sequence[Fails]) -> list[str]:
     ] or ["Expected to run without error."]
 
 
-def header(trial: Trial, brevity: Brevity) -> list[str]:
-    has_title = trial.case.title and (brevity < Brevity.NO_COURTESIES or not trial.variant.summary)
+def header(trial: Trial, is_spaced: bool) -> list[str]:
+    has_title = trial.case.title and (is_spaced or not trial.variant.summary)
     texts = [f"{trial.case.title}."] * bool(has_title) + [trial.variant.summary]
     failures = failures_by_device(trial)
     expected = {device: _expectations(trial, failures[device]) for device in failures}
@@ -48,10 +47,10 @@ def header(trial: Trial, brevity: Brevity) -> list[str]:
     if trial.variant.candidate:
         texts.append(_CANDIDATE)
     report = [f"Report: {trial.case.report}"] * bool(trial.case.report)
-    if brevity >= Brevity.ONE_PARAGRAPH:
-        texts = [" ".join([*(text.removesuffix(".") + "." for text in texts if text), *report])]
-    else:
+    if is_spaced:
         texts += report
+    else:
+        texts = [" ".join([*(text.removesuffix(".") + "." for text in texts if text), *report])]
     wrap = partial(textwrap.wrap, width=WIDTH - len("# "), break_long_words=False, break_on_hyphens=False)
     lines = [f"# {line}" for text in texts for line in wrap(one_line(text))]
     # Python takes the first such words in the first two lines for the file's encoding.

@@ -15,7 +15,7 @@ from repros.harness.setups import LOSS_SCALE
 from repros.suite.catalog.source import used_by
 from repros.suite.export.editing import Code, Edit, rewritten
 from repros.suite.export.plan import IS_REFERENCE, IS_TRIAL, Plan
-from repros.suite.export.unthreading import pairs
+from repros.suite.export.unthreading import CannotRewrite
 
 _CONSTANT = (ast.Attribute, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.Call)
 _DEFAULT_OPTIMIZER = "torch.optim.SGD(run.models.parameters(), lr=0.1)"
@@ -23,8 +23,6 @@ NEW_SCALER = (
     f'torch.amp.GradScaler(run.device.type, {LOSS_SCALE:g}) if torch.__version__ >= "2.3" '
     f"else torch.cuda.amp.GradScaler({LOSS_SCALE:g})"
 )
-# Code that may draw random numbers, whose state a checkpoint must then hold.
-_RANDOM = "(?i)drop|rand|noise|normal|uniform|bernoulli|multinomial|gumbel|rrelu|sampl|shuffle|transformer|import "
 
 
 def member(node: ast.AST) -> str | None:
@@ -73,7 +71,9 @@ class _Inliner:
             return None
         if getattr(code.parents[node], "test", None) is node:
             values = list(map(bool, values))
-        ours, theirs = (literal(each).replace("Setup(", "SimpleNamespace(") for each in (values[0], values[-1]))
+        ours, theirs = literal(values[0]), literal(values[-1])
+        if "Setup(" in ours:
+            raise CannotRewrite
         if "<" in ours:  # a method, whose call is worked out instead
             return None
         if code.quote_around(node) == '"':
@@ -83,11 +83,18 @@ class _Inliner:
         either = {"True": IS_TRIAL, "False": IS_REFERENCE}.get(ours, f"{ours} if {IS_TRIAL} else {theirs}")
         return code.replace_loosely(node, either)
 
-    def _batch(self, code: Code, shape: list[ast.expr], seed: str = "") -> str:
-        """By default, the same numbers as `Run` draws."""
-        seed = seed or ("1 + 1000 * run.steps_done" if self.plan.has_steps else "1")
+    def _draw(self, code: Code, shape: list[ast.expr], seed: str) -> str:
         sizes = [*map(code.of, shape)] or ["()"]
         return _call("torch.randn", *sizes, f"generator=torch.Generator().manual_seed({seed})") + ".to(run.device)"
+
+    def _batch(self, code: Code, shape: list[ast.expr], offset: str = "") -> str:
+        """The same numbers as `Run` draws."""
+        return self._draw(code, shape, ("1 + 1000 * run.steps_done" if self.plan.has_steps else "1") + offset)
+
+    @property
+    def _prepares_inline(self) -> bool:
+        """Without `steps`, it is the stand-in for `prepare` that keeps the initial weights."""
+        return self.plan.has_steps or not self.plan.measures_updates
 
     def _wrapped(self, code: Code, call: ast.Call, model: str) -> str | None:
         """`model` under the DDP and the compiler of `run.prepare`."""
@@ -104,12 +111,12 @@ class _Inliner:
         plain = _call(code.operand(call.args[0]), *code.arguments(call, 1))
         if kind == "none":
             return code.replace(call, plain)
-        is_taken = self.plan.mentions(r"(?<![.\w])checkpoint( ?[(=:]|,)")
+        is_taken = self.plan.mentions(r"(?<![.\w])checkpoint( ?[(=:.]|,| in )")
         name = "torch.utils.checkpoint.checkpoint" if is_taken else "checkpoint"
         text = _call(name, *code.arguments(call), f"use_reentrant={kind == 'reentrant'}")
         if kind == other:
             return code.replace(call, text)
-        is_shorter = self.plan.is_dense and len(re.findall(r"\brun\.checkpoint\b", self.plan.code)) == 1
+        is_shorter = len(re.findall(r"\brun\.checkpoint\b", self.plan.code)) == 1
         return code.replace_loosely(call, f"{text} if {IS_TRIAL} else {plain}") if is_shorter else None
 
     def _expression(self, code: Code, node: ast.expr) -> Edit | None:
@@ -117,8 +124,6 @@ class _Inliner:
         match node:
             case ast.IfExp(ast.Constant(bool(test)), body, orelse):
                 return code.replace(node, code.operand(body if test else orelse))
-            case ast.IfExp(_, body, orelse) if code.of(body) == code.of(orelse) and isinstance(node.test, ast.Compare):
-                return code.replace(node, code.operand(body))
             case ast.Attribute(ast.Name("run"), "dtype"):
                 return code.replace(node, f"torch.{setup.dtype}")
             case ast.Attribute(ast.Name("run"), "steps_done") if plan.compares:
@@ -138,48 +143,32 @@ class _Inliner:
                 return code.replace(node, _call(f"{loss}.backward", *code.arguments(node, 1)))
             case "note" if plan.is_one_process:
                 return code.replace(node, _call("run.notes.update", *code.arguments(node)))
-            case "prepare" if first:
+            case "prepare" if first and self._prepares_inline and self._wrapped(code, node, "") == "":
                 kept = f"run.models.append({code.operand(first)}.to(run.device))"
-                wrapped = self._wrapped(code, node, f"{kept}[-1]")
-                if wrapped == f"{kept}[-1]" and isinstance(code.parents[node], ast.Expr):
-                    return code.replace(node, kept)
-                if wrapped == f"{kept}[-1]" or (wrapped and len(plan.setups) == 1):
-                    return code.replace(node, wrapped)
+                return code.replace(node, kept if isinstance(code.parents[node], ast.Expr) else f"{kept}[-1]")
             case "save" if self._resumes_inline:
                 return code.replace(node, self._save(code, node.args))
             case "batches" if plan.is_one_process:
                 batches, is_looped = f"[{self._batch(code, node.args)}]", hasattr(code.parents[node], "iter")
                 return code.replace(node, batches if is_looped else f"iter({batches})")
-            case "micro_batches" if plan.is_dense and not setup.ranks and first and len(node.args) > 2:
-                if plan.mentions(r"\brun\.batches\b"):  # whose numbers the first of these would have to repeat
+            case "micro_batches" if not setup.ranks and first and len(node.args) > 2:
+                count, shape = code.of(node.args[1]), node.args[2:]
+                batches = f"[{self._batch(code, shape, ' + 1000003 * part')} for part in range({count})]"
+                if plan.takes_shortcuts:
+                    batches = self._draw(code, node.args[1:], "run.steps_done")
+                elif isinstance(node.args[1], ast.Starred) or "part" in used_by(node):
                     return None
-                batches = self._batch(code, node.args[1:], "run.steps_done")  # one draw, so other numbers than Run's
-                return code.replace(
-                    node, batches if hasattr(code.parents[node], "iter") else f"iter({batches}.unbind())"
-                )
+                return code.replace(node, batches if hasattr(code.parents[node], "iter") else f"iter({batches})")
         return None
 
-    def _prepare(self, code: Code, node: ast.stmt) -> Edit | None:
-        """`model = run.prepare(...)`, which may be one part of a tuple."""
-        values, names, wrapping = [], [], []
-        for target, value in pairs(node):
-            if not isinstance(value, ast.Call) or member(value) != "prepare":
-                values.append(code.of(value))
-                continue
-            name = code.of(target)
-            if not name.isidentifier() or (wrapped := self._wrapped(code, value, name)) is None:
-                return None
-            values.append(f"{code.operand(value.args[0])}.to(run.device)")
-            names.append(name)
-            if wrapped != name:
-                wrapping.append(f"{name} = {wrapped}" + f" if {IS_TRIAL} else {name}" * (len(self.plan.setups) > 1))
-        if not names or (self.plan.is_dense and not wrapping):
+    def _prepare(self, code: Code, node: ast.stmt, name: str, call: ast.Call) -> Edit | None:
+        """`name = run.prepare(...)`, where the model needs wrapping."""
+        if (wrapped := self._wrapped(code, call, name)) in (None, name) or not self._prepares_inline:
             return None
-        if self.plan.is_dense and len(values) == 1:
-            return code.become(node, [f"{names[0]} = run.models.append({values[0]})[-1]", *wrapping])
-        kept = f"append({names[0]})" if len(names) == 1 else f"extend([{', '.join(names)}])"
-        assignment = f"{', '.join(code.of(target) for target, _ in pairs(node))} = {', '.join(values)}"
-        return code.become(node, [assignment, f"run.models.{kept}", *wrapping])
+        kept = f"{name} = run.models.append({code.operand(call.args[0])}.to(run.device))[-1]"
+        return code.become(
+            node, [kept, f"{name} = {wrapped}" + f" if {IS_TRIAL} else {name}" * bool(self.plan.setups[1:])]
+        )
 
     def _step(self, code: Code, node: ast.stmt, call: ast.Call) -> Edit | None:
         given = dict(zip(["optimizer", "clip"], call.args, strict=False)) | {
@@ -194,7 +183,7 @@ class _Inliner:
         lines = []
         if clip:
             limit = code.of(given["clip"])
-            if not re.fullmatch(r"[\d.]*[1-9][\d.e-]*|[A-Z_]+", limit):  # it may be None
+            if not re.fullmatch(r"[\d.]*[1-9][\d.e-]*", limit):  # it may be None
                 limit = f"{clip} or torch.inf"
             held = f'[p for group in {optimizer}.param_groups for p in group["params"]]'
             if not optimizer:
@@ -216,17 +205,17 @@ class _Inliner:
     def _resumes_inline(self) -> bool:
         """Saving and loading must both be written out, or neither."""
         odd_use = r"(?m)\brun\.save\b(?!\()|\S.*\brun\.load\b|\brun\.load\b(?!\(\w[^=\n]*$)"
-        return self.plan.is_dense and not self.plan.mentions(odd_use)
+        return self.plan.is_one_process and not self.plan.mentions(odd_use)
 
     def _save(self, code: Code, others: list[ast.expr]) -> str:
         states = f"[each.state_dict() for each in {self._stateful(code, others)}]"
-        if self.plan.mentions(_RANDOM):
+        if not self.plan.takes_shortcuts:
             states = f"({states}, torch.get_rng_state(), torch.cuda.get_rng_state_all())"
         return f"pickle.dumps({states})"
 
     def _load(self, code: Code, saved: ast.expr, others: list[ast.expr]) -> list[str]:
         states, lines = f"pickle.loads({code.of(saved)})", []
-        if self.plan.mentions(_RANDOM):
+        if not self.plan.takes_shortcuts:
             seeds = ["torch.set_rng_state(host_rng)", "torch.cuda.set_rng_state_all(cuda_rng)"]
             states, lines = "its_states", [f"its_states, host_rng, cuda_rng = {states}", *seeds]
         loop = f"for owner, its_state in zip({self._stateful(code, others)}, {states}):"
@@ -241,22 +230,15 @@ class _Inliner:
                 )
                 is_needed = node is body[0] and all(isinstance(each, ast.Pass) for each in body)
                 return None if is_needed else code.delete(node)
-            case ast.If(ast.Constant(bool(test)), body, orelse) if code.of(node).startswith("if"):
+            case ast.If(ast.Constant(bool(test)), body, orelse) if not re.search(r"\belif\b", code.of(node)):
                 if not test and not orelse:
                     return code.replace(node, "pass")
-                if not test and code.of(orelse[0]).startswith("elif"):
-                    return Edit(code.span(node)[0], code.span(orelse[0])[0] + len("el"), "")
                 return code.unwrap(node, node.test, body if test else orelse)
-            case ast.With(items, body) if not plan.is_half:
-                for each in (item.context_expr for item in items if not item.optional_vars):
-                    if member(each) == "autocast":
-                        return code.remove(each, each) if len(items) > 1 else code.unwrap(node, each, body)
+            case ast.With([ast.withitem(call, None)], body) if member(call) == "autocast" and not plan.is_half:
+                return code.unwrap(node, call, body)
             case ast.For(target, ast.Call() as call, body) if member(call) == "batches" and plan.is_one_process:
                 first = f"{code.of(target)} = {self._batch(code, call.args)}"
                 return None if _leaves_early(node) else code.unwrap(node, call, body, first)
-            case ast.Return(ast.Call(ast.Lambda(ast.arguments([], [only], None, [], [], None, []), body), [argument])):
-                lines = [f"{only.arg} = {code.of(argument)}", f"return {code.of(body)}"]
-                return None if plan.is_dense or "\n" in code.of(node) else code.become(node, lines)
             case ast.Expr(ast.Call() as call) if member(call) == "step" and plan.is_one_process:
                 return self._step(code, node, call)
             case ast.Expr(ast.Call() as call) if member(call) == "restart":
@@ -265,8 +247,8 @@ class _Inliner:
                 return code.become(node, self._load(code, saved, others))
             case ast.Assign([ast.Attribute(ast.Name("run"), "shard")]) if plan.is_one_process:
                 return code.replace(node, "pass")
-            case ast.Assign():
-                return self._prepare(code, node)
+            case ast.Assign([ast.Name(name)], ast.Call() as call) if member(call) == "prepare":
+                return self._prepare(code, node, name, call)
         return None
 
 

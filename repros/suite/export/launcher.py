@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,8 +14,8 @@ from repros.suite.catalog.declaration import Placeholder
 from repros.suite.catalog.source import used_by
 from repros.suite.catalog.trial import Trial
 from repros.suite.export.check import Check, indented
-from repros.suite.export.inlining import NEW_SCALER, literal, member
-from repros.suite.export.plan import Brevity, Plan
+from repros.suite.export.inlining import NEW_SCALER, literal
+from repros.suite.export.plan import IS_REFERENCE, Plan
 
 HANG_SECONDS = 30  # ample for a slow machine to get that far
 _FRESH = {"models": "{nn}.ModuleList()", "notes": "{}", "steps_done": "0", "shard": "run.shards[0]"}
@@ -54,13 +54,9 @@ def names_in(trainings: Sequence[Training]) -> set[str]:
     return used_by(ast.parse("\n".join(map(text_of, trainings))))
 
 
-def _ends_with_a_step(training: Training, code: ast.Module) -> bool:
-    """Whether nothing can follow the last step that `steps` has kept."""
-    for function in (each for each in code.body if isinstance(each, ast.FunctionDef)):
-        if function.name == _parts(training)[0] and isinstance(last := function.body[-1], ast.For):
-            leaves = any(isinstance(node, ast.Break | ast.Return) for node in ast.walk(last))
-            return member(last.iter) == "steps" and not last.orelse and not leaves
-    return False
+def _assignment(values: Mapping[str, str]) -> list[str]:
+    """One line that sets these globals of the script, if there are any."""
+    return [f"{', '.join(f'run.{name}' for name in values)} = {', '.join(values.values())}"] * bool(values)
 
 
 @dataclass(frozen=True)
@@ -69,24 +65,23 @@ class Launcher:
     plan: Plan
     signatures: Sequence[Signature]  # the failures that the script may meet
     used: Collection[str]  # what the rest of the script takes from `run`
-    brevity: Brevity
+    is_spaced: bool
 
     @property
     def _hangs(self) -> bool:
         return any(isinstance(signature, Hangs) for signature in self.signatures)
 
-    def _device(self) -> list[str]:
+    def _device(self, check: Check) -> list[str]:
+        """With the other globals that last for the whole script."""
+        plan = self.plan
         lines = ['assert torch.cuda.is_available(), "This script needs CUDA."'] * self.trial.variant.cuda_only
-        if not self.plan.is_one_process:
-            lines.append("run.device = device_of_rank(rank)")
-        else:
-            cuda = '"cuda"' if lines else '"cuda" if torch.cuda.is_available() else "cpu"'
-            names, values = "run.device", f"torch.device({cuda})"
-            if self.plan.is_dense and self.plan.compares:
-                names, values = f"run.actual, run.expected, {names}", f"[], [], {values}"
-            lines.append(f"{names} = {values}")
-        uses_cudnn = self.trial.variant.needs or self.plan.mentions("(?i)conv|rnn|lstm|gru")
-        if self.plan.compares and not self.plan.is_half and (uses_cudnn or self.brevity < Brevity.NO_COURTESIES):
+        cuda = '"cuda"' if lines else '"cuda" if torch.cuda.is_available() else "cpu"'
+        lists = ["actual", "expected", *["alone"] * check.needs_own_shard, *["optimizers"] * check.has_state]
+        values = dict.fromkeys(lists * plan.compares, "[]") | ({"initial": "{}"} if plan.measures_updates else {})
+        device = {"device": f"torch.device({cuda})" if plan.is_one_process else "device_of_rank(rank)"}
+        lines += _assignment(values | device) if len(values) < 4 else _assignment(values) + _assignment(device)
+        uses_cudnn = self.trial.variant.needs or plan.mentions("(?i)conv|rnn|lstm|gru")
+        if plan.compares and not plan.is_half and (uses_cudnn or self.is_spaced):
             lines.append("torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False")
         if self._hangs:
             lines.append(f"faulthandler.dump_traceback_later({HANG_SECONDS}, exit=True)  # to show where it waits")
@@ -97,33 +92,40 @@ class Launcher:
     def _start(self) -> list[str]:
         """What each training begins with."""
         needed = {*self.used, "models"} if self.plan.compares else self.used
-        fresh = {f"run.{name}": value.replace("{nn}", self.plan.nn) for name, value in _FRESH.items() if name in needed}
-        lines = ["torch.manual_seed(0)", *[f"{', '.join(fresh)} = {', '.join(fresh.values())}"] * bool(fresh)]
-        return lines + [f"run.scaler = {NEW_SCALER if self.plan.setup.scaler else None}"] * ("scaler" in needed)
+        fresh = {name: value.replace("{nn}", self.plan.nn) for name, value in _FRESH.items() if name in needed}
+        scaler = {"scaler": NEW_SCALER if self.plan.setup.scaler else "None"} if "scaler" in needed else {}
+        return ["torch.manual_seed(0)", *_assignment(fresh), *_assignment(scaler)]
 
     def _train(self) -> list[str]:
-        name, *arguments = _parts(self.trial.variant.train)
+        name, *arguments = _parts(train := self.trial.variant.train)
+        if self.plan.keeps_run:
+            shard = "0" if self.plan.is_one_process else "rank"
+            return [f"{text_of(train)}(Run({literal(self.plan.setup)}, run.device, [{shard}]))"]
         shards = [] if self.plan.is_one_process else ["run.shards = [rank]"]
         return [*shards, *self._start(), f"{name}({', '.join(arguments)})"]
 
     def _train_both(self, check: Check) -> list[str]:
-        train, reference = trainings = self.trial.variant.train, self.trial.reference
-        rows = {"run.actual": (train, "[rank]"), "run.expected": (reference, f"range({self.plan.setup.ranks})")}
+        plan, train, reference = self.plan, self.trial.variant.train, self.trial.reference
+        rows = {"run.actual": (train, "[rank]"), "run.expected": (reference, f"range({plan.setup.ranks})")}
         rows |= {"run.alone": (reference, "[rank]")} if check.needs_own_shard else {}
-        width = 2 if self.plan.is_one_process else 3
+        width = 2 if plan.is_one_process else 3
         table = (", ".join([name, text_of(training), shards][:width]) for name, (training, shards) in rows.items())
-        if not self.plan.has_steps:
-            training = ["run.training()", *check.record()]
-        elif all(_ends_with_a_step(each, ast.parse(self.plan.code)) for each in trainings):
-            training = ["run.training()"]
+        tail = "  # what follows the last step counts as one more"
+        if plan.keeps_run:
+            body = [
+                f"run.setup = {literal(plan.setups[0])}",
+                f"if {IS_REFERENCE}:",
+                f"    run.setup = {literal(plan.setups[1])}",
+                f"run.harness = CheckedRun(run.setup, run.device, {'[0]' if plan.is_one_process else 'run.shards'})",
+                "run.models, run.notes = run.harness.models, run.harness.notes",
+                f"[run.training(run.harness) for _ in run.harness.steps(1)]{tail}",
+            ]
+        elif plan.has_steps:
+            body = [*self._start(), f"[run.training() for _ in run.steps(1)]{tail}"]
         else:
-            training = ["for _ in run.steps(1):  # what follows the last step counts as one more", "    run.training()"]
+            body = [*self._start(), "run.training()", *check.record()]
         names = ", ".join(["run.history", "run.training", "run.shards"][:width])
-        return [
-            *[f"{', '.join(rows)} = {', '.join('[]' for _ in rows)}"] * (not self.plan.is_dense),
-            f"for {names} in [({'), ('.join(table)})]:",
-            *indented([*self._start(), *training]),
-        ]
+        return [*check.before_training(), f"for {names} in [({'), ('.join(table)})]:", *indented(body)]
 
     def _in_group(self, training: list[str]) -> list[str]:
         ranks = self.plan.setup.ranks
@@ -137,14 +139,14 @@ class Launcher:
 
     def statements(self) -> list[str]:
         check, compares = Check(self.trial, self.plan), self.plan.compares
-        lines = [*self._device(), *self._in_group(self._train_both(check) if compares else self._train())]
+        lines = [*self._device(check), *self._in_group(self._train_both(check) if compares else self._train())]
         lines += check.comparison() if compares else []
-        if self.brevity < Brevity.NO_COURTESIES:
+        if self.is_spaced:
             verdict = check.all_clear if compares else "no error"
             lines.append(f'print(f"torch {{torch.__version__}} on {{run.device}}: {verdict}")')
         main = 'if __name__ == "__main__":'
         if self.plan.is_one_process:
-            starts_processes = self.plan.mentions("num_workers|multiprocessing")
+            starts_processes = self.plan.keeps_run or self.plan.mentions("num_workers|multiprocessing")
             return ["\n".join([main, *indented(lines)] if starts_processes else lines)]
         spawn = f"torch.multiprocessing.spawn(one_rank, (folder,), {self.plan.setup.ranks})"
         return [

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import enum
 import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -21,22 +20,17 @@ def members(text: str) -> frozenset[str]:
     return frozenset(node.attr for node in attributes if isinstance(node.value, ast.Name) and node.value.id == "run")
 
 
-class Brevity(enum.IntEnum):
-    """What a script gives up to keep within its limit. Each includes those before it."""
-
-    NONE = enum.auto()
-    ONE_PARAGRAPH = enum.auto()  # for the header
-    ONE_BLANK_LINE = enum.auto()  # between definitions
-    NO_COURTESIES = enum.auto()  # the title, the closing print, and settings that this code has no use for
-    ALL_INLINE = enum.auto()  # dense expressions in place of further lines and functions
-
-
 @dataclass(frozen=True)
 class Plan:
     setup: Setup
     code: str  # of the case, as far as the script needs it, without comments
     compares: bool  # the gradients of each step, with the reference's
-    is_dense: bool = False
+    compares_updates: bool
+    reference_steps: bool  # its code calls some `step`
+    keeps_run: bool = False  # the case's code stays as it is, and gets a real Run
+    # Only for a built-in case, whose tests show that they change no outcome: weights must be equal, the optimizer's
+    # state is not compared, micro-batches have other numbers, and a checkpoint has no random state.
+    takes_shortcuts: bool = False
     sides: tuple[str, ...] = ("trial", "reference")  # those that can reach the code at hand
 
     @property
@@ -55,11 +49,20 @@ class Plan:
 
     @property
     def has_steps(self) -> bool:
-        return "steps" in members(self.code)
+        return self.uses("steps")
+
+    @property
+    def measures_updates(self) -> bool:
+        """Whether the script keeps the initial weights, to measure a weight's error against its update."""
+        return self.compares_updates and not self.takes_shortcuts
 
     @property
     def nn(self) -> str:
         return "nn" if self.mentions(r"(?<![.\w])nn\.") else "torch.nn"
+
+    def uses(self, member: str) -> bool:
+        """Whether the case may use that member of `Run`."""
+        return self.keeps_run or member in members(self.code)
 
     def mentions(self, pattern: str) -> bool:
         return re.search(pattern, self.code) is not None

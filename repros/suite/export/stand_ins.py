@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Mapping
 from functools import cache
 
+from repros.suite.export.check import Check, indented
 from repros.suite.export.excerpt import module_source
 from repros.suite.export.inlining import inlined
-from repros.suite.export.plan import Plan, members
+from repros.suite.export.plan import members
 
 
 @cache
@@ -28,9 +28,14 @@ def _methods() -> dict[str, str]:
     return methods
 
 
-def stand_ins(code: str, plan: Plan, given: Mapping[str, str]) -> dict[str, str]:
-    """Each function that `code` leads to, by its name in `Run`. Those that are `given` replace `Run`'s."""
-    available, found = {**_methods(), **given}, dict[str, str]()
+def stand_ins(code: str, check: Check) -> dict[str, str]:
+    """Each function that `code` leads to, by its name in `Run`."""
+    plan, available, found = check.plan, dict(_methods()), dict[str, str]()
+    if plan.compares:
+        available["steps"] = check.steps()
+    if not plan.has_steps:
+        head, kept, *rest = available["prepare"].split("\n")
+        available["prepare"] = "\n".join([head, kept, *indented(check.keep_initial()), *rest])
     wanted = sorted(members(code))
     for name in wanted:
         if name in available and name not in found:

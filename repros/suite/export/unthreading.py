@@ -1,17 +1,28 @@
-"""Stop handing the `Run` from function to function: afterwards the code knows it only as the global name `run`."""
+"""Stop handing the `Run` from function to function: afterwards the code knows it only as the global name `run`.
+
+That is done only where every use can be followed: the run is named `run`, is the first argument of the file's own
+functions and classes, and is otherwise only kept in an attribute of `self`, or used for one of `MEMBERS`.
+"""
 
 from __future__ import annotations
 
 import ast
+import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from repros.base.errors import WrongCall
-from repros.suite.catalog.source import used_by
+from repros.suite.catalog.source import defined_by, used_by
 from repros.suite.export.editing import Code, Edit, rewritten
 
-_TELLING = frozenset({"prepare", "batches", "micro_batches", "checkpoint", "autocast", "setup"})  # members of Run
+MEMBERS = frozenset(
+    {"prepare", "steps", "batches", "micro_batches", "autocast", "checkpoint", "backward", "step", "save", "restart"}
+    | {"load", "note", "setup", "device", "dtype", "models", "scaler", "shard", "shards", "steps_done"}
+)
+
+
+class CannotRewrite(Exception):
+    """The script has to leave the case's code as it is."""
 
 
 def pairs(statement: ast.AST) -> list[tuple[ast.expr, ast.expr]]:
@@ -24,37 +35,109 @@ def pairs(statement: ast.AST) -> list[tuple[ast.expr, ast.expr]]:
     return []
 
 
-def _parameters(node: ast.AST, names: Collection[str]) -> Iterator[ast.arg]:
-    for each in ast.walk(node):
-        if isinstance(each, ast.arg) and (each.arg in names or (each.annotation and _is_name(each.annotation, "Run"))):
-            yield each
-
-
 def _is_name(node: ast.AST, name: str = "run") -> bool:
     return isinstance(node, ast.Name) and node.id == name
 
 
-def _aliases(tree: ast.AST) -> dict[str, str]:
-    """The attributes that only ever hold `run` or its `checkpoint`, such as `self.checkpoint`, with what they hold."""
+class _Calls:
+    """Which of a file's callables take the run first."""
+
+    def __init__(self, tree: ast.Module) -> None:
+        self.tree = tree
+        self.definitions = {each.name: each for each in tree.body if isinstance(each, ast.FunctionDef | ast.ClassDef)}
+        self.calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+
+    def parameters(self, callee: ast.expr) -> list[ast.arg]:
+        """Those of the function or the constructor that it names, without `self`."""
+        if ast.unparse(callee) == "super().__init__":
+            owner = next(each for each in self.tree.body if callee in ast.walk(each))
+            return self.parameters(owner.bases[0]) if isinstance(owner, ast.ClassDef) and owner.bases else []
+        match self.definitions.get(ast.unparse(callee)):
+            case ast.FunctionDef(args=arguments, decorator_list=decorators):
+                return arguments.args if all(used_by(each) == {"torch"} for each in decorators) else []
+            case ast.ClassDef(name=name, bases=bases, body=body, decorator_list=[]):
+                for each in body:
+                    if isinstance(each, ast.FunctionDef) and each.name == "__init__":
+                        return each.args.args[1:]
+                return self.parameters(bases[0]) if bases and not _is_name(bases[0], name) else []
+        return []
+
+    def _values(self, name: str) -> Iterator[ast.expr]:
+        """What any parameter or variable of that name may hold. A value that is unknown is given as None."""
+        for node in ast.walk(self.tree):
+            match node:
+                case ast.Name(id=found, ctx=ast.Store()) if found == name:
+                    yield ast.Constant(None)
+                case ast.keyword(found, value) if found == name:
+                    yield value
+                case ast.arguments(args=parameters, defaults=defaults):
+                    given = zip(parameters[::-1], defaults[::-1], strict=False)
+                    yield from (value for each, value in given if each.arg == name)
+                case ast.Call(callee, arguments):
+                    given = zip(self.parameters(callee), arguments, strict=False)
+                    yield from (value for each, value in given if each.arg == name)
+
+    def _starts_with_run(self, callee: ast.expr) -> bool:
+        return [each.arg for each in self.parameters(callee)[:1]] == ["run"]
+
+    def takes_run(self, callee: ast.expr, seen: frozenset[str] = frozenset()) -> bool:
+        match callee:
+            case ast.Call(ast.Name("partial"), [function]):
+                return self.takes_run(function, seen)
+            case ast.Name(name) if name not in seen and (
+                values := [v for v in self._values(name) if not _is_name(v, name)]
+            ):
+                answers = {self.takes_run(each, seen | {name}) for each in values}
+                answers |= {self._starts_with_run(callee)} if name in self.definitions else set()
+                if len(answers) > 1:
+                    raise CannotRewrite
+                return answers.pop()
+        return self._starts_with_run(callee)
+
+    def agree(self) -> bool:
+        """Whether each parameter named `run` gets the run, and no other does."""
+        first = {each for name in self.definitions for each in self.parameters(ast.Name(name))[:1]}
+        named = {node for node in ast.walk(self.tree) if isinstance(node, ast.arg) and node.arg == "run"}
+        return named <= first and all(
+            [at for at, each in enumerate(call.args) if _is_name(each)] == [0] * self.takes_run(call.func)
+            for call in self.calls
+        )
+
+
+def _owners(tree: ast.Module) -> set[ast.expr]:
+    """The expressions of which one of `MEMBERS` is read."""
+    reads = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load))
+    return {node.value for node in reads if node.attr in MEMBERS}
+
+
+def _aliases(tree: ast.Module) -> dict[str, str]:
+    """The attributes of `self` that only ever hold `run` or its `checkpoint`, with what they hold."""
     values = {target: ast.unparse(value) for node in ast.walk(tree) for target, value in pairs(node)}
-    held: dict[str, set[str]] = defaultdict(set)
+    held: dict[object, set[str]] = defaultdict(set)
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-            held[node.attr].add(values.get(node, ""))
-        elif isinstance(node, ast.ClassDef):
-            for member in (each for each in node.body if isinstance(each, ast.FunctionDef)):
-                held[member.name].add("")
-    return {name: min(each) for name, each in held.items() if each in ({"run"}, {"run.checkpoint"})}
+        match node:
+            case ast.Attribute(ast.Name("self"), name, context):
+                held[name] |= set() if isinstance(context, ast.Load) else {values.get(node, "")}
+            case ast.Attribute(_, "run") if node in _owners(tree):
+                pass
+            case ast.Attribute(owner, name) if not re.fullmatch(r"(self\.)?run|torch\b.*", ast.unparse(owner)):
+                held[name].add("")
+            case ast.Constant(name):  # as for getattr
+                held[name].add("")
+            case ast.ClassDef(body=body):
+                for each in set().union(*map(defined_by, body)):
+                    held[each].add("")
+    return {str(name): min(each) for name, each in held.items() if each in ({"run"}, {"run.checkpoint"})}
 
 
 @dataclass(frozen=True)
 class _Unthread:
     aliases: dict[str, str]
-    modules: set[str]  # whose attributes are no aliases, as in subprocess.run
 
     def _is_alias(self, node: ast.AST) -> bool:
-        is_named = isinstance(node, ast.Attribute) and node.attr in self.aliases
-        return is_named and not used_by(node) & {"run", *self.modules}
+        if not isinstance(node, ast.Attribute) or node.attr not in self.aliases:
+            return False
+        return node.attr == "run" or _is_name(node.value, "self")
 
     def _assignment(self, code: Code, node: ast.stmt) -> Edit | None:
         kept = [(target, value) for target, value in pairs(node) if not self._is_alias(target)]
@@ -64,71 +147,36 @@ class _Unthread:
         return code.replace(node, " = ".join(sides) or "pass")
 
     def __call__(self, code: Code, node: ast.AST) -> Edit | None:
-        parent = code.parents[node]
-        match node:
-            case ast.Assign() | ast.AnnAssign():
-                return self._assignment(code, node)
-            case ast.Attribute(attr=name) if self._is_alias(node):
-                return code.replace(node, self.aliases[name])
-            case ast.arg("run") if isinstance(parent, ast.arguments):
-                defaults = dict(zip([*parent.posonlyargs, *parent.args][::-1], parent.defaults[::-1], strict=False))
-                default = (defaults | dict(zip(parent.kwonlyargs, parent.kw_defaults, strict=True))).get(node)
-                return code.remove(node, default or node)
-            case ast.keyword(value=ast.Name("run")):
-                return code.remove(node, node)
-            case ast.Name("run") if isinstance(parent, ast.Call):
-                return code.remove(node, node)
-            case ast.Name("Run") if isinstance(parent, ast.List):  # Callable[[Run], ...]
-                return code.remove(node, node)
+        match node, code.parents[node]:
+            case ast.Assign() | ast.AnnAssign() as assignment, _:
+                return self._assignment(code, assignment)
+            case ast.Attribute(attr=name) as alias, _ if self._is_alias(alias):
+                return code.replace(alias, self.aliases[name])
+            case ast.arg("run") as parameter, _:
+                return code.remove(parameter)
+            case ast.Name("Run") as name, ast.List():  # Callable[[Run], ...]
+                return code.remove(name)
         return None
 
 
-def _called_run(text: str, names: Collection[str]) -> str:
-    others = {each.arg for each in _parameters(ast.parse(text), names)} - {"run"}
-
-    def rule(code: Code, node: ast.AST) -> Edit | None:
-        if isinstance(node, ast.arg | ast.Name) and (node.arg if isinstance(node, ast.arg) else node.id) in others:
-            return code.replace(node, "run")
-        return None
-
-    return rewritten(text, rule) if others else text
+def _without_argument(code: Code, node: ast.AST) -> Edit | None:
+    is_first = isinstance(parent := code.parents[node], ast.Call) and parent.args[:1] == [node]
+    return code.remove(node) if is_first and isinstance(node, ast.Name) and node.id == "run" else None
 
 
-def _hiding_places(tree: ast.Module) -> Iterator[ast.AST]:
-    """Code that gets the run under another name, and so would be left one argument short."""
-    definitions = {each.name: each for each in tree.body if isinstance(each, ast.FunctionDef | ast.ClassDef)}
-    takers = {name for name, each in definitions.items() if any(_parameters(each, ["run"]))}
-    takers |= {name for name, each in definitions.items() if isinstance(each, ast.ClassDef) and takers & used_by(each)}
-    calls = (each for each in ast.walk(tree) if isinstance(each, ast.Call) and any(map(_is_name, each.args)))
-    for call in calls:
-        if (callee := ast.unparse(call.func)) in {*definitions, "getattr", "hasattr"} - takers:
-            yield call
-        elif callee not in definitions:  # it may be any of them
-            for each in (definitions[name] for name in sorted(definitions.keys() - takers)):
-                others = {node.arg for node in ast.walk(each) if isinstance(node, ast.arg)} - {"self"}
-                uses = (node for node in ast.walk(each) if isinstance(node, ast.Attribute) and node.attr in _TELLING)
-                yield from (node for node in uses if ast.unparse(node.value) in others)
+def _only_uses_members(tree: ast.Module) -> bool:
+    owners = _owners(tree)
+    is_plain = all(node in owners for node in ast.walk(tree) if _is_name(node))
+    return is_plain and "Run" not in used_by(tree) and not any("run" in defined_by(each) for each in tree.body)
 
 
-def _bare_uses(tree: ast.Module) -> Iterator[ast.AST]:
-    others = (node for node in ast.walk(tree) if not isinstance(node, ast.Attribute))
-    return (node for node in others if any(map(_is_name, ast.iter_child_nodes(node))))
-
-
-def _refuse(places: Iterator[ast.AST]) -> None:
-    if place := next(places, None):
-        raise WrongCall(
-            f"Cannot export `{ast.unparse(place).splitlines()[0]}`, as it hides what becomes of the run. Call the Run "
-            "`run`, and nothing else so. Only pass it on, use its members, or keep it in an attribute."
-        )
-
-
-def unthreaded(blocks: Sequence[str], names: Collection[str], modules: set[str]) -> list[str]:
-    """`blocks` are top-level statements. A parameter is the run if it has one of `names`, or the type `Run`."""
-    blocks = [_called_run(text, {"run", *names}) for text in blocks]
-    tree = ast.parse("\n".join(blocks))
-    _refuse(_hiding_places(tree))
-    rule = _Unthread(_aliases(tree), modules)
-    blocks = [rewritten(text, rule) for text in blocks]
-    _refuse(_bare_uses(ast.parse("\n".join(blocks))))
+def unthreaded(blocks: Sequence[str], calls: Sequence[str]) -> list[str]:
+    """`blocks` are top-level statements, and `calls` are those of the training functions."""
+    tree = ast.parse("\n".join([*blocks, *calls]))
+    if not _Calls(tree).agree():
+        raise CannotRewrite
+    rule = _Unthread(_aliases(tree))
+    blocks = [rewritten(rewritten(text, _without_argument), rule) for text in blocks]
+    if not _only_uses_members(ast.parse("\n".join(blocks))):
+        raise CannotRewrite
     return blocks
