@@ -19,7 +19,7 @@ class Net(nn.Module):
         return self.recompute(self.layer, x)
 
 
-def plainly(run=None):
+def plainly(run):
     model = run.prepare(Net(run.checkpoint))
     for _ in run.steps(2):
         for batch in run.batches(3, 4):
@@ -30,20 +30,20 @@ def plainly(run=None):
 
 
 # fmt: off
-def otherwise(r, optimizer=None, device=None):
-    models = [r.prepare(Net(r.checkpoint))]
-    for steps in r.steps(2):
-        device = r.device
-        for batch in r.batches(3, 4):
-            with torch.enable_grad(), r.autocast():  # é
-                label, loss = f"é {r.steps_done} {r.setup.dtype}", models[0](batch.to(device)).float().sum()
-            if label: r.backward(  # noqa: E701
+def otherwise(run, optimizer=None, device=None):
+    models = [run.prepare(Net(run.checkpoint))]
+    for steps in run.steps(2):
+        device = run.device
+        for batch in run.batches(3, 4):
+            with torch.enable_grad(), run.autocast():  # é
+                label, loss = f"é {run.steps_done} {run.setup.dtype}", models[0](batch.to(device)).float().sum()
+            if label: run.backward(  # noqa: E701
                 loss
             )
             break
-        if r.setup.fsdp:
-            r.step(optimizer, 9)
-        elif r.setup.scaler or steps >= 0: r.step(optimizer, 0.5)  # noqa: E701
+        if run.setup.fsdp:
+            run.step(optimizer, 9)
+        elif run.setup.scaler or steps >= 0: run.step(optimizer, 0.5)  # noqa: E701
 # fmt: on
 
 

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from importlib.util import decode_source
 from pathlib import Path
 
@@ -153,6 +154,30 @@ def test_a_failure_that_lies_past_the_gradients_shows_in_the_script(tmp_path):
     assert "norm.running_mean is tensor(" in str(run_exported(catalog.select(["batchnorm-stats-twice"])[0], tmp_path))
 
 
+def silent_failures():
+    """Those that show here, in one process."""
+    for trial in catalog.select(candidates=True) + catalog.select([f"{TESTS}/export/optimizer_case.py"]):
+        can_run = not trial.variant.cuda_only and all(need.name == "torch" for need in trial.variant.needs)
+        expected = trial.variant.expected_failure(trial.setup, "cpu", {"torch": installed("torch")})
+        if can_run and trial.setup.ranks < 2 and expected and expected.signature.prediction:
+            yield pytest.param(trial, expected.step or 0, id=trial.name, marks=[pytest.mark.slow] * trial.is_built_in)
+
+
+@pytest.mark.parametrize(("trial", "step"), list(silent_failures()))
+def test_a_failure_does_not_pass_the_check_of_a_fix(trial, step, tmp_path):
+    mutant = replace(trial, variant=replace(trial.variant, role="fix", name="mutant", fails=()))
+    assert str(run_exported(mutant, tmp_path)).startswith(f"in step {step}, ")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [found.case.name for found in catalog.built_in()])
+def test_the_shortcuts_of_built_in_scripts_raise_no_false_alarm(name, tmp_path):
+    for trial in catalog.select([name], candidates=True):
+        can_run = not trial.variant.cuda_only and all(need.name == "torch" for need in trial.variant.needs)
+        if can_run and not trial.variant.fails and trial.setup.ranks < 2 and "print(" not in script(trial):
+            assert run_exported(trial, tmp_path) is None, trial.name
+
+
 def with_template(tmp_path, old, new):
     (tmp_path / "case.py").write_text(TEMPLATE.read_text().replace(old, new))
     return str(tmp_path / "case.py")
@@ -245,8 +270,8 @@ def added_lines(trial, text):
     return text.count("\n") - own
 
 
-# Its header takes four lines, for another failure on each device, and it saves, loads and compares Adam's updates.
-OVER_THE_LIMIT = {"fused-adam-layout:reported [fp32]": 27}
+# A user's script that compares an optimizer's state may run over the limit.
+COMPARES_STATE = {"comparing:adam [bf16]": 33}
 USERS_CASES = ["export/short_case.py", "export/comparing_case.py", "released/documented_case.py", TEMPLATE]
 
 
@@ -255,7 +280,7 @@ def test_a_script_for_one_process_adds_at_most_25_lines(selector):
     selector = str(TESTS / selector) if selector in USERS_CASES else selector
     for trial in (each for each in catalog.select([selector], candidates=True) if each.setup.ranks < 2):
         text = script(trial)
-        assert added_lines(trial, text) <= OVER_THE_LIMIT.get(trial.name, 25), text
+        assert added_lines(trial, text) <= COMPARES_STATE.get(trial.name, 25), text
         assert max(map(len, text.split("\n"))) <= 120, text
 
 
@@ -304,17 +329,32 @@ def test_the_script_is_plain_torch_with_the_cases_comments():
 
 
 @pytest.mark.parametrize(
-    ("old", "new"),
+    ("old", "new", "is_rewritten"),
     [
-        ("run.step()", "[run][0].step()"),
-        ("run.step()", 'getattr(run, "step")()'),
-        ("run: Run, activation: Callable[[Tensor], Tensor])", "other, activation)"),
-        ("run: Run, activation: Callable[[Tensor], Tensor])", "activation, *, run)"),
+        ("from torch import Tensor, nn", "import torch.nn as nn\nfrom torch import Tensor", True),
+        ("run.step()", "step = run.step; step(clip=None)", True),
+        ("run.step()", "CLIP = None\n        run.step(clip=CLIP)", True),
+        ("run.step()", "[run][0].step()", False),
+        ("run.step()", "assert run.setup == PLAIN", False),
+        ("run.step()", 'getattr(run, "step")()', False),
+        ("run.step()", "(lambda r: r.step())(run)", False),
+        ("run.step()", "run.rate = 0.1; run.step()", False),
+        ("run.step()", 'run.step(); (lambda run: run.upper())("a name")', False),
+        ("Model(run, activation)", "partial(Model, run)(activation)", False),
+        ("Model(run, activation)", "Model(activation=activation, run=run)", False),
+        ("def train(run: Run,", "def train(run: Run = None,", False),
     ],
 )
-def test_a_run_that_cannot_be_followed_is_refused(old, new, tmp_path):
-    with pytest.raises(WrongCall, match="`run`"):
-        script(catalog.select_variant(with_template(tmp_path, old, new))[0])
+def test_a_case_exports_however_it_uses_the_run(old, new, is_rewritten, tmp_path):
+    trial = catalog.select_variant(f"{with_template(tmp_path, old, new)}:out-of-place")[0]
+    assert ("class Run:" not in script(trial)) == is_rewritten
+    assert run_exported(trial, tmp_path) is None
+
+
+def test_code_that_cannot_be_rewritten_stays_as_it_is():
+    (trial,) = catalog.select([f"{TESTS}/export/hidden_case.py:reported"])
+    assert re.search(r"(?s)class Net.*def in_a_dict.*?\n\n", trial.path.read_text())[0] in script(trial)
+    assert not any("class Run:" in script(each) for each in catalog.select([f"{TESTS}/export/styles_case.py"]))
 
 
 def test_a_lambda_cannot_be_exported(tmp_path):
