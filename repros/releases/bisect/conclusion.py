@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from repros.base.markdown import block, code
 from repros.base.text import one_line
 from repros.releases.search import UNTESTABLE
-from repros.suite.report.markdown import block, code
 
 FLAKY = "flaky: "  # starts the detail of a probe whose runs disagree
 

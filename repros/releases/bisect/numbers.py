@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from repros.base.errors import NoAnswer
+from repros.base.markdown import code
 from repros.base.text import count, one_line
 from repros.base.versions import OLDEST_TORCH_TO_EXPLAIN
 from repros.releases.bisect import Bisection
 from repros.releases.bisect.conclusion import Conclusion
 from repros.releases.subjects.command import Command
 from repros.releases.subjects.compared import Compared, can_compare, side_in
-from repros.suite.report.markdown import code
 
 
 def _unchanged(first: Bisection, remark: str, status: str = "no-change") -> Conclusion:

@@ -4,30 +4,11 @@ from __future__ import annotations
 
 import re
 
-from repros.base.text import first_part, last_part, one_line, printable
+from repros.base.markdown import block, code
 from repros.suite.report.grid import Grid
 
 # GitHub drops a job summary over 1 MiB.
 MOST_SURPRISES = 50
-LONGEST_BLOCK = 8000
-
-
-def _ticks(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
-
-
-def code(text: str) -> str:
-    """A code span, in which links, mentions and HTML are all inert."""
-    line = one_line(text) or " "
-    pad = " " if "`" in line else ""
-    return f"{_ticks(line, 1)}{pad}{line}{pad}{_ticks(line, 1)}"
-
-
-def block(text: str) -> str:
-    body = printable(text)
-    if len(body) > LONGEST_BLOCK:
-        body = f"{first_part(body, LONGEST_BLOCK // 2)}\n{last_part(body, LONGEST_BLOCK // 2)}"
-    return f"{_ticks(body, 3)}text\n{body}\n{_ticks(body, 3)}"
 
 
 def _row(cells: list[str]) -> str:
