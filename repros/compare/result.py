@@ -31,8 +31,12 @@ class Difference:
     details: dict[str, str] = field(default_factory=dict)  # further rows of the text
 
     @property
+    def where(self) -> str:
+        return PHASES[self.phase]
+
+    @property
     def when(self) -> str:
-        return f"in step {self.step}{f' on rank {self.rank}' * bool(self.rank)}, {PHASES[self.phase]}"
+        return f"in step {self.step}{f' on rank {self.rank}' * bool(self.rank)}, {self.where}"
 
     def brief(self) -> str:
         """On one line, for a table or a bug report."""

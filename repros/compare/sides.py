@@ -6,20 +6,20 @@ import functools
 import pickle
 import shutil
 import signal
+import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from repros.base import processes
-from repros.base.errors import NoAnswer, WrongCall
+from repros.base.errors import NoAnswer
 from repros.base.exits import ending
 from repros.base.secrets import Secrets
 from repros.base.text import last_part, printable
 from repros.compare import recording
 from repros.compare.recording import PLAN, Plan, Process
-from repros.watch.job import polling, startup
-from repros.watch.job.collector import Collector, Task
+from repros.watch.job import startup, unattended
+from repros.watch.job.collector import Task
 from repros.watch.job.limit import Limit
 from repros.watch.job.link import Message
 
@@ -39,6 +39,7 @@ class Side:
     steps: int
     timeout: float
     on_status: Callable[[str], object] = lambda _: None
+    python: str = sys.executable  # of its environment
 
     @functools.cached_property
     def recorded(self) -> list[Process]:
@@ -58,8 +59,6 @@ class Side:
             (folder / PLAN).write_bytes(pickle.dumps(plan or Plan(), 4))
             self._execute(folder, Limit(steps or self.steps))
         except OSError as error:
-            if error.filename == self.words[0]:
-                raise WrongCall(f"Cannot run {error.filename}: {error.strerror}. Check its first line.") from None
             raise NoAnswer(f"{self.label} could not be recorded: {error}. Check the room in {self.folder}.") from None
         if found := recording.load(folder):
             return found
@@ -71,14 +70,10 @@ class Side:
         def on_message(message: Message) -> None:
             errors.extend(message["notes"] if message.get("broken") else ())
 
-        with Collector(Task("repros.compare.inside.task:watch", str(folder)), on_message, limit=limit) as collector:
-            ours = {startup.VARIABLE: collector.setting, startup.SEEDS: "1", "PYTHONUNBUFFERED": "1"}
-            variables = startup.with_watch({"PYTHONHASHSEED": "0", **self.variables, **ours}, collector.setting)
-            kill = functools.partial(processes.kill_quietly, startup.VARIABLE, collector.setting)
-            with polling.repeating(lambda: limit.enforce(collector.peers, kill)):
-                finished = processes.run(self.words, variables, self.timeout)
-            collector.conclude()
-        raised = [peer.raised for peer in collector.peers if peer.raised and peer.steps]  # a shell may hide that
+        task = Task("repros.compare.inside.task:watch", str(folder))
+        variables = {"PYTHONHASHSEED": "0", **self.variables, startup.SEEDS: "1"}
+        finished, peers = unattended.run(self.words, variables, task, on_message, limit, self.timeout)
+        raised = [peer.raised for peer in peers if peer.raised and peer.steps]  # a shell may hide that
         if finished.code is None:
             failure = f"was still running after {self.timeout:g} s. Give fewer --steps, or raise --timeout"
         elif finished.code and not (limit.has_killed and finished.code == -signal.SIGKILL):

@@ -7,8 +7,9 @@ import importlib
 import itertools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 from repros.explainer import detectors
 from repros.explainer.explanation import Explanation
@@ -39,6 +40,7 @@ class ExplainedBlock(Block):
         self._raised_in = 0
         explanation.checked, explanation.left_out = list(settings.kinds), detectors.all_but(settings.kinds)
         self.on_table: Callable[[Record], object] = explanation.add_to_table
+        self.others: Mapping[str, Callable[[Any], object]] = {}  # subscribers that are no detectors
         self.on_close: list[Callable[[], object]] = []
         # Open blocks share their detectors, but each has a table of its own.
         self._table = f"Table {next(_tables)}" if settings.table else None
@@ -46,7 +48,8 @@ class ExplainedBlock(Block):
 
     def watched(self) -> contextlib.AbstractContextManager[bool]:
         subscribers = {kind: partial(detectors.subscribe, kind) for kind in self.settings.kinds}
-        return start.watching(self, subscribers | ({self._table: self._keep_table} if self._table else {}))
+        table = {self._table: self._keep_table} if self._table else {}
+        return start.watching(self, {**subscribers, **table, **self.others})
 
     def _keep_table(self, watch: object) -> None:
         importlib.import_module("repros.explainer.table.recorder").Recorder(self, watch)
@@ -77,5 +80,5 @@ class ExplainedBlock(Block):
         self.explanation.note(text)
 
     def broke(self, text: str, subscriber: str | None = None) -> None:
-        if subscriber in (None, self._table, *self.settings.kinds):
+        if subscriber in (None, self._table, *self.settings.kinds, *self.others):
             self.explanation.broke(text)

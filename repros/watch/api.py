@@ -70,7 +70,7 @@ from repros.watch.names import (
 )
 from repros.watch.operators import Operator, tensors_in
 from repros.watch.parameter_sets import ParameterSet, Shapes
-from repros.watch.places import place
+from repros.watch.places import place, places_of
 from repros.watch.rate_curve import RateCurve
 from repros.watch.rates import rate_lines, rate_of, share_groups
 from repros.watch.reads import OnRead
@@ -99,8 +99,8 @@ __all__ = [
     "line_of_thread", "line_that_added", "line_that_builds", "local_part", "mode_effect", "model_trees", "module_mark",
     "named_parameters", "named_tensors", "names_of", "next_node_number", "nodes_from", "number_of", "overwrite",
     "own_parameters", "own_tensors", "owner_of", "parameters_in", "parameters_of", "parts_in", "parts_of", "path_of",
-    "place", "position_of_thread", "rate_lines", "rate_of", "reference_to", "replicated_by", "seeding_line",
-    "share_a_counter", "share_groups", "sparse_values", "tensors_in", "tensors_within", "torch_since", "unobserved",
-    "unregistered", "unwrapped", "values", "version_of", "was_made_since", "whole_of", "without_history", "wrapping_of",
-    "writer",
+    "place", "places_of", "position_of_thread", "rate_lines", "rate_of", "reference_to", "replicated_by",
+    "seeding_line", "share_a_counter", "share_groups", "sparse_values", "tensors_in", "tensors_within", "torch_since",
+    "unobserved", "unregistered", "unwrapped", "values", "version_of", "was_made_since", "whole_of", "without_history",
+    "wrapping_of", "writer",
 ]  # fmt: skip

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from repros.watch import compat, modules
-from repros.watch.events import DdpBuilt, DdpForward
+from repros.watch.events import DdpBuilt, DdpForward, DdpForwardEnd
 from repros.watch.observers import Call, Patcher, observed
 from repros.watch.runtime import Runtime
 from repros.watch.sites import Site
@@ -150,6 +150,10 @@ def install(runtime: Runtime, patcher: Patcher) -> None:
         tell(DdpForward(call.args[0]))
         tell_of_refusal(call)
 
+    def ending(call: Call) -> None:
+        runtime.emit(DdpForwardEnd(call.args[0]))
+        tell_of_refusal(call)
+
     def hooking(call: Call) -> None:
         if not str(getattr(call.argument(2, "hook"), "__module__", "")).startswith("torch."):
             wrapping_of(call.args[0]).hooked_at = runtime.here()
@@ -157,5 +161,5 @@ def install(runtime: Runtime, patcher: Patcher) -> None:
     kind = DistributedDataParallel
     patcher.observe(kind, "__init__", lambda call: call.on_return(partial(tell, DdpBuilt(call.args[0]))))
     patcher.observe(kind, "_pre_forward", starting)  # not `forward` itself, which must stay open to torch.compile
-    patcher.observe(kind, "_post_forward", tell_of_refusal)
+    patcher.observe(kind, "_post_forward", ending)
     patcher.observe(kind, "register_comm_hook", hooking)

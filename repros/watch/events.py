@@ -331,6 +331,13 @@ class DdpForward:
 
 
 @dataclass(slots=True)
+class DdpForwardEnd:
+    """Its module has returned."""
+
+    ddp: Any
+
+
+@dataclass(slots=True)
 class Registration:
     """A module is about to get a parameter, a buffer or a child."""
 
@@ -377,7 +384,24 @@ class TorchCall:
     kwargs: dict[str, Any]
     first_node: int
     afterwards: list[Callable[[], object]]
+    access: Literal["", "attribute", "assignment"] = ""  # if `name` is that of an attribute, such as `data` or `T`
     result: object = None
+    error: Exception | None = None
+
+
+@dataclass(slots=True)
+class FunctionCall:
+    """An `autograd.Function` that is not torch's own is about to be applied. See also `Watch.after_call`.
+
+    It does not come once anything has been compiled.
+    """
+
+    function: type
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    afterwards: list[Callable[[], object]]
+    result: object = None
+    error: BaseException | None = None
 
 
 @dataclass(slots=True)

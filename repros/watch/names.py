@@ -56,6 +56,11 @@ def _named_modules(since: int = -1) -> Iterator[tuple[str, nn.Module]]:
             yield ".".join(filter(None, [type(root).__name__, path])), module
 
 
+def module_paths() -> dict[int, str]:
+    """By their ids."""
+    return {id(module): path for path, module in reversed(list(_named_modules()))}
+
+
 def path_of(module: nn.Module) -> str:
     return next((path for path, each in _named_modules() if each is module), type(module).__name__)
 

@@ -43,7 +43,8 @@ from repros.watch.runtime import Runtime
 from repros.watch.subscription import Watch
 from repros.watch.threads import Threads
 
-_DISTRIBUTED = events.WorldStart, events.WorldEnd, events.Collective, events.Waited, events.DdpBuilt, events.DdpForward
+_DISTRIBUTED = events.WorldStart, events.WorldEnd, events.Collective, events.Waited
+_DDP = events.DdpBuilt, events.DdpForward, events.DdpForwardEnd
 _SCALER = events.Scaled, events.Unscaling, events.ScalerStepped
 _RAW_MEMORY = events.Write, events.AddressTaken, events.StorageShrunk, events.Gathered, events.TensorMade
 
@@ -96,12 +97,13 @@ class Session:
             _Source(functions.EVENTS, functions.Functions(runtime, self.hooks).install),
             _Source(module_calls.EVENTS, partial(module_calls.install, runtime)),
             _Source([events.TorchCall], partial(torch_calls.install_calls, runtime)),
+            _Source([events.FunctionCall], partial(torch_calls.install_functions, runtime)),
             _Source([events.CompiledCall], partial(torch_calls.install_compiled, runtime)),
             _Source([events.ModeSet], partial(modes.install, runtime)),
             _Source(states.EVENTS, partial(states.install, runtime)),
             _Source(loaders.EVENTS, loaders.Loaders(runtime).install),
             _Source([events.Seeded, events.Redrawn], partial(seeds.install, runtime)),
-            _Source(_DISTRIBUTED, self._collectives.install),
+            _Source(_DISTRIBUTED + _DDP, self._collectives.install),
             _Source(schedulers.EVENTS, partial(schedulers.install, runtime)),
             *(_Source([event], partial(calls.install, runtime, event)) for event in calls.METHODS),
         ]

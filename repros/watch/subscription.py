@@ -75,8 +75,8 @@ class Watch:
         """Even if it raises."""
         forward.afterwards.append(self._guard(then))
 
-    def after_call(self, call: events.TorchCall, then: Callable[[], object]) -> None:
-        """Unless it raises."""
+    def after_call(self, call: events.TorchCall | events.FunctionCall, then: Callable[[], object]) -> None:
+        """Even if it raises."""
         call.afterwards.append(self._guard(then))
 
     def after_load(self, load: events.StateLoading, then: Callable[[], object]) -> None:

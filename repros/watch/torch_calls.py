@@ -18,13 +18,17 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from repros.watch import compat
-from repros.watch.events import CompiledCall, TorchCall
+from repros.watch.events import CompiledCall, FunctionCall, TorchCall
 from repros.watch.graph import next_node_number
 from repros.watch.observers import Call, Patcher, observed, relay
+from repros.watch.patches import replaced
 from repros.watch.runtime import Runtime
 
 _C: Any = torch._C
-_ATTRIBUTES = "__get__", "__set__", "__delete__"
+_ACCESSES: dict[str, Any] = {"__get__": "attribute", "__set__": "assignment", "__delete__": "deletion"}
+# The attributes that give a tensor or change one.
+_TOLD = {("attribute", each) for each in ("data", "T", "mT", "H", "mH", "real", "imag")}
+_TOLD |= {("assignment", "data"), ("assignment", "requires_grad")}
 
 
 class _Mode(TorchFunctionMode):
@@ -33,15 +37,23 @@ class _Mode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         caller, kwargs = sys._getframe().f_back, kwargs or {}
-        if not self._handlers or (name := getattr(func, "__name__", "")) in _ATTRIBUTES:
+        if access := _ACCESSES.get(name := getattr(func, "__name__", ""), ""):
+            name = getattr(func.__self__, "__name__", "")
+        if not self._handlers or (access and (access, name) not in _TOLD):
             return relay(caller)(func, args, kwargs)
-        call = TorchCall(func, name, args, kwargs, next_node_number(), [])
+        call = TorchCall(func, name, args, kwargs, next_node_number(), [], access)
         with _C.DisableTorchFunction():
             self._emit(call)
-        call.result = relay(caller)(func, args, kwargs)
-        with _C.DisableTorchFunction():
-            while call.afterwards:
-                call.afterwards.pop()()
+        try:
+            call.result = relay(caller)(func, args, kwargs)
+        except Exception as error:
+            call.error = error
+            raise
+        finally:
+            with _C.DisableTorchFunction():
+                while call.afterwards:
+                    call.afterwards.pop()()
+            call.error = None  # its traceback holds this frame
         return call.result
 
 
@@ -80,6 +92,33 @@ def install_calls(runtime: Runtime, patcher: Patcher) -> None:
     """For this thread."""
     _C._push_on_torch_function_stack(_Mode(runtime, patcher))
     patcher.stack.callback(_take_off)
+
+
+def install_functions(runtime: Runtime, patcher: Patcher) -> None:
+    def applying(call: Call) -> None:
+        if not call.args[0].__module__.startswith("torch."):
+            event = FunctionCall(call.args[0], call.args[1:], call.kwargs, [])
+
+            def end() -> None:
+                event.result, event.error = call.result, call.error
+                while event.afterwards:
+                    event.afterwards.pop()()
+
+            call.afterwards.append(end)
+            runtime.emit(event)
+
+    original = inspect.getattr_static(torch.autograd.Function, "apply")
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if compat.is_dynamo_tracing():  # it was looked up while it was ours, and kept
+            return cls.apply(*args, **kwargs)
+        return original.__get__(None, cls)(*args, **kwargs)
+
+    stand_in = functools.update_wrapper(observed(apply, applying, patcher.guard), apply)
+    own = patcher.stack.enter_context(contextlib.ExitStack())
+    own.enter_context(replaced(torch.autograd.Function, "apply", classmethod(stand_in)))
+    own.callback(runtime.before_compiling.remove, own.close)
+    runtime.before_compiling.append(own.close)  # Dynamo knows only the original
 
 
 def _module_of(function: Any) -> nn.Module | None:

@@ -107,3 +107,10 @@ def test_what_nobody_subscribes_to_is_not_patched():
     before = attributes()
     with hearing(events.BackwardStart):
         assert attributes() == before
+
+
+def test_a_function_is_compiled_as_if_no_one_listened_for_its_calls():
+    with hearing(events.FunctionCall):
+        kept, x = Doubles.apply, leaf(2)
+        torch.compile(lambda x: Doubles.apply(x) + kept(x), backend="eager", fullgraph=True)(x).sum().backward()
+    assert x.grad.tolist() == [4, 4]

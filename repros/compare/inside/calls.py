@@ -118,7 +118,8 @@ class Calls:
         self._last_step_began = next_node_number()
 
     def _call(self, call: events.TorchCall) -> None:
-        if call.name in _NO_VALUES or self.is_paused or not self._journal.is_close or _is_collective(call.function):
+        has_values = not (call.access or call.name in _NO_VALUES or _is_collective(call.function))
+        if not has_values or self.is_paused or not self._journal.is_close:
             return
         name = call.name[2:-2] if call.name.endswith("__") else call.name
         given = readable(tensors_in([*call.args, *call.kwargs.values()]))
@@ -129,6 +130,8 @@ class Calls:
         self._watch.after_call(call, partial(self._returned, call, made, given, list(map(_version, given))))
 
     def _returned(self, call: events.TorchCall, made: Made, given: list[Tensor], versions: list[int | None]) -> None:
+        if call.error:
+            return
         self.by_node |= dict.fromkeys(range(call.first_node, next_node_number()), made)
         written = [each for each, version in zip(given, versions, strict=True) if _version(each) != version]
         if re.fullmatch("(batch|instance)_norm", made.name):  # their running statistics have no version

@@ -29,7 +29,7 @@ def side_in(
 ) -> Side:
     variables = environment.variables | {exit_recorder.STARTUP: startup.ADD_BOOT, exit_recorder.RECORDS: os.devnull}
     words = [command.program_in(environment), *command.words[1:]]
-    return Side(label, words, variables, folder, command.steps, command.timeout, on_status)
+    return Side(label, words, variables, folder, command.steps, command.timeout, on_status, str(environment.executable))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -33,6 +33,10 @@ class Limit:
         if not self.is_stopped:
             self.is_stopped, self._progress_at = True, time.monotonic()
 
+    def lower_to(self, steps: int) -> None:
+        """Unlike `stop`, this lets a step that has begun come to its end."""
+        self._steps = min(steps, self._steps or steps)
+
     def parks(self, peer: Peer, at: str, begun: int = 0, ended: int = 0) -> bool:
         """The answer to a process that is `at` a backward, an endless step, its exit, or anywhere."""
         if at == "anywhere" and not self._is_due and self._steps and peer.earlier + ended >= self._steps:
