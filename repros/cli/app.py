@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import repros
-from repros.cli import bisect, cache, cases, compare, explain, matrix, run
+from repros.cli import bisect, cache, cases, compare, explain, matrix, reduce, run
 from repros.cli.options import WithCommand
 
 app = typer.Typer(
@@ -41,6 +41,7 @@ app.command()(matrix.report)
 app.command(cls=WithCommand)(bisect.bisect)
 app.command("explain", help=explain.SUMMARY)(lambda: None)  # for the list: `main` handles it before typer
 app.command(cls=WithCommand)(compare.compare)
+app.command(cls=WithCommand)(reduce.reduce)
 app.command()(cases.export)
 app.command()(cases.new)
 app.command()(matrix.releases)

@@ -36,13 +36,13 @@ def _labels(commands: Sequence[Command]) -> list[str]:
     return [f"the {each} {'command' if len(commands) == 2 else 'run'}" for each in ("first", "second")]
 
 
-def _sides_here(commands: Sequence[Command], how: Options, folder: Path, show: Status) -> list[Side]:
+def sides_here(commands: Sequence[Command], how: Options, folder: Path, show: Status) -> list[Side]:
     from repros.cli.launch import command_for
     from repros.compare.sides import Side
     from repros.releases.environments import device
 
     if flags := how.arguments():
-        raise WrongCall(f"{flags[0]} is for an environment that compare builds. Give --torch too, or leave it out.")
+        raise WrongCall(f"{flags[0]} is for an environment that repros builds. Give --torch too, or leave it out.")
     variables = dict(os.environ) | ({} if how.device == "auto" else {"REPROS_DEVICE": device.resolve(how.device).type})
     variables |= {"CUDA_VISIBLE_DEVICES": ""} if how.device == "cpu" else {}
     return [
@@ -51,7 +51,7 @@ def _sides_here(commands: Sequence[Command], how: Options, folder: Path, show: S
     ]
 
 
-def _sides_on(
+def sides_on(
     torch: str, commands: Sequence[Command], how: Options, folder: Path, show: Status, stack: contextlib.ExitStack
 ) -> list[Side]:
     from repros.base.versions import OLDEST_TORCH_TO_EXPLAIN
@@ -67,7 +67,7 @@ def _sides_on(
     if len(releases) > 2:
         raise WrongCall(f"--torch {torch!r} names {len(releases)} releases. Name two, or use `repros matrix`.")
     if not all(can_compare(str(each.version)) for each in releases):
-        raise WrongCall(f"compare needs torch {OLDEST_TORCH_TO_EXPLAIN} or later. Name newer releases with --torch.")
+        raise WrongCall(f"This needs torch {OLDEST_TORCH_TO_EXPLAIN} or later. Name newer releases with --torch.")
     labels = list(map(str, releases)) if releases[0] != releases[-1] else _labels(commands)
     built = [stack.enter_context(environments.open(each, then=releases[-1])) for each in releases]
     return [side_in(built[at], labels[at], commands[at], folder, show) for at in (0, -1)]
@@ -109,9 +109,9 @@ def compare(
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="repros-compare-")))
         try:
             first, second = (
-                _sides_on(torch, commands, how, folder, show, stack)
+                sides_on(torch, commands, how, folder, show, stack)
                 if torch
-                else _sides_here(commands, how, folder, show)
+                else sides_here(commands, how, folder, show)
             )
         except NoAnswer as error:
             result = comparison.failed(error, [])

@@ -9,6 +9,7 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
+PACKAGES = [each for each in sys.path if "-packages" in each]
 RELEASE = """
 import sys
 own = sys.modules.pop("torch")
@@ -29,7 +30,7 @@ def scales(index, cli):
     def publish(*each):
         cli.write("train.py", JOB)
         for minor, scale in enumerate(each, 20):
-            source = RELEASE.format(path=[each for each in sys.path if "-packages" in each], scale=scale)
+            source = RELEASE.format(path=PACKAGES, scale=scale)
             index.add("torch", f"2.{minor}.0", source)
 
     return publish
@@ -77,3 +78,16 @@ def test_two_releases_are_compared(scales, repros):
     assert done.returncode == 1
     assert "torch 2.21.0 and torch 2.20.0 part in step 1, in the forward" in done.stdout
     assert "2 against 1" in done.stdout
+
+
+@pytest.mark.sweep
+def test_a_difference_is_reduced(index, repros, cli):
+    kernel = "library = torch.library.Library('aten', 'IMPL')\nlibrary.impl('tanh_backward', lambda g, y: g * y, 'CPU')"
+    for version, more in (("2.20.0", ""), ("2.21.0", kernel)):
+        index.add("torch", version, RELEASE.format(path=PACKAGES, scale=1) + more)
+    cli.write("train.py", JOB.replace("weight * (", "weight.tanh() * ("))
+    done = repros("reduce", "--torch", "2.20.0,2.21.0", "--", "python", "train.py")
+    assert done.returncode == 0, done.stdout
+    script = (cli.folder / "repro.py").read_text()
+    assert ".tanh()  # its gradient differs" in script
+    exec(script, {})  # this Python's torch is the first release

@@ -1,0 +1,163 @@
+"""`repros reduce`."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from repros.base import files
+from repros.base.errors import NoAnswer, WrongCall
+from repros.base.text import count, listed
+from repros.cli import options
+from repros.cli.compare import sides_here, sides_on
+
+if TYPE_CHECKING:
+    from repros.compare.sides import Side
+    from repros.explainer.findings import Record
+    from repros.reduce.reduction import Reduced
+
+_DEFAULT_TIMEOUT = 1800
+_OUR_FIELD = '"has_fix":'
+
+
+def _check_outputs(paths: Sequence[Path], inputs: Collection[Path]) -> None:
+    """A job may use any file, so only an empty one is replaced, or one that this command has written."""
+    from repros.reduce.reduction import SIGNATURE
+
+    files.check_writable(*paths, inputs=inputs)
+    if len({each.resolve() for each in paths}) < len(paths):
+        raise WrongCall("-o, --report and --json name the same file. Give each its own.")
+    for path in filter(Path.exists, paths):
+        text = files.tail(path, files.MIB)
+        if text and SIGNATURE not in text and _OUR_FIELD not in text:
+            raise WrongCall(f"{path} exists, and may be one of the job's own files. Remove it, or choose another path.")
+
+
+def _of_a_finding(side: Side, kind: str | None, steps: int | None, seen: list[Record]) -> Reduced:
+    from repros.reduce import job
+    from repros.reduce.leads import BY_KIND
+    from repros.reduce.reduction import Reduction
+    from repros.reduce.trials import Trials
+
+    deadline, kinds = time.monotonic() + side.timeout, [kind] if kind else list(BY_KIND)
+    side.on_status("recording the job")
+    recorded = job.record(job.Job(side.words, side.variables, steps), kinds, side.folder, side.timeout)
+    if not recorded.findings:
+        raise NoAnswer(f"The job showed no fault of the kinds {listed(kinds)}. {recorded.how_it_went}")
+    seen.append(finding := recorded.findings[0])
+    if not (recordings := sorted(recorded.recordings, key=lambda each: each.rank != finding["rank"])):
+        raise NoAnswer(f"The job left no recording. {recorded.how_it_went}")
+    with Trials(recordings[0].python, side.variables, side.folder).warm() as trials:
+        return Reduction(finding, trials, deadline, side.on_status).run(recordings)
+
+
+def _of_a_difference(first: Side, second: Side, seen: list[Record]) -> Reduced:
+    from repros.compare import comparison
+    from repros.reduce import job
+    from repros.reduce.reduction import Reduction
+    from repros.reduce.trials import Trials
+
+    deadline, result = time.monotonic() + first.timeout, comparison.compare(first, second)
+    if result.status != "differs" or not (difference := result.difference):
+        raise NoAnswer(result.headline())
+    headline = f"results differ between {first.label} and {second.label}, {difference.where}"
+    seen.append(finding := {"kind": "difference", "headline": headline, **vars(difference)})
+    first.on_status(f"recording the job's calls: {second.label}")
+    again = job.Job(second.words, second.variables, difference.step + 1)
+    recordings = job.record(again, (), second.folder, second.timeout).recordings
+    recordings.sort(key=lambda each: each.rank != difference.rank)
+    with contextlib.ExitStack() as stack:
+        old, new = (
+            stack.enter_context(Trials(each.python, each.variables, each.folder).warm()) for each in (first, second)
+        )
+        reduced = Reduction(finding, new, deadline, first.on_status, old).run(recordings)
+    return replace(reduced, versions={"passes on": first.label} | reduced.versions)
+
+
+def _fields(reduced: Reduced | None, output: Path) -> dict[str, Any]:
+    names = "has_fix", "values", "calls", "trials", "versions", "notes"
+    own = {"script": reduced and str(output), "lines": reduced and reduced.text.count("\n")}
+    return {"status": "reduced" if reduced else "error", **own} | {each: getattr(reduced, each, None) for each in names}
+
+
+def reduce(
+    context: typer.Context,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="Write the script here.")] = Path(
+        "repro.py"
+    ),
+    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the Markdown for an issue here.")] = None,
+    json: options.Json = None,
+    kind: Annotated[str | None, typer.Option("--kind", metavar="KIND", help="Reduce a finding of this kind.")] = None,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", callback=options.positive, help="Then write the best script so far.")
+    ] = _DEFAULT_TIMEOUT,
+    steps: Annotated[int | None, typer.Option(min=1, metavar="N", help="End the job after N steps.")] = None,
+    torch: Annotated[
+        str | None, typer.Option(metavar="[OLD,]NEW", help="Run it on this release, or reduce what two differ in.")
+    ] = None,
+    device: options.Device = "auto",
+    named: options.With = None,
+    index: options.Index = None,
+    pre: options.Pre = False,
+    torch_backend: options.TorchBackend = None,
+    python: options.Python = None,
+    cache_gb: options.CacheGb = None,
+) -> None:
+    """Make a small script that shows the same fault as the command after `--`."""
+    from repros.base.secrets import Secrets
+    from repros.cli.screen import out, status
+    from repros.compare.recording import DEFAULT_STEPS
+    from repros.reduce.leads import BY_KIND
+    from repros.reduce.report import explanation, markdown
+    from repros.releases.environments import Options
+    from repros.releases.subjects.command import Command
+    from repros.suite.report.terminal import say
+
+    if not (words := context.meta.get("command")):
+        raise WrongCall("Give the job's command after `--`, as in `repros reduce -o repro.py -- python train.py`.")
+    if kind and kind not in BY_KIND:
+        raise WrongCall(f"--kind {kind} cannot be reduced. Choose from: {', '.join(BY_KIND)}.")
+    command, outputs = Command(words, None, timeout, steps or DEFAULT_STEPS), [*filter(None, [output, report, json])]
+    _check_outputs(outputs, command.paths)
+    how, seen = Options(device, named or (), index or (), pre, torch_backend, python, cache_gb), list["Record"]()
+    reduced, error = None, None
+    with status() as show, contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="repros-reduce-")))
+        try:
+            first, second = (
+                sides_on(torch, [command], how, folder, show, stack)
+                if torch
+                else sides_here([command], how, folder, show)
+            )
+            if first.python == second.python:
+                reduced = _of_a_finding(first, kind, steps, seen)
+            elif kind:
+                raise WrongCall("--kind chooses among the findings on one release. Leave it out, or name one release.")
+            else:
+                reduced = _of_a_difference(first, second, seen)
+        except NoAnswer as failure:
+            error = str(failure)
+    _check_outputs(outputs, command.paths)  # the job may have made one of them
+    for each in seen:
+        say(out, Secrets(words).masked(explanation(each)) + "\n")
+    if reduced:
+        files.write_text(output, reduced.text)
+        if report:
+            files.write_text(report, markdown(reduced, seen[0], Secrets(words)))
+        fix = " With `fixed` it passes." if reduced.has_fix else " It takes no `fixed`."
+        lines = count(reduced.text.count("\n"), "line")
+        say(out, f"{reduced.text}\nWrote {output}: {lines}, which showed the same fault in a fresh process.{fix}")
+        for note in reduced.notes:
+            say(out, f"Note: {note}", "yellow")
+    else:
+        say(out, f"No script was written. {error}")
+    if json:
+        files.write_json(json, _fields(reduced, output) | {"finding": seen[0] if seen else None, "error": error})
+    raise typer.Exit(0 if reduced else NoAnswer.exit_code)

@@ -1,0 +1,79 @@
+"""Changes that may mend a fault, each made only if the script is given `fixed`. A trial tells which one does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from repros.reduce.program import CALLS, Code, Program, Ref, Statement
+
+_CLONE = "{0}.clone() if fixed else {0}"
+_IN_RANGE = "{0}.float()", "{0} + 1e-6", "{0}.clamp(min=1e-6)", "{0}.clamp(-1 + 1e-6, 1 - 1e-6)", "{0}.clamp(-50, 50)"
+
+
+def _given(statement: Statement, refs: list[Ref], text: str) -> Statement:
+    def changed(atom: Any) -> Any:
+        return Code(text, (atom,)) if isinstance(atom, Ref) and atom in refs else atom
+
+    return replace(statement.with_atoms(changed), base=statement.base, writes=statement.writes)
+
+
+def _with_option(program: Program, statements: list[Statement], name: str, text: str) -> Iterator[Program]:
+    if statements:
+        yield program.changed(*(replace(each, kwargs={**each.kwargs, name: Code(text)}) for each in statements))
+
+
+def _blocks(program: Program, function: str) -> list[Statement]:
+    return [each for each in program.of_form("with") if each.function == function]
+
+
+def not_overwritten(program: Program, saver: int, writer: int) -> Iterator[Program]:
+    """The call that saves its input gets a clone, or the write does if that call saves its result."""
+    if program.by_number[writer].form == "ddp":
+        yield from _with_option(program, program.of_form("ddp"), "broadcast_buffers", "not fixed")
+    saving, written = program.by_number[saver], program.storages(program.by_number[writer].writes)
+    inputs = [each for each in saving.inputs if program.storage(each) in written and each not in saving.writes]
+    if inputs:
+        yield program.changed(_given(saving, inputs, _CLONE))
+    for result in (each for each in (*saving.results, *saving.writes) if program.storage(each) in written):
+        yield program.with_code("if fixed:\n    {0} = {0}.clone()", result, after=saving)
+    before = program.statements[: program.statements.index(writing := program.by_number[writer])][-1]
+    has_views = any(each.base and program.storage(each.base) in written for each in program)
+    if writing.form in CALLS and before.within == writing.within and not has_views:  # as if it were out of place
+        yield program.with_code("if fixed:\n    {0} = {0}.clone()", *writing.writes, after=before)
+
+
+def not_reentrant(program: Program) -> Iterator[Program]:
+    reentrant = [each for each in program.of_form("checkpoint") if each.kwargs["use_reentrant"]]
+    yield from _with_option(program, reentrant, "use_reentrant", "not fixed")
+
+
+def retained(program: Program, backward: int) -> Iterator[Program]:
+    yield from _with_option(program, [program.by_number[backward]], "retain_graph", "fixed")
+
+
+def finding_unused(program: Program) -> Iterator[Program]:
+    yield from _with_option(program, program.of_form("ddp"), "find_unused_parameters", "fixed")
+
+
+def uncut(program: Program, cut: int) -> Iterator[Program]:
+    statement = program.by_number[cut]
+    if statement.form == "checkpoint":
+        yield from not_reentrant(program)
+    elif blocks := [each for each in _blocks(program, "torch.no_grad") if each.number in statement.within]:
+        yield from _with_option(program, _blocks(program, "torch.autocast"), "cache_enabled", "not fixed")
+        on = (replace(each, function="torch.set_grad_enabled", args=(Code("fixed"),)) for each in blocks)
+        yield program.changed(*on)
+    elif len(statement.results) == 1 and program.variables[statement.results[0]].is_float:
+        yield program.with_code("if fixed:\n    {0} = {1}", statement.results[0], statement.inputs[0], after=statement)
+
+
+def in_range(program: Program, maker: int) -> Iterator[Program]:
+    statement = program.by_number[maker]
+    blocks = _blocks(program, "torch.autocast")
+    yield from _with_option(program, blocks, "enabled", "not fixed")
+    floats = [each for each in statement.inputs if program.variables[each].is_float and each not in statement.writes]
+    for text in _IN_RANGE if floats and not blocks else ():
+        for refs in [*([each] for each in reversed(floats)), floats]:
+            yield program.changed(_given(statement, refs, f"{text} if fixed else {{0}}"))

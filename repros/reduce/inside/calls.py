@@ -1,0 +1,104 @@
+"""A statement for each call that makes or writes a tensor from others, or raises."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from repros.reduce.inside import spelling
+from repros.reduce.inside.log import Log
+from repros.reduce.inside.tensors import Seen, Unwritable, is_usable
+from repros.reduce.program import Statement
+from repros.watch.api import Watch, events, tensors_in, version_of
+
+_Call = events.TorchCall | events.FunctionCall
+_WRITES = re.compile(r"[a-z_]*[a-z]_|__(setitem|i(add|sub|mul|truediv|div|pow|and|or))__|all_reduce|broadcast")
+_NO_VALUES = re.compile(r"new_(zeros|ones|full|empty|tensor)|\w+_like|register_\w+|__(deepcopy|reduce_ex)__")
+
+
+def _version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else version_of(tensor)
+
+
+class Calls:
+    def __init__(self, watch: Watch, log: Log) -> None:
+        self._watch, self._log, self._tensors = watch, log, log.tensors
+        watch.on(events.TorchCall, self._call)
+        watch.on(events.FunctionCall, self._function)
+
+    def _call(self, call: events.TorchCall) -> None:
+        with contextlib.suppress(Unwritable):
+            if self._log.is_on and call.name not in ("backward", "grad"):  # they have events of their own
+                form, name = (call.access, call.name) if call.access else spelling.form_and_name(call.function)
+                args, kwargs = self._log.plain(tuple(call.args)), self._log.options(call.function, call.kwargs)
+                self._await(call, Statement(0, form, name, args, kwargs))
+
+    def _function(self, call: events.FunctionCall) -> None:
+        """If its source cannot be had, the calls of its forward stand in for it."""
+        with contextlib.suppress(Unwritable):
+            if self._log.is_on:
+                name, source = f"{call.function.__name__}.apply", spelling.source_of(call.function)
+                self._await(call, Statement(0, "function", name, self._log.plain(tuple(call.args)), definition=source))
+                self._log.hide(call)
+
+    def _await(self, call: _Call, draft: Statement) -> None:
+        given = tensors_in([*call.args, *call.kwargs.values()])
+        self._watch.after_call(call, partial(self._returned, call, draft, given, list(map(_version, given))))
+
+    def _returned(self, call: _Call, draft: Statement, given: list[Tensor], versions: list[int | None]) -> None:
+        self._log.reveal(call)
+        name, inputs = draft.function.rpartition(".")[2], [each for each in draft.inputs if isinstance(each, Seen)]
+        if call.error is not None:
+            self._log.blame(self._log.add(draft), call.error)
+        if call.error is not None or not inputs or _NO_VALUES.fullmatch(name):
+            return
+        written = [each for each, version in zip(given, versions, strict=True) if _version(each) != version]
+        written = written or given[: draft.form == "assignment" or bool(_WRITES.fullmatch(name))]
+        if written and self._only_sets_up(draft, inputs, written):
+            return
+        outputs = self._outputs(call.result, given, any(each.facts.requires_grad for each in inputs))
+        if written or outputs:
+            keys = {each.span.key for each in outputs if each}
+            base = next((each for each in inputs if each.span.key in keys), None)
+            for each in inputs if base is None else ():
+                self._tensors.used(each)
+            writes = self._written(written) if draft.form != "assignment" else ()
+            facts = {"outputs": outputs, "base": base, "writes": writes or tuple(inputs[: bool(written)])}
+            self._log.add(replace(draft, is_unpacked=isinstance(call.result, tuple | list), **facts))  # type: ignore[arg-type]
+
+    def _outputs(self, result: Any, given: Sequence[Tensor], has_history: bool) -> tuple[Seen | None, ...]:
+        self._log.regions.follow()
+        is_late = has_history and self._log.regions.will_have_gradients and not torch.is_grad_enabled()
+
+        def seen(each: object) -> Seen | None:
+            if not (isinstance(each, Tensor) and is_usable(each)) or any(each is own for own in given):
+                return None
+            return self._tensors.add(each, each.requires_grad or (is_late and each.is_floating_point()))
+
+        outputs = tuple(map(seen, result if isinstance(result, tuple | list) else [result]))
+        return outputs if any(outputs) else ()
+
+    def _only_sets_up(self, draft: Statement, inputs: Sequence[Seen], written: Sequence[Tensor]) -> bool:
+        """Whether it only gives a leaf its values, its dtype or its flag, which the script does in its own way."""
+        first, target = inputs[0], written[0]
+        if draft.function.startswith("requires_grad") and first.is_leaf:
+            first.update(requires_grad=target.requires_grad)
+            return True
+        is_converted = (target.dtype, target.device.type) != (first.span.dtype, first.facts.device)
+        is_fresh = all(map(self._tensors.is_fresh, inputs)) and all(each.is_leaf for each in written)
+        if only_sets_up := is_fresh or (is_converted and draft.form == "assignment"):
+            self._tensors.forget(first)
+        return only_sets_up
+
+    def _written(self, written: Sequence[Tensor]) -> tuple[Seen, ...]:
+        known = [(seen, each) for each in written if (seen := self._tensors.known(each))]
+        for seen, each in known:
+            seen.measure(each)
+        return tuple(seen for seen, _ in known)
