@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
-import time
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,12 +12,11 @@ import typer
 
 from repros.base import files
 from repros.base.errors import NoAnswer, WrongCall
-from repros.base.text import count, listed
+from repros.base.text import count
 from repros.cli import options
 from repros.cli.compare import sides_here, sides_on
 
 if TYPE_CHECKING:
-    from repros.compare.sides import Side
     from repros.explainer.findings import Record
     from repros.reduce.reduction import Reduced
 
@@ -38,47 +35,6 @@ def _check_outputs(paths: Sequence[Path], inputs: Collection[Path]) -> None:
         text = files.tail(path, files.MIB)
         if text and SIGNATURE not in text and _OUR_FIELD not in text:
             raise WrongCall(f"{path} exists, and may be one of the job's own files. Remove it, or choose another path.")
-
-
-def _of_a_finding(side: Side, kind: str | None, steps: int | None, seen: list[Record]) -> Reduced:
-    from repros.reduce import job
-    from repros.reduce.leads import BY_KIND
-    from repros.reduce.reduction import Reduction
-    from repros.reduce.trials import Trials
-
-    deadline, kinds = time.monotonic() + side.timeout, [kind] if kind else list(BY_KIND)
-    side.on_status("recording the job")
-    recorded = job.record(job.Job(side.words, side.variables, steps), kinds, side.folder, side.timeout)
-    if not recorded.findings:
-        raise NoAnswer(f"The job showed no fault of the kinds {listed(kinds)}. {recorded.how_it_went}")
-    seen.append(finding := recorded.findings[0])
-    if not (recordings := sorted(recorded.recordings, key=lambda each: each.rank != finding["rank"])):
-        raise NoAnswer(f"The job left no recording. {recorded.how_it_went}")
-    with Trials(recordings[0].python, side.variables, side.folder).warm() as trials:
-        return Reduction(finding, trials, deadline, side.on_status).run(recordings)
-
-
-def _of_a_difference(first: Side, second: Side, seen: list[Record]) -> Reduced:
-    from repros.compare import comparison
-    from repros.reduce import job
-    from repros.reduce.reduction import Reduction
-    from repros.reduce.trials import Trials
-
-    deadline, result = time.monotonic() + first.timeout, comparison.compare(first, second)
-    if result.status != "differs" or not (difference := result.difference):
-        raise NoAnswer(result.headline())
-    headline = f"results differ between {first.label} and {second.label}, {difference.where}"
-    seen.append(finding := {"kind": "difference", "headline": headline, **vars(difference)})
-    first.on_status(f"recording the job's calls: {second.label}")
-    again = job.Job(second.words, second.variables, difference.step + 1)
-    recordings = job.record(again, (), second.folder, second.timeout).recordings
-    recordings.sort(key=lambda each: each.rank != difference.rank)
-    with contextlib.ExitStack() as stack:
-        old, new = (
-            stack.enter_context(Trials(each.python, each.variables, each.folder).warm()) for each in (first, second)
-        )
-        reduced = Reduction(finding, new, deadline, first.on_status, old).run(recordings)
-    return replace(reduced, versions={"passes on": first.label} | reduced.versions)
 
 
 def _fields(reduced: Reduced | None, output: Path) -> dict[str, Any]:
@@ -114,6 +70,7 @@ def reduce(
     from repros.base.secrets import Secrets
     from repros.cli.screen import out, status
     from repros.compare.recording import DEFAULT_STEPS
+    from repros.reduce import commands
     from repros.reduce.leads import BY_KIND
     from repros.reduce.report import explanation, markdown
     from repros.releases.environments import Options
@@ -137,20 +94,20 @@ def reduce(
                 else sides_here([command], how, folder, show)
             )
             if first.python == second.python:
-                reduced = _of_a_finding(first, kind, steps, seen)
+                reduced = commands.of_a_finding(first, [kind] if kind else list(BY_KIND), steps, seen.append)
             elif kind:
                 raise WrongCall("--kind chooses among the findings on one release. Leave it out, or name one release.")
             else:
-                reduced = _of_a_difference(first, second, seen)
+                reduced = commands.of_a_difference(first, second, seen.append)
         except NoAnswer as failure:
             error = str(failure)
     _check_outputs(outputs, command.paths)  # the job may have made one of them
-    for each in seen:
+    for each in seen[-1:]:
         say(out, Secrets(words).masked(explanation(each)) + "\n")
     if reduced:
         files.write_text(output, reduced.text)
         if report:
-            files.write_text(report, markdown(reduced, seen[0], Secrets(words)))
+            files.write_text(report, markdown(reduced, seen[-1], Secrets(words)))
         fix = " With `fixed` it passes." if reduced.has_fix else " It takes no `fixed`."
         lines = count(reduced.text.count("\n"), "line")
         say(out, f"{reduced.text}\nWrote {output}: {lines}, which showed the same fault in a fresh process.{fix}")
@@ -159,5 +116,5 @@ def reduce(
     else:
         say(out, f"No script was written. {error}")
     if json:
-        files.write_json(json, _fields(reduced, output) | {"finding": seen[0] if seen else None, "error": error})
+        files.write_json(json, _fields(reduced, output) | {"finding": seen[-1] if seen else None, "error": error})
     raise typer.Exit(0 if reduced else NoAnswer.exit_code)

@@ -14,7 +14,7 @@ from repros.compare.alignment import Alignment, Pair, check_lengths
 from repros.compare.closer import CERTAIN, CloserLook
 from repros.compare.describing import describe
 from repros.compare.origin import Origin
-from repros.compare.recording import COMPILED, SETUP, Process
+from repros.compare.recording import SETUP, Process
 from repros.compare.result import Difference, Result
 from repros.compare.sides import Side
 
@@ -118,7 +118,7 @@ def _compare_with_care(first: Side, second: Side, notes: list[str], is_one_job: 
     # This run also replaces any file that the second side wrote while it followed the first.
     if own := _own_difference(second, second.run("checking that it repeats"), difference.step):
         return _blameless(result, second, own)
-    notes += [_IN_COMPILED] if any(each.get("op") == COMPILED for each in difference.places) else []
+    notes += [_IN_COMPILED] if difference.is_in_compiled_code else []
     return replace(result, repeats=True)
 
 

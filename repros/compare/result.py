@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from repros.base.places import Place, located, place_rows, row
 from repros.base.text import count, listed, printable
+from repros.compare.recording import COMPILED
 
 PHASES = {
     "start": "in the first weights",
@@ -37,6 +38,10 @@ class Difference:
     @property
     def when(self) -> str:
         return f"in step {self.step}{f' on rank {self.rank}' * bool(self.rank)}, {self.where}"
+
+    @property
+    def is_in_compiled_code(self) -> bool:
+        return any(each.get("op") == COMPILED for each in self.places)
 
     def brief(self) -> str:
         """On one line, for a table or a bug report."""

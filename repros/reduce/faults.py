@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from repros.explainer.findings import Record
 from repros.reduce import assertions
 from repros.reduce.program import Program, Raised, Statement
 from repros.reduce.script import script
@@ -72,3 +73,6 @@ class Fault:
             if not self.needs_fix:
                 return Shown(ended, False)
         return None
+
+
+Finder = Callable[[Program, Record, Trials], Iterator[Fault]]

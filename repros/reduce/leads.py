@@ -4,77 +4,25 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
 from repros.base import messages
-from repros.base.places import Place
-from repros.base.text import one_line
 from repros.explainer.findings import Record
-from repros.reduce import assertions, fixes
+from repros.reduce import assertions, fixes, locating
 from repros.reduce.assertions import Observed
-from repros.reduce.faults import FAILED_ASSERTION, Expected, Fault, exactly, like
+from repros.reduce.faults import FAILED_ASSERTION, Expected, Fault, Finder, exactly, like
+from repros.reduce.locating import RAISES
 from repros.reduce.program import CALLS, Program, Ref, Statement
 from repros.reduce.script import script
 from repros.reduce.trials import Trials
 
-_RAISES = "raises"
 _FLAT = "round", "sign", "floor", "ceil", "trunc"
-_MOST_BACKWARDS = 64
-
-
-def _line(place: Place | None) -> tuple[object, ...]:
-    return (place["file"], place["line"], _line(place.get("inside"))) if place else ()
-
-
-def _place(finding: Record, role: str) -> Place | None:
-    return next((each for each in finding["places"] if each["role"] == role), None)
-
-
-def _is_named(statement: Statement, place: Place | None) -> bool:
-    """By the place's operator, as `sqrt` is by SqrtBackward0."""
-    names = statement.function.rpartition(".")[2], str((place or {}).get("op"))
-    own, operator = (re.sub("[^a-z]", "", each.lower()) for each in names)
-    return own in operator
-
-
-def _at(statements: Sequence[Statement], place: Place | None) -> list[Statement]:
-    """Those of its operator and its module come first, and among equals the latest."""
-
-    def rank(each: Statement) -> tuple[bool, bool]:
-        return not _is_named(each, place), (each.place or {}).get("module") != (place or {}).get("module")
-
-    def is_there(each: Statement) -> bool:
-        """A Function's own lines are one statement."""
-        callers = [_line(caller)[:2] for caller in (place or {}).get("callers", ())]
-        is_inside = each.definition and (
-            _line(each.place)[:2] in callers[:1] or (place or {}).get("source", "") in each.definition
-        )
-        return bool(place and (is_inside or _line(each.place) == _line(place)))
-
-    return sorted(filter(is_there, reversed(statements)), key=rank)
-
-
-def _marked(program: Program, *marks: tuple[Statement, str]) -> Program:
-    """Each comment names the user's module, and never a file."""
-
-    def comment(statement: Statement, words: str) -> str:
-        module = (statement.place or {}).get("module")
-        return f"{words}, in {one_line(module)}" if module and words != _RAISES and statement.form != "ddp" else words
-
-    return program.changed(*(replace(each, mark=comment(each, words)) for each, words in marks if words))
 
 
 def _raiser(program: Program, words: str = "") -> Statement | None:
     return next((each for each in reversed(program.statements) if each.raised and words in each.raised.message), None)
-
-
-def _backwards(program: Program) -> Iterator[tuple[Statement, set[int]]]:
-    """The latest, each with its ancestors."""
-    for each in reversed(program.of_form("backward")[-_MOST_BACKWARDS:]):
-        yield each, program.ancestors(each)
 
 
 def _expected(end: Statement) -> Expected:
@@ -87,7 +35,9 @@ def _leads_to_backward(program: Program, what: Observed) -> bool:
 
 def _overwriting(program: Program, saver: Statement, writer: Statement, end: Statement, trials: Trials) -> Fault:
     how = "DDP broadcasts the buffers, and so writes over it" if writer.form == "ddp" else "writes over it"
-    marked = _marked(program, (saver, "saves a tensor for backward"), (writer, how), (end, _RAISES * bool(end.raised)))
+    marked = locating.marked(
+        program, (saver, "saves a tensor for backward"), (writer, how), (end, RAISES * bool(end.raised))
+    )
     fix = partial(fixes.not_overwritten, saver=saver.number, writer=writer.number)
     fault = Fault(marked, [saver, writer, end], _expected(end), fixes=fix, needs_fix=True)
     if not end.raised:
@@ -97,9 +47,11 @@ def _overwriting(program: Program, saver: Statement, writer: Statement, end: Sta
 
 
 def overwritten(program: Program, finding: Record, trials: Trials) -> Iterator[Fault]:
-    writers = _at([each for each in program if each.writes], _place(finding, "write"))
-    savers = _at([each for each in program.of_form(*CALLS) if each.writes or not each.base], _place(finding, "saved"))
-    for end, ancestors in _backwards(program):
+    writers = locating.at([each for each in program if each.writes], locating.place_of(finding, "write"))
+    savers = locating.at(
+        [each for each in program.of_form(*CALLS) if each.writes or not each.base], locating.place_of(finding, "saved")
+    )
+    for end, ancestors in locating.backwards(program):
         for saver in (each for each in savers if each.number in ancestors and (end.raised or finding["silent"])):
             held = program.storages([*saver.inputs, *saver.results])
             between = (each for each in writers if saver.number < each.number < end.number)
@@ -126,8 +78,8 @@ def _hiding(opener: int, program: Program) -> Iterator[Program]:
 
 def hidden_input(program: Program, finding: Record, trials: Trials) -> Iterator[Fault]:
     if end := _raiser(program, messages.FREED):
-        for opener in _at(program.of_form("checkpoint"), _place(finding, "checkpoint"))[:3]:
-            marked = _marked(program, (opener, "only direct arguments are detached"), (end, _RAISES))
+        for opener in locating.at(program.of_form("checkpoint"), locating.place_of(finding, "checkpoint"))[:3]:
+            marked = locating.marked(program, (opener, "only direct arguments are detached"), (end, RAISES))
             endings = partial(_hiding, opener.number)
             yield Fault(marked, [opener, end], _expected(end), endings, fixes.not_reentrant, needs_fix=True)
 
@@ -136,15 +88,15 @@ def graph_reused(program: Program, finding: Record, trials: Trials) -> Iterator[
     if not (end := _raiser(program, messages.FREED)):
         return
     again = program.ancestors(end)
-    for first, ancestors in _backwards(program):
+    for first, ancestors in locating.backwards(program):
         if first.number >= end.number or first.kwargs.get("retain_graph"):
             continue
         shared = [each for each in program.of_form(*CALLS) if each.number in ancestors and each.number in again]
         shared = [each for each in shared if not each.base and _has_history(program, each)]
-        for made in [*_at(shared, _place(finding, "made"))[:2], *shared[:-3:-1]]:
-            marks = (made, "both passes go through this"), (first, "frees the graph"), (end, _RAISES)
+        for made in [*locating.at(shared, locating.place_of(finding, "made"))[:2], *shared[:-3:-1]]:
+            marks = (made, "both passes go through this"), (first, "frees the graph"), (end, RAISES)
             fix = partial(fixes.retained, backward=first.number)
-            yield Fault(_marked(program, *marks), [made, first, end], _expected(end), fixes=fix, needs_fix=True)
+            yield Fault(locating.marked(program, *marks), [made, first, end], _expected(end), fixes=fix, needs_fix=True)
 
 
 def _has_history(program: Program, statement: Statement) -> bool:
@@ -153,7 +105,7 @@ def _has_history(program: Program, statement: Statement) -> bool:
 
 def _cuts(program: Program, finding: Record) -> list[Statement]:
     """The place of a `no_grad` is that of its block, so what it cuts off is known by the parameters."""
-    place, calls = _place(finding, "cut"), program.of_form(*CALLS)
+    place, calls = locating.place_of(finding, "cut"), program.of_form(*CALLS)
     given = [each for each in calls if any(program.variables[ref].requires_grad for ref in each.inputs)]
     ends = [each for each in given if not _has_history(program, each) or each.function.endswith(_FLAT)]
     blocks = {each.number for each in program if each.function == "torch.no_grad"}
@@ -161,7 +113,7 @@ def _cuts(program: Program, finding: Record) -> list[Statement]:
     starved = [
         each for each in inside if any(program.variables[ref].path in finding["parameters"] for ref in each.inputs)
     ]
-    return [*_at([*program.of_form("checkpoint"), *ends], place), *(starved or inside * bool(place))]
+    return [*locating.at([*program.of_form("checkpoint"), *ends], place), *(starved or inside * bool(place))]
 
 
 def _starving(cut: int, is_loud: bool, program: Program) -> Iterator[Program]:
@@ -175,10 +127,10 @@ def no_gradient(program: Program, finding: Record, trials: Trials) -> Iterator[F
     if refusal := _raiser(program, messages.UNREDUCED):
         yield from _unreduced(program, finding, refusal)
     cuts = _cuts(program, finding)
-    for end, ancestors in _backwards(program):
+    for end, ancestors in locating.backwards(program):
         inside = {number for each in ancestors for number in program.by_number[each].within}
         for cut in [each for each in cuts if each.number in ancestors or each.number in inside][:4]:
-            marked = _marked(program, (cut, "cuts the gradient off"), (end, _RAISES if end.raised else ""))
+            marked = locating.marked(program, (cut, "cuts the gradient off"), (end, RAISES if end.raised else ""))
             fix = partial(fixes.uncut, cut=cut.number)
             endings = partial(_starving, cut.number, bool(end.raised))
             yield Fault(marked, [cut, end], _expected(end), endings, fix, needs_fix=bool(next(fix(marked), None)))
@@ -186,11 +138,11 @@ def no_gradient(program: Program, finding: Record, trials: Trials) -> Iterator[F
 
 def _unreduced(program: Program, finding: Record, refusal: Statement) -> Iterator[Fault]:
     forwards = [each for each in program.of_form("ddp") if each.function == refusal.function]
-    for end, ancestors in itertools.islice(_backwards(program), 1):
+    for end, ancestors in itertools.islice(locating.backwards(program), 1):
         for first in [each for each in forwards if each.number < end.number][-1:]:
             own = [each for each in program.of_form(*CALLS) if each.number in ancestors and first.number in each.within]
             used = [each for each in own if any(program.variables[ref].is_parameter for ref in each.inputs)]
-            marked = _marked(program, (refusal, _RAISES))
+            marked = locating.marked(program, (refusal, RAISES))
             yield Fault(
                 marked,
                 [*used[-1:], first, end, refusal],
@@ -217,15 +169,17 @@ def _not_finite(maker: int, program: Program) -> Iterator[Program]:
 
 def non_finite(program: Program, finding: Record, trials: Trials) -> Iterator[Fault]:
     """One that was given an infinity is to blame only if that was a mask, and so in the finding too."""
-    place, backwards = _place(finding, "made"), list(_backwards(program))
-    makers = _at([each for each in program.of_form(*CALLS) if each.writes or not each.base], place)
+    place, backwards = locating.place_of(finding, "made"), list(locating.backwards(program))
+    makers = locating.at([each for each in program.of_form(*CALLS) if each.writes or not each.base], place)
     was_given_one = any(isinstance(each.get(end), str) for each in finding["inputs"] for end in ("min", "max"))
-    for maker in [each for each in makers if _is_named(each, place)] or makers:
+    for maker in [each for each in makers if locating.is_named(each, place)] or makers:
         is_in_backward = _are_finite(program, [*maker.results, *maker.writes])
         seeds = [end for end, ancestors in backwards if is_in_backward and maker.number in ancestors][-1:]
         is_sound = was_given_one or _are_finite(program, set(maker.inputs) - set(maker.writes))
         if is_sound and (seeds or not is_in_backward):
-            marked = _marked(program, (maker, "its gradient is not finite" if seeds else "its result is not finite"))
+            marked = locating.marked(
+                program, (maker, "its gradient is not finite" if seeds else "its result is not finite")
+            )
             endings, fix = partial(_not_finite, maker.number), partial(fixes.in_range, maker=maker.number)
             yield Fault(marked, [maker, *seeds], FAILED_ASSERTION, endings, fix, needs_values=True)
 
@@ -233,30 +187,10 @@ def non_finite(program: Program, finding: Record, trials: Trials) -> Iterator[Fa
 def exception(program: Program, finding: Record, trials: Trials) -> Iterator[Fault]:
     if (end := _raiser(program, finding["message"])) and end.raised:
         roots = [maker for ref in end.inputs for maker in program.makers(ref, end) if end.form == "backward"]
-        yield Fault(_marked(program, (end, _RAISES)), [end, *roots], exactly(end.raised), needs_values=True)
+        yield Fault(locating.marked(program, (end, RAISES)), [end, *roots], exactly(end.raised), needs_values=True)
 
 
-def difference(program: Program, finding: Record, trials: Trials, old: Trials) -> Iterator[Fault]:
-    """`trials` are those of the release that has changed."""
-
-    def endings(number: int, program: Program) -> Iterator[Program]:
-        statement = program.by_number[number]
-        is_backward = finding["phase"] == "backward"
-        observed = assertions.trained(program, [statement]) if is_backward else assertions.results(statement)
-        probe = script(assertions.probe(program, observed))
-        if ended := assertions.has_the_right_value(program, observed, trials.run(probe), old.run(probe)):
-            yield ended
-
-    backwards = list(_backwards(program))
-    for each in _at(program.of_form(*CALLS, "step"), _place(finding, "first") or _place(finding, "second")):
-        seeds = [end for end, ancestors in backwards if each.number in ancestors][-1:]
-        if seeds or finding["phase"] != "backward":
-            marked = _marked(program, (each, "its gradient differs" if finding["phase"] == "backward" else "differs"))
-            seeds = seeds if finding["phase"] == "backward" else []
-            yield Fault(marked, [each, *seeds], FAILED_ASSERTION, partial(endings, each.number), needs_values=True)
-
-
-BY_KIND: dict[str, Callable[[Program, Record, Trials], Iterator[Fault]]] = {
+BY_KIND: dict[str, Finder] = {
     "overwritten": overwritten,
     "hidden-checkpoint-input": hidden_input,
     "graph-reused": graph_reused,

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from repros.base.places import Place
 
 CALLS = "function", "method", "attribute", "assignment"
-OPENERS = "with", "checkpoint", "ddp"
+OPENERS = "with", "checkpoint", "compile", "ddp"
 
 
 @dataclass(frozen=True, order=True)

@@ -12,7 +12,7 @@ from repros.base.errors import NoAnswer
 from repros.base.text import count, last_part, listed
 from repros.explainer.findings import Record
 from repros.reduce import leads, search
-from repros.reduce.faults import Fault, Shown
+from repros.reduce.faults import Fault, Finder, Shown
 from repros.reduce.names import Names
 from repros.reduce.program import Program, Recording
 from repros.reduce.script import script
@@ -50,6 +50,7 @@ class Reduction:
     """For a difference, `old` are the trials of the release whose values are taken as right."""
 
     finding: Record
+    find: Finder
     trials: Trials
     deadline: float
     on_status: Callable[[str], object]
@@ -57,8 +58,7 @@ class Reduction:
 
     def _faults(self, recording: Recording) -> list[Fault]:
         facts = leads.with_only_the_unused(recording.program, self.finding), self.finding, self.trials
-        find = leads.BY_KIND[self.finding["kind"]] if self.old is None else partial(leads.difference, old=self.old)
-        return list(itertools.islice(find(*facts), _MOST_FAULTS))
+        return list(itertools.islice(self.find(*facts), _MOST_FAULTS))
 
     def _shows(self, fault: Fault, program: Program) -> bool:
         if time.monotonic() > self.deadline:
@@ -133,6 +133,4 @@ class Reduction:
             if faults := self._faults(recording):
                 return self._of(recording, faults)
         calls = count(sum(len(each.program.statements) for each in recordings), "call")
-        hint = "Run the job without torch.compile, whose code is not recorded."
-        hint = hint if any(each.has_compiled for each in recordings) else _LIMITS
-        raise NoAnswer(f"Its lines are not among the {calls} of torch's that were recorded. {hint}")
+        raise NoAnswer(f"Its lines are not among the {calls} of torch's that were recorded. {_LIMITS}")

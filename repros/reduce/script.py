@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from repros.reduce import expressions
 from repros.reduce.expressions import arguments, text_of
 from repros.reduce.names import Names
-from repros.reduce.program import CALLS, Program, Ref, Statement, atoms
+from repros.reduce.program import CALLS, Code, Program, Ref, Statement, atoms
 
 _WIDTH = 116
 _IMPORTS = {
@@ -113,6 +113,12 @@ class _Writer:
         rest = arguments([*direct, *[tuple(tucked)] * len(extra)], opener.kwargs, self._name)
         return [_GAP, *definition, _GAP, *_commented(f"{start}checkpoint({name}, {rest})", opener)]
 
+    def _compile(self, opener: Statement) -> list[str]:
+        name, given = self._names.new("block"), self._listed(self._free(opener))
+        definition, start = self._function(opener, name, given)
+        compiled = f"torch.compile({arguments([Code(name)], opener.kwargs, self._name)})"
+        return [_GAP, *definition, _GAP, *_commented(f"{start}{compiled}({given})", opener)]
+
     def _ddp(self, opener: Statement) -> list[str]:
         """A call of which nothing is left but DDP's own part repeats the first."""
         model, methods = self._models[opener.function], self._methods[opener.function]
@@ -167,7 +173,8 @@ class _Writer:
             elif each.form == "code":
                 lines += text_of(each.args[0], self._name).split("\n")
             else:
-                lines += {"checkpoint": self._checkpoint, "ddp": self._ddp, "step": self._step}[each.form](each)
+                writers = {"checkpoint": self._checkpoint, "compile": self._compile, "ddp": self._ddp}
+                lines += writers.get(each.form, self._step)(each)
         return lines
 
     def _held(self, ref: Ref) -> str:
