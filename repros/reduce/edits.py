@@ -120,14 +120,14 @@ def _fewer_arguments(program: Program, statement: Statement) -> Iterator[Stateme
     optional = [name for name in kwargs if name not in _KEPT]
     for gone in [optional] * (len(optional) > 1) + [[name] for name in optional]:
         yield replace(statement, kwargs={name: value for name, value in kwargs.items() if name not in gone})
-    if statement.form in CALLS:
+    if statement.form in CALLS and not (statement.mark and statement.form == "method"):  # the user will look for it
         yield from (replace(statement, args=args[:length]) for length in range(1, len(args)))
     in_use = {ref for each in program if statement.number in each.within for ref in each.inputs}
     for at, value in enumerate(args):
         before, after = args[:at], args[at + 1 :]
         if statement.form not in CALLS:
             yield from [] if in_use.intersection(atoms(value)) else [replace(statement, args=before + after)]
-        elif isinstance(value, Ref) and at and statement.form == "function":
+        elif any(isinstance(each, Ref) for each in atoms(value)) and at and statement.form == "function":
             yield replace(statement, args=(*before, None, *after))
     yield from _shorter_lists(statement) if statement.form == "function" else ()
 

@@ -83,13 +83,17 @@ def call(statement: Statement, name: Namer, may_assign: bool = False) -> str:
     return f"{_SHORT.get(long, '')}{function.removeprefix(long)}({arguments(args, statement.kwargs, name)})"
 
 
+def placement(variable: Variable) -> dict[str, Any]:
+    dtype = {} if variable.dtype == "float32" else {"dtype": Code(f"torch.{variable.dtype}")}
+    return dtype | ({} if variable.device == "cpu" else {"device": variable.device})
+
+
 def leaf(variable: Variable, with_gradient: bool) -> str:
     """Where any values will do, they are random, and not negative unless the job's were."""
     shape, fill = variable.shape, variable.fill
     fill = fill or (() if variable.is_float else (1,) if variable.dtype == "bool" else (0,))
     fill = tuple(map(float if variable.is_float else int, dict.fromkeys(fill)))
-    options: dict[str, Any] = {} if variable.dtype == "float32" else {"dtype": Code(f"torch.{variable.dtype}")}
-    options |= {} if variable.device == "cpu" else {"device": variable.device}
+    options = placement(variable)
     with_gradient &= variable.requires_grad and variable.is_float
     if len(fill) == 2 and variable.is_float:
         drawn = f"torch.empty({arguments(shape or [()], options, str)}).uniform_({arguments(fill, {}, str)})"

@@ -53,6 +53,13 @@ def retained(program: Program, backward: int) -> Iterator[Program]:
     yield from _with_option(program, [program.by_number[backward]], "retain_graph", "fixed")
 
 
+def detached(program: Program, backward: int, reader: int) -> Iterator[Program]:
+    """What `reader` takes over from before that backward."""
+    if carried := program.carried(program.by_number[reader], backward):
+        lines = (f"\n    {{{at}}} = {{{at}}}.detach()" for at in range(len(carried)))
+        yield program.with_code(f"if fixed:{''.join(lines)}", *carried, after=program.by_number[backward])
+
+
 def finding_unused(program: Program) -> Iterator[Program]:
     yield from _with_option(program, program.of_form("ddp"), "find_unused_parameters", "fixed")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -93,10 +93,33 @@ def graph_reused(program: Program, finding: Record, trials: Trials) -> Iterator[
             continue
         shared = [each for each in program.of_form(*CALLS) if each.number in ancestors and each.number in again]
         shared = [each for each in shared if not each.base and _has_history(program, each)]
+        carrier = _carrier(program, first, end)
         for made in [*locating.at(shared, locating.place_of(finding, "made"))[:2], *shared[:-3:-1]]:
-            marks = (made, "both passes go through this"), (first, "frees the graph"), (end, RAISES)
+            marks = [(made, "both passes go through this"), (first, "frees the graph"), (end, RAISES)]
             fix = partial(fixes.retained, backward=first.number)
-            yield Fault(locating.marked(program, *marks), [made, first, end], _expected(end), fixes=fix, needs_fix=True)
+            if carrier:
+                marks.append((carrier, "takes the old graph into the next step"))
+                fix = partial(fixes.detached, backward=first.number, reader=carrier.number)
+            seeds = [each for each, _ in marks]
+            links = [(made, first), (made, carrier or end), (carrier or made, end)]
+            endings = partial(_linked, [(one.number, other.number) for one, other in links])
+            yield Fault(locating.marked(program, *marks), seeds, _expected(end), endings, fix, needs_fix=True)
+
+
+def _linked(links: Sequence[tuple[int, int]], program: Program) -> Iterator[Program]:
+    """The marks say that the first of each pair leads to the second."""
+    if all(one in program.ancestors(program.by_number[other]) for one, other in links):
+        yield program
+
+
+def _carrier(program: Program, first: Statement, end: Statement) -> Statement | None:
+    """In a loop whose steps each have something of their own to train, to retain the graph is the wrong fix."""
+    again = program.ancestors(end)
+    later = [each for each in program.of_form(*CALLS) if each.number > first.number and each.number in again]
+    leaves = (ref for each in later for ref in each.inputs if ref not in program.definers)
+    if first.place != end.place or not any(program.variables[each].requires_grad for each in leaves):
+        return None
+    return next((each for each in later if program.carried(each, first.number)), None)
 
 
 def _has_history(program: Program, statement: Statement) -> bool:

@@ -165,6 +165,11 @@ class Program:
         writers = [each for each in self._writers.get(self.storage(ref), ()) if each.number < reader.number]
         return [*filter(None, [self.definers.get(ref)]), *writers]
 
+    def carried(self, reader: Statement, past: int) -> list[Ref]:
+        """Its inputs that have a history from before that statement."""
+        made = (each for each in reader.inputs if each in self.definers and self.variables[each].requires_grad)
+        return [each for each in made if self.definers[each].number < past]
+
     def ancestors(self, *ends: Statement) -> set[int]:
         """By their numbers, with `ends`."""
         found, pending = {each.number for each in ends}, list(ends)

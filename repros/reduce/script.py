@@ -6,7 +6,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from repros.reduce import expressions
+from repros.reduce import expressions, recurrent
 from repros.reduce.expressions import arguments, text_of
 from repros.reduce.names import Names
 from repros.reduce.program import CALLS, Code, Program, Ref, Statement, atoms
@@ -62,6 +62,9 @@ class _Writer:
         self._models = {each: self._names.new("model") for each in owners}
         self._methods: dict[str, list[list[str]]] = {each: [] for each in owners}
         self._owned = {ref: owner for ref in program.leaves if (owner := program.variables[ref].owner) in owners}
+        layers = dict.fromkeys(filter(None, (recurrent.layer_of(program, each) for each in program)))
+        self._layers = {each: self._names.new(each.name) for each in layers}
+        self._weights = {ref: f"{name}.{own}" for each, name in self._layers.items() for ref, own in each.weights}
         self._inside = ""  # the model whose forward is being written
         self._inlined = {each.results[0]: each for each in program if _is_inlined(program, each)}
 
@@ -69,7 +72,7 @@ class _Writer:
         if ref in self._inlined:
             return expressions.call(self._inlined[ref], self._name)
         if (owner := self._owned.get(ref)) is None:
-            return self._names.of[ref]
+            return self._weights.get(ref) or self._names.of[ref]
         return f"{'self' if owner == self._inside else f'{self._models[owner]}.module'}.{self._names.of[ref]}"
 
     def _listed(self, values: Iterable[object]) -> str:
@@ -81,7 +84,7 @@ class _Writer:
     def _free(self, opener: Statement) -> list[Ref]:
         """What a region reads, and neither makes nor finds in a model."""
         body = self._body(opener)
-        own = {ref for each in body for ref in each.results}.union(self._owned)
+        own = {ref for each in body for ref in each.results}.union(self._owned, self._weights)
         return list(dict.fromkeys(ref for each in body for ref in each.inputs if ref not in own))
 
     def _function(
@@ -153,6 +156,8 @@ class _Writer:
         text = expressions.call(statement, self._name, may_assign=is_local)
         read = {ref for each in self._program for ref in each.inputs}
         names = [self._name(each) if each and each in read else "_" for each in statement.outputs]
+        if layer := recurrent.layer_of(self._program, statement):
+            return recurrent.call(statement, self._layers[layer], names, self._name)
         if set(names) <= {"_"}:
             return text
         if statement.is_unpacked and len(names) - names.count("_") == 1 and len(names) != 2:
@@ -204,7 +209,8 @@ class _Writer:
             options = "".join(f", {name}={text_of(value, str)}" for name, value in opener.kwargs.items())
             built = f"nn.parallel.DistributedDataParallel({opener.function}(){options})"
             lines.append(f"{self._models[opener.function]} = {built}")
-        free = [each for each in program.leaves if each not in self._owned]
+        lines += [f"{name} = {each.construction}" for each, name in self._layers.items()]
+        free = [each for each in program.leaves if each not in self._owned and each not in self._weights]
         lines += [f"{self._name(each)} = {expressions.leaf(program.variables[each], True)}" for each in free]
         return [*lines, "", *statements]
 
@@ -223,6 +229,10 @@ def script(program: Program, about: Sequence[str] = ()) -> str:
     head = [*(_docstring(about) if about else ()), *(["import sys", ""] if has_fix else ())]
     head += [*(line for pattern, line in _IMPORTS.items() if re.search(pattern, f"torch {body}")), ""]
     head += ['fixed = sys.argv[1:] == ["fixed"]'] if has_fix else []
-    head += ["torch.manual_seed(0)"] if re.search(r"rand|uniform|normal|dropout|bernoulli|attention", body) else []
+    head += (
+        ["torch.manual_seed(0)"]
+        if re.search(r"rand|uniform|normal|dropout|bernoulli|attention|LSTM|GRU|RNN", body)
+        else []
+    )
     text = re.sub(r"\n\n+", "\n\n", "\n".join([*head, body]))
     return re.sub(rf"\n*({_GAP}\n*)+", "\n\n\n", text).replace(":\n\n", ":\n").rstrip() + "\n"

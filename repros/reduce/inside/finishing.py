@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from repros.base.places import Place
+from repros.reduce import recurrent
 from repros.reduce.inside.tensors import Seen, Tensors
 from repros.reduce.program import CALLS, Program, Recording, Ref, Statement, Variable, mapped
 from repros.watch.api import Site, model_trees, own_tensors, places_of
@@ -47,7 +48,8 @@ def _names_of(statement: Statement, is_last_of_its_line: bool) -> list[str]:
     if found and len(names := re.findall(r"(?:self\.)?(\w+)", found[1])) == len(statement.outputs):
         return names
     layer = re.fullmatch(r".*\.([a-z]\w*) \(\w+\)", (statement.place or {}).get("module", ""))
-    return [f"{layer[1]}_out" if layer else "out"] * len(statement.outputs)
+    names = [f"{layer[1]}_out" if layer else "out"] * len(statement.outputs)
+    return [names[0], "h", "c"][: len(names)] if names and statement.function in recurrent.CLASSES else names
 
 
 def _versions() -> dict[str, str]:
