@@ -14,8 +14,8 @@ from repros.compare import comparison
 from repros.compare.result import Difference
 from repros.compare.sides import Side
 from repros.explainer.findings import Record
-from repros.reduce import differences, job
-from repros.reduce.leads import BY_KIND
+from repros.reduce import job
+from repros.reduce.leads import BY_KIND, differences
 from repros.reduce.reduction import Reduced, Reduction
 from repros.reduce.trials import Trials
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any
 from repros.reduce.program import CALLS, OPENERS, Program, Ref, Statement, atoms
 
 _SMALL = 2  # a size. At 1, broadcasting and statistics no longer show
+_TINY = 1e-6
 _KEPT = "use_reentrant", "lr", "training"  # without them it would be another call, at least on some releases
 
 
@@ -63,6 +65,12 @@ def without(program: Program, dropped: Collection[int]) -> Program:
     return pruned(program.with_statements(statements))
 
 
+def _long_numbers(program: Program) -> list[float]:
+    """Among the arguments. One may have been computed from the user's data."""
+    given = atoms([[each.args, *each.kwargs.values()] for each in program])
+    return [each for each in given if type(each) is float and math.isfinite(each) and each != _rounded(each, 3)]
+
+
 def cost(program: Program) -> tuple[int, ...]:
     """What to make small, the most important first."""
     leaves = [program.variables[each] for each in program.leaves]
@@ -74,7 +82,7 @@ def cost(program: Program) -> tuple[int, ...]:
         sum(len(atoms([each.args, *each.kwargs.values()])) for each in program),
         sum(each.elements for each in leaves),
         sum(len(each.shape) + len(each.fill) + each.requires_grad + (each.dtype != "float32") for each in leaves),
-        sum(len(repr(each)) for each in values),
+        sum(len(repr(each).strip("-0.")) for each in (*values, *_long_numbers(program))),
     )
 
 
@@ -140,8 +148,10 @@ def resized(program: Program, sizes: dict[int, int], in_arguments: bool = True) 
 
 
 def large_sizes(program: Program) -> dict[int, int]:
-    """Each with the size to try in its place."""
-    sizes = {size for each in program.leaves for size in program.variables[each].shape if size > _SMALL}
+    """Each with the size to try in its place. One stays if it is also a value, as when an index is off by one."""
+    leaves = [program.variables[each] for each in program.leaves]
+    sizes = {size for each in leaves for size in each.shape if size > _SMALL}
+    sizes.difference_update(value for each in leaves if not each.is_float for value in each.fill)
     return dict.fromkeys(sorted(sizes, reverse=True), _SMALL)
 
 
@@ -156,7 +166,7 @@ def _smaller_shapes(program: Program) -> Iterator[Program]:
             own = {ref: each for ref, each in leaves.items() if len(each.shape) == rank}
             yield program.with_variables({ref: replace(each, shape=each.shape[part]) for ref, each in own.items()})
     for ref, each in leaves.items():
-        for at in (at for at, size in enumerate(each.shape) if size > _SMALL):
+        for at in (at for at, size in enumerate(each.shape) if size in sizes):
             shape = *each.shape[:at], _SMALL, *each.shape[at + 1 :]
             yield program.with_variables({ref: replace(each, shape=shape)})
 
@@ -172,7 +182,9 @@ def _plainer_leaves(program: Program) -> Iterator[Program]:
     )
     yield without(wide, {each.number for each in program if each.function == "torch.autocast"})
     for ref, each in leaves.items():
-        fills = [(), (0,), (1,), (-1,), *((value,) for value in each.fill)] if each.fill else []
+        # On the other side of 0, as for an index or a logarithm, it would be another fault.
+        signs = [(0 if abs(value) < _TINY else 1 if value > 0 else -1,) for value in each.jobs_values]
+        fills = [(), *signs, *((value,) for value in each.fill)] if each.fill else []
         fills += [tuple(_rounded(value, digits) for value in each.fill) for digits in (1, 2, 4) if each.fill]
         for plainer in (
             *(replace(each, fill=fill) for fill in fills),
@@ -191,6 +203,8 @@ def _all_edits(program: Program) -> Iterator[Program]:
         as_a_clone(program, each) for each in written_with_history(program, program) if not program.definers[each].mark
     )
     yield from _plainer_leaves(program)
+    for value, digits in itertools.product(_long_numbers(program), (1, 2, 3)):
+        yield program.with_statements(each.with_atoms(_swapper({value: _rounded(value, digits)})) for each in program)
 
 
 def simpler(program: Program) -> Iterator[Program]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from repros.reduce.program import CALLS, Code, Program, Ref, Statement
 
 _CLONE = "{0}.clone() if fixed else {0}"
-_IN_RANGE = "{0}.float()", "{0} + 1e-6", "{0}.clamp(min=1e-6)", "{0}.clamp(-1 + 1e-6, 1 - 1e-6)", "{0}.clamp(-50, 50)"
+_IN_RANGE = ("{0}.float()", "{0} + 1e-6", "{0}.clamp(min=1e-6)", "{0}.clamp(-1 + 1e-6, 1 - 1e-6)", "{0}.clamp(-50, 50)")
 
 
 def _given(statement: Statement, refs: list[Ref], text: str) -> Statement:
@@ -72,6 +73,8 @@ def uncut(program: Program, cut: int) -> Iterator[Program]:
         yield from _with_option(program, _blocks(program, "torch.autocast"), "cache_enabled", "not fixed")
         on = (replace(each, function="torch.set_grad_enabled", args=(Code("fixed"),)) for each in blocks)
         yield program.changed(*on)
+    elif statement.function == "torch.autograd.grad":
+        yield from _with_option(program, [statement], "create_graph", "fixed")
     elif len(statement.results) == 1 and program.variables[statement.results[0]].is_float:
         yield program.with_code("if fixed:\n    {0} = {1}", statement.results[0], statement.inputs[0], after=statement)
 
@@ -81,6 +84,7 @@ def in_range(program: Program, maker: int) -> Iterator[Program]:
     blocks = _blocks(program, "torch.autocast")
     yield from _with_option(program, blocks, "enabled", "not fixed")
     floats = [each for each in statement.inputs if program.variables[each].is_float and each not in statement.writes]
-    for text in _IN_RANGE if floats and not blocks else ():
+    is_given_nan = any(math.isnan(value) for each in floats for value in program.variables[each].fill)
+    for text in () if blocks or not floats else ["{0}.nan_to_num()"] if is_given_nan else _IN_RANGE:
         for refs in [*([each] for each in reversed(floats)), floats]:
             yield program.changed(_given(statement, refs, f"{text} if fixed else {{0}}"))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from repros.base.places import Place
 
 CALLS = "function", "method", "attribute", "assignment"
+EXITS = "item", "tolist", "__float__"  # methods by which a tensor's values leave torch
 OPENERS = "with", "checkpoint", "compile", "ddp"
 
 
@@ -45,7 +46,7 @@ class Variable:
     path: str = ""  # of a parameter or a buffer, as `explain` names it
     is_parameter: bool = False
     owner: str = ""  # the class of the model under DDP that holds it
-    extremes: tuple[float, ...] = ()  # its least and its greatest value: as it was made, and after its last write
+    extremes: tuple[float, ...] = ()  # its least and its greatest value, or NaN: as made, and after its last write
     fill: tuple[float, ...] = ()  # as a leaf: one value, or the ends of a range. With none, any will do
 
     @property

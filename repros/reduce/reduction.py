@@ -11,8 +11,9 @@ from functools import partial
 from repros.base.errors import NoAnswer
 from repros.base.text import count, last_part, listed
 from repros.explainer.findings import Record
-from repros.reduce import leads, search
+from repros.reduce import search
 from repros.reduce.faults import Fault, Finder, Shown
+from repros.reduce.leads.no_gradient import with_only_the_unused
 from repros.reduce.names import Names
 from repros.reduce.program import Program, Recording
 from repros.reduce.script import script
@@ -57,7 +58,7 @@ class Reduction:
     old: Trials | None = None
 
     def _faults(self, recording: Recording) -> list[Fault]:
-        facts = leads.with_only_the_unused(recording.program, self.finding), self.finding, self.trials
+        facts = with_only_the_unused(recording.program, self.finding), self.finding, self.trials
         return list(itertools.islice(self.find(*facts), _MOST_FAULTS))
 
     def _shows(self, fault: Fault, program: Program) -> bool:

@@ -6,7 +6,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from repros.reduce import expressions, recurrent
+from repros.reduce import expressions, layers
 from repros.reduce.expressions import arguments, text_of
 from repros.reduce.names import Names
 from repros.reduce.program import CALLS, Code, Program, Ref, Statement, atoms
@@ -62,8 +62,8 @@ class _Writer:
         self._models = {each: self._names.new("model") for each in owners}
         self._methods: dict[str, list[list[str]]] = {each: [] for each in owners}
         self._owned = {ref: owner for ref in program.leaves if (owner := program.variables[ref].owner) in owners}
-        layers = dict.fromkeys(filter(None, (recurrent.layer_of(program, each) for each in program)))
-        self._layers = {each: self._names.new(each.name) for each in layers}
+        modules = dict.fromkeys(filter(None, (layers.layer_of(program, each) for each in program)))
+        self._layers = {each: self._names.new(each.name) for each in modules}
         self._weights = {ref: f"{name}.{own}" for each, name in self._layers.items() for ref, own in each.weights}
         self._inside = ""  # the model whose forward is being written
         self._inlined = {each.results[0]: each for each in program if _is_inlined(program, each)}
@@ -156,8 +156,8 @@ class _Writer:
         text = expressions.call(statement, self._name, may_assign=is_local)
         read = {ref for each in self._program for ref in each.inputs}
         names = [self._name(each) if each and each in read else "_" for each in statement.outputs]
-        if layer := recurrent.layer_of(self._program, statement):
-            return recurrent.call(statement, self._layers[layer], names, self._name)
+        if layer := layers.layer_of(self._program, statement):
+            return layers.call(statement, self._layers[layer], names, self._name)
         if set(names) <= {"_"}:
             return text
         if statement.is_unpacked and len(names) - names.count("_") == 1 and len(names) != 2:
@@ -231,7 +231,7 @@ def script(program: Program, about: Sequence[str] = ()) -> str:
     head += ['fixed = sys.argv[1:] == ["fixed"]'] if has_fix else []
     head += (
         ["torch.manual_seed(0)"]
-        if re.search(r"rand|uniform|normal|dropout|bernoulli|attention|LSTM|GRU|RNN", body)
+        if re.search(r"rand|uniform|normal|dropout|bernoulli|[Aa]ttention|LSTM|GRU|RNN", body)
         else []
     )
     text = re.sub(r"\n\n+", "\n\n", "\n".join([*head, body]))

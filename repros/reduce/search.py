@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from repros.reduce import edits
-from repros.reduce.program import Program, Ref, Statement
+from repros.reduce.program import Program, Ref, Statement, Variable
 
 Shows = Callable[[Program], bool]
 _RADII = 0, 1, 2, 3, 5, 8, 16, 32, 64
@@ -63,16 +64,29 @@ def surroundings(program: Program, seeds: Sequence[Statement]) -> Iterator[Progr
         near = near.union(*(neighbours[each] for each in near))
 
 
+def _fills(variable: Variable) -> list[tuple[float, ...]]:
+    """Each of its extremes, the ranges between them, and last 0 if that lies in one."""
+    ends = variable.extremes
+    has_zero = not ends or min(ends) <= 0 <= max(ends)
+    return [*(ends[at : at + 1] for at in range(4)), ends[:2], ends[2:], (0,) * has_zero]
+
+
 def fillings(program: Program) -> Iterator[Program]:
-    """With values that a fault may need: none at first, then 0, and then the extremes that each leaf had in the job."""
+    """With values that a fault may need, and that the job had. Weights seldom need any."""
     leaves = {ref: program.variables[ref] for ref in program.leaves}
-    yield program
-    for part in (slice(0), *(slice(at, at + 1) for at in range(4)), slice(2), slice(2, 4)):
-        fills = {ref: each.extremes[part] if part.stop else (0,) for ref, each in leaves.items()}
-        filled = {ref: replace(leaves[ref], fill=fill) for ref, fill in fills.items() if fill}
-        yield program.with_variables(filled)
-        for ref in filled if len(filled) <= _MOST_FILLED_ALONE else ():
-            yield program.with_variables({ref: filled[ref]})
+    fills = {ref: _fills(each) for ref, each in leaves.items()}
+    data = [ref for ref, each in leaves.items() if not each.is_parameter]
+    is_few = len(data) <= _MOST_FILLED_ALONE
+    choices: list[dict[Ref, int]] = [{}]
+    for at in range(len(_fills(Variable(())))):
+        choices += [dict.fromkeys(each, at) for each in (*([ref] for ref in data if is_few), data, leaves)]
+    choices += [
+        dict(zip(data, each, strict=True)) for each in itertools.product((0, 1), repeat=len(data) * is_few) if each
+    ]
+    for each in dict.fromkeys(
+        tuple((ref, fills[ref][at]) for ref, at in own.items() if fills[ref][at]) for own in choices
+    ):
+        yield program.with_variables({ref: replace(leaves[ref], fill=fill) for ref, fill in each})
 
 
 def _with_fewer_statements(program: Program, shows: Shows) -> Iterator[Program]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from repros.reduce.inside import spelling
 from repros.reduce.inside.log import Log
 from repros.reduce.inside.tensors import Seen, Unwritable, is_usable
-from repros.reduce.program import Statement
+from repros.reduce.program import EXITS, Statement
 from repros.watch.api import Watch, events, tensors_in, version_of
 
 _Call = events.TorchCall | events.FunctionCall
@@ -35,9 +35,10 @@ class Calls:
 
     def _call(self, call: events.TorchCall) -> None:
         with contextlib.suppress(Unwritable):
-            if self._log.is_on and call.name not in ("backward", "grad"):  # they have events of their own
+            if self._log.is_on and call.name != "backward":  # it has events of its own
                 form, name = (call.access, call.name) if call.access else spelling.form_and_name(call.function)
                 args, kwargs = self._log.plain(tuple(call.args)), self._log.options(call.function, call.kwargs)
+                spelling.name_after_parameters(call.function, args, kwargs)
                 self._await(call, Statement(0, form, name, args, kwargs))
 
     def _function(self, call: events.FunctionCall) -> None:
@@ -64,7 +65,7 @@ class Calls:
         if written and self._only_sets_up(draft, inputs, written):
             return
         outputs = self._outputs(call.result, given, any(each.facts.requires_grad for each in inputs))
-        if written or outputs:
+        if written or outputs or (name in EXITS and inputs[0].facts.requires_grad):
             keys = {each.span.key for each in outputs if each}
             base = next((each for each in inputs if each.span.key in keys), None)
             for each in inputs if base is None else ():
@@ -92,7 +93,8 @@ class Calls:
             first.update(requires_grad=target.requires_grad)
             return True
         is_converted = (target.dtype, target.device.type) != (first.span.dtype, first.facts.device)
-        is_fresh = all(map(self._tensors.is_fresh, inputs)) and all(each.is_leaf for each in written)
+        has_history = torch.is_grad_enabled() and any(each.requires_grad for each in written)
+        is_fresh = all(map(self._tensors.is_fresh, inputs)) and not has_history
         if only_sets_up := is_fresh or (is_converted and draft.form == "assignment"):
             self._tensors.forget(first)
         return only_sets_up

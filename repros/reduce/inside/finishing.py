@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from repros.base.places import Place
-from repros.reduce import recurrent
+from repros.reduce import layers
 from repros.reduce.inside.tensors import Seen, Tensors
 from repros.reduce.program import CALLS, Program, Recording, Ref, Statement, Variable, mapped
 from repros.watch.api import Site, model_trees, own_tensors, places_of
@@ -49,7 +49,7 @@ def _names_of(statement: Statement, is_last_of_its_line: bool) -> list[str]:
         return names
     layer = re.fullmatch(r".*\.([a-z]\w*) \(\w+\)", (statement.place or {}).get("module", ""))
     names = [f"{layer[1]}_out" if layer else "out"] * len(statement.outputs)
-    return [names[0], "h", "c"][: len(names)] if names and statement.function in recurrent.CLASSES else names
+    return [names[0], "h", "c"][: len(names)] if names and statement.function in layers.RECURRENT else names
 
 
 def _versions() -> dict[str, str]:
@@ -82,7 +82,7 @@ def finished(entries: Sequence[tuple[Statement, Site | None]], tensors: Tensors,
     for each, following in zip(calls, [*calls[1:], None], strict=False):
         names = _names_of(each, following is None or not _is_under_way(_line(each), following))
         for ref, name in zip(each.outputs, names, strict=True):
-            if ref and not variables[ref].path:
+            if ref and not variables[ref].path and (name != "out" or variables[ref].name == "x"):
                 variables[ref] = replace(variables[ref], name=name)
     is_ranked = torch.distributed.is_available() and torch.distributed.is_initialized()
     rank = torch.distributed.get_rank() if is_ranked else int(re.sub(r"\D", "", os.environ.get("RANK", "")) or 0)

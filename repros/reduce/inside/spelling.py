@@ -9,17 +9,18 @@ import inspect
 import numbers
 import re
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import resolve_name
 
-from repros.reduce.inside.tensors import Unwritable
+from repros.reduce.inside.tensors import Seen, Unwritable
 from repros.reduce.program import Code, Ref
 
 _MOST_NUMBERS, _MOST_ITEMS = 8, 256  # in a list. More numbers would be the user's data
+_TELLING = re.compile(r"\w*(target|mask|weight|bias|query|key|value|mean|var)")
 _OPTION = re.compile(r"[\w ,>.:()-]{0,40}")  # such as "mean" or "bij,bjk->bik", and no path
 
 
@@ -62,13 +63,20 @@ def chosen(function: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in kwargs.items() if not is_default(name, value)}
 
 
+def name_after_parameters(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Such as `target` or `attn_mask`, for a tensor that gets no better name."""
+    for name, value in [*zip(_defaults(function), args, strict=False), *kwargs.items()]:
+        if isinstance(value, Seen) and value.facts.name == "x" and _TELLING.fullmatch(name):
+            value.update(name=name)
+
+
 @functools.cache
 def form_and_name(function: Any) -> tuple[str, str]:
     name = getattr(function, "__name__", "")
     if re.fullmatch(r"_?Tensor(Base)?\.\w+", getattr(function, "__qualname__", "")) and hasattr(Tensor, name):
         return "method", name
     module = getattr(function, "__module__", None) or ""
-    if module.startswith(("torch.distributed.", "torch.nn.init")):
+    if module.startswith(("torch.distributed.", "torch.nn.init", "torch.autograd")):
         return "function", f"{module.removesuffix('.distributed_c10d')}.{name}"
     for public in (torch.nn.functional, torch) if module != "torch" or name.startswith("conv") else (torch,):
         if getattr(public, name, None) == function:

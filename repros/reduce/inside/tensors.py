@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,7 +31,8 @@ class Seen(Ref):
         self.facts = replace(self.facts, **changes)
 
     def measure(self, tensor: Tensor) -> None:
-        if tensor.numel() and not tensor.is_complex() and (tensor.element_size() > 1 or tensor.dtype == torch.uint8):
+        is_narrow = tensor.is_floating_point() and tensor.element_size() == 1
+        if tensor.numel() and not (tensor.is_complex() or is_narrow):
             with unobserved():
                 self.ranges[1:] = [torch.stack(torch.aminmax(tensor.detach()))]
 
@@ -42,7 +42,7 @@ class Seen(Ref):
                 ends = [each.tolist() for each in self.ranges]
         except RuntimeError:  # after an assertion on the device
             ends = []
-        return replace(self.facts, extremes=tuple(end for each in ends if not math.isnan(each[0]) for end in each))
+        return replace(self.facts, extremes=tuple(end for each in ends for end in each))
 
 
 @dataclass

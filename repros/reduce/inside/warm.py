@@ -17,7 +17,7 @@ from repros.reduce.trials import CHANNEL, SCRIPT
 
 _SECONDS = 30  # for one script
 _MOST_ELEMENTS = 4096
-_LAZY = {"optim|checkpoint|compile|parallel": "torch._dynamo"}  # what would be imported anew in each fork
+_LAZY = {"optim|checkpoint|compile|autograd.grad|parallel": "torch._dynamo"}  # what would be imported anew in each fork
 
 
 def _outcome(script: str) -> tuple[list[str] | None, dict[str, Any]]:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from repros.base.places import Place
 from repros.base.text import one_line
 from repros.explainer.findings import Record
+from repros.reduce.faults import FAILED_ASSERTION, Expected, like
 from repros.reduce.program import Program, Statement
 
 RAISES = "raises"
@@ -61,3 +62,15 @@ def backwards(program: Program) -> Iterator[tuple[Statement, set[int]]]:
     """The latest, each with its ancestors."""
     for each in reversed(program.of_form("backward")[-_MOST_BACKWARDS:]):
         yield each, program.ancestors(each)
+
+
+def raiser(statements: Sequence[Statement], words: str) -> Statement | None:
+    return next((each for each in reversed(statements) if each.raised and words in each.raised.message), None)
+
+
+def expected(end: Statement) -> Expected:
+    return like(end.raised) if end.raised else FAILED_ASSERTION
+
+
+def has_history(program: Program, statement: Statement) -> bool:
+    return any(program.variables[each].requires_grad for each in (*statement.results, *statement.writes))

@@ -7,9 +7,10 @@ from dataclasses import replace
 from functools import partial
 
 from repros.explainer.findings import Record
-from repros.reduce import assertions, edits, locating
+from repros.reduce import assertions, edits
 from repros.reduce.assertions import Observed
 from repros.reduce.faults import FAILED_ASSERTION, Fault
+from repros.reduce.leads import locating
 from repros.reduce.program import CALLS, Program, Statement
 from repros.reduce.script import script
 from repros.reduce.trials import Trials

@@ -1,0 +1,53 @@
+"""A saved tensor that is written to before backward reads it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from repros.explainer.findings import Record
+from repros.reduce import assertions, fixes
+from repros.reduce.faults import Fault
+from repros.reduce.leads import locating
+from repros.reduce.leads.locating import RAISES
+from repros.reduce.program import CALLS, Program, Statement
+from repros.reduce.script import script
+from repros.reduce.trials import Trials
+
+
+def _overwriting(program: Program, saver: Statement, writer: Statement, end: Statement, trials: Trials) -> Fault:
+    how = "DDP broadcasts the buffers, and so writes over it" if writer.form == "ddp" else "writes over it"
+    marked = locating.marked(
+        program, (saver, "saves a tensor for backward"), (writer, how), (end, RAISES * bool(end.raised))
+    )
+    fix = partial(fixes.not_overwritten, saver=saver.number, writer=writer.number)
+    fault = Fault(marked, [saver, writer, end], locating.expected(end), fixes=fix, needs_fix=True)
+    if not end.raised:
+        return replace(fault, endings=partial(_against_the_fix, fix, trials), fixes=lambda ended: [ended])
+    forwards = {each for each in saver.within if program.by_number[each].form == writer.form == "ddp"}
+    return replace(fault, endings=lambda each: [each] if forwards <= each.by_number.keys() else [])
+
+
+def overwritten(program: Program, finding: Record, trials: Trials) -> Iterator[Fault]:
+    writers = locating.at([each for each in program if each.writes], locating.place_of(finding, "write"))
+    savers = locating.at(
+        [each for each in program.of_form(*CALLS) if each.writes or not each.base], locating.place_of(finding, "saved")
+    )
+    for end, ancestors in locating.backwards(program):
+        for saver in (each for each in savers if each.number in ancestors and (end.raised or finding["silent"])):
+            held = program.storages([*saver.inputs, *saver.results])
+            between = (each for each in writers if saver.number < each.number < end.number)
+            for writer in itertools.islice((each for each in between if held & program.storages(each.writes)), 2):
+                yield _overwriting(program, saver, writer, end, trials)
+
+
+def _against_the_fix(
+    fix: Callable[[Program], Iterable[Program]], trials: Trials, program: Program
+) -> Iterator[Program]:
+    for fixed in fix(program):
+        observed = assertions.trained(program, program.of_form("backward"))
+        probe = script(assertions.probe(fixed, observed))
+        if ended := assertions.has_the_right_value(fixed, observed, trials.run(probe), trials.run(probe, fixed=True)):
+            yield ended
