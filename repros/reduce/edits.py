@@ -157,7 +157,9 @@ def large_sizes(program: Program) -> dict[int, int]:
 
 def _smaller_shapes(program: Program) -> Iterator[Program]:
     sizes = large_sizes(program)
-    for swaps in [sizes, *({size: small} for size in sizes for small in (_SMALL, max(size // 2, _SMALL)))]:
+    alone = [{size: small} for size in sizes for small in (_SMALL, max(size // 2, _SMALL))]
+    with_multiples = [{size * times: _SMALL * times for times in range(1, 5)} for size in sizes]  # as of gates
+    for swaps in [sizes, *alone, *with_multiples]:
         yield resized(program, swaps)
         yield resized(program, swaps, in_arguments=False)
     leaves = {ref: program.variables[ref] for ref in program.leaves}

@@ -10,7 +10,7 @@ from typing import Any
 from repros.reduce.program import CALLS, Code, Program, Ref, Statement
 
 _CLONE = "{0}.clone() if fixed else {0}"
-_IN_RANGE = ("{0}.float()", "{0} + 1e-6", "{0}.clamp(min=1e-6)", "{0}.clamp(-1 + 1e-6, 1 - 1e-6)", "{0}.clamp(-50, 50)")
+_IN_RANGE = ("{0}.float()", "{0} + 1e-6", "{0}.clamp(-50, 50)", "{0}.clamp(min=1e-6)", "{0}.clamp(-1 + 1e-6, 1 - 1e-6)")
 
 
 def _given(statement: Statement, refs: list[Ref], text: str) -> Statement:
@@ -84,7 +84,7 @@ def in_range(program: Program, maker: int) -> Iterator[Program]:
     blocks = _blocks(program, "torch.autocast")
     yield from _with_option(program, blocks, "enabled", "not fixed")
     floats = [each for each in statement.inputs if program.variables[each].is_float and each not in statement.writes]
-    is_given_nan = any(math.isnan(value) for each in floats for value in program.variables[each].fill)
-    for text in () if blocks or not floats else ["{0}.nan_to_num()"] if is_given_nan else _IN_RANGE:
+    are_finite = all(math.isfinite(value) for each in floats for value in program.variables[each].fill)
+    for text in () if blocks or not floats else _IN_RANGE if are_finite else ["{0}.nan_to_num()"]:
         for refs in [*([each] for each in reversed(floats)), floats]:
             yield program.changed(_given(statement, refs, f"{text} if fixed else {{0}}"))

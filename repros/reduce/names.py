@@ -7,17 +7,28 @@ import itertools
 import keyword
 import re
 
-from repros.reduce.program import Program, Ref, Variable
+from repros.reduce.program import CALLS, Program, Ref, Statement, Variable
 
-_OURS = "F checkpoint dist fixed got nn observed given optimizer right self sys torch training forward module"
+_OURS = "F checkpoint dist fixed got math nn observed given optimizer right self sys torch training forward module"
 _RESERVED = frozenset({*_OURS.split(), *keyword.kwlist, *dir(builtins)})
 _LONGEST = 30
+
+
+def _is_inlined(program: Program, statement: Statement) -> bool:
+    """Whether it is a view that had no name in the job, and that only the next call reads."""
+    if not statement.base or statement.mark or statement.writes or statement.is_unpacked or not statement.results:
+        return False
+    readers = [each for each in program if statement.results[0] in each.inputs]
+    is_next = readers == [*program.statements[program.statements.index(statement) + 1 :][:1]]
+    is_plain = all(each.form in CALLS and each.within == statement.within for each in readers)
+    return bool(readers) and is_next and is_plain and program.variables[statement.results[0]].name.endswith("out")
 
 
 class Names:
     def __init__(self, program: Program) -> None:
         self._taken = set(_RESERVED)
-        read = {ref for each in program for ref in each.inputs}
+        self.inlined = {each.results[0]: each for each in program if _is_inlined(program, each)}
+        read = {ref for each in program for ref in each.inputs} - self.inlined.keys()
         self.of: dict[Ref, str] = {
             ref: self.new(program.variables[ref].name) for ref in program.definers if ref in read
         }

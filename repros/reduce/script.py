@@ -13,6 +13,7 @@ from repros.reduce.program import CALLS, Code, Program, Ref, Statement, atoms
 
 _WIDTH = 116
 _IMPORTS = {
+    r"\bmath\.": "import math",
     r"\btorch\b": "import torch",
     r"\bdist\.": "import torch.distributed as dist",
     r"\bF\.": "import torch.nn.functional as F",
@@ -45,16 +46,6 @@ def _commented(line: str, statement: Statement) -> list[str]:
     return [*[comment] * bool(statement.mark), *_wrapped(line, width)]
 
 
-def _is_inlined(program: Program, statement: Statement) -> bool:
-    """Whether it is a view that had no name in the job, and that only the next call reads."""
-    if not statement.base or statement.mark or statement.writes or statement.is_unpacked or not statement.results:
-        return False
-    readers = [each for each in program if statement.results[0] in each.inputs]
-    is_next = readers == [*program.statements[program.statements.index(statement) + 1 :][:1]]
-    is_plain = all(each.form in CALLS and each.within == statement.within for each in readers)
-    return bool(readers) and is_next and is_plain and program.variables[statement.results[0]].name.endswith("out")
-
-
 class _Writer:
     def __init__(self, program: Program) -> None:
         self._program, self._names = program, Names(program)
@@ -66,11 +57,10 @@ class _Writer:
         self._layers = {each: self._names.new(each.name) for each in modules}
         self._weights = {ref: f"{name}.{own}" for each, name in self._layers.items() for ref, own in each.weights}
         self._inside = ""  # the model whose forward is being written
-        self._inlined = {each.results[0]: each for each in program if _is_inlined(program, each)}
 
     def _name(self, ref: Ref) -> str:
-        if ref in self._inlined:
-            return expressions.call(self._inlined[ref], self._name)
+        if ref in self._names.inlined:
+            return expressions.call(self._names.inlined[ref], self._name)
         if (owner := self._owned.get(ref)) is None:
             return self._weights.get(ref) or self._names.of[ref]
         return f"{'self' if owner == self._inside else f'{self._models[owner]}.module'}.{self._names.of[ref]}"
@@ -167,7 +157,9 @@ class _Writer:
 
     def lines(self, within: tuple[int, ...] = ()) -> list[str]:
         lines: list[str] = []
-        for each in (each for each in self._program if each.within == within and each not in self._inlined.values()):
+        for each in (
+            each for each in self._program if each.within == within and each not in self._names.inlined.values()
+        ):
             if each.form in CALLS:
                 lines += _commented(self._call(each), each)
             elif each.form == "with":
@@ -201,7 +193,8 @@ class _Writer:
     def whole(self) -> list[str]:
         program, statements = self._program, self.lines()
         definitions = dict.fromkeys(each.definition for each in program if each.definition)
-        lines = [line for each in definitions for line in (_GAP, *each.split("\n"), _GAP)]
+        parts = dict.fromkeys(part for each in definitions for part in each.split("\n\n\n"))
+        lines = [line for each in parts for line in ((_GAP, *each.split("\n"), _GAP) if "\n" in each else [each])]
         lines += [line for each in self._models for line in self._class(each)]
         if self._models or any(each.function.startswith("torch.distributed.") for each in program):
             lines.append('dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)')

@@ -66,7 +66,7 @@ def surroundings(program: Program, seeds: Sequence[Statement]) -> Iterator[Progr
 
 def _fills(variable: Variable) -> list[tuple[float, ...]]:
     """Each of its extremes, the ranges between them, and last 0 if that lies in one."""
-    ends = variable.extremes
+    ends = (variable.extremes * 2)[:4]
     has_zero = not ends or min(ends) <= 0 <= max(ends)
     return [*(ends[at : at + 1] for at in range(4)), ends[:2], ends[2:], (0,) * has_zero]
 

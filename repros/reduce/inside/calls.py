@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from repros.reduce.inside import spelling
+from repros.reduce.inside import definitions, spelling
 from repros.reduce.inside.log import Log
 from repros.reduce.inside.tensors import Seen, Unwritable, is_usable
 from repros.reduce.program import EXITS, Statement
@@ -45,7 +45,7 @@ class Calls:
         """If its source cannot be had, the calls of its forward stand in for it."""
         with contextlib.suppress(Unwritable):
             if self._log.is_on:
-                name, source = f"{call.function.__name__}.apply", spelling.source_of(call.function)
+                name, source = f"{call.function.__name__}.apply", definitions.source_of(call.function)
                 self._await(call, Statement(0, "function", name, self._log.plain(tuple(call.args)), definition=source))
                 self._log.hide(call)
 
@@ -93,7 +93,7 @@ class Calls:
             first.update(requires_grad=target.requires_grad)
             return True
         is_converted = (target.dtype, target.device.type) != (first.span.dtype, first.facts.device)
-        has_history = torch.is_grad_enabled() and any(each.requires_grad for each in written)
+        has_history = torch.is_grad_enabled() and any(each.facts.requires_grad for each in inputs[1:])
         is_fresh = all(map(self._tensors.is_fresh, inputs)) and not has_history
         if only_sets_up := is_fresh or (is_converted and draft.form == "assignment"):
             self._tensors.forget(first)

@@ -42,12 +42,20 @@ def _is_under_way(line: Place, later: Statement) -> bool:
     return line in [_line(later), *(later.place or {}).get("callers", ())]
 
 
-def _names_of(statement: Statement, is_last_of_its_line: bool) -> list[str]:
-    """What its line assigns to, or else after its layer."""
+def _path(statement: Statement | None) -> str:
+    """Of its module, with a dot at the end."""
+    module: str = ((statement and statement.place) or {}).get("module", "")
+    return f"{module.partition(' ')[0]}."
+
+
+def _names_of(statement: Statement, following: Statement | None) -> list[str]:
+    """What its line assigns to, or else after the layer whose result it is."""
+    is_last_of_its_line = following is None or not _is_under_way(_line(statement), following)
     found = _ASSIGNED.match(_line(statement)["source"] or "") if is_last_of_its_line else None
     if found and len(names := re.findall(r"(?:self\.)?(\w+)", found[1])) == len(statement.outputs):
         return names
-    layer = re.fullmatch(r".*\.([a-z]\w*) \(\w+\)", (statement.place or {}).get("module", ""))
+    path = _path(statement)
+    layer = None if _path(following).startswith(path) else re.fullmatch(r".*\.([a-z]\w*)\.", path)
     names = [f"{layer[1]}_out" if layer else "out"] * len(statement.outputs)
     return [names[0], "h", "c"][: len(names)] if names and statement.function in layers.RECURRENT else names
 
@@ -80,7 +88,7 @@ def finished(entries: Sequence[tuple[Statement, Site | None]], tensors: Tensors,
     ]
     calls = [each for each in statements if each.form in CALLS]
     for each, following in zip(calls, [*calls[1:], None], strict=False):
-        names = _names_of(each, following is None or not _is_under_way(_line(each), following))
+        names = _names_of(each, following)
         for ref, name in zip(each.outputs, names, strict=True):
             if ref and not variables[ref].path and (name != "out" or variables[ref].name == "x"):
                 variables[ref] = replace(variables[ref], name=name)

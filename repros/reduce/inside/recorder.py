@@ -32,7 +32,7 @@ class Recorder:
         watch.on(events.BackwardStart, self._backward_start)
         watch.on(events.BackwardEnd, self._backward_end)
         watch.on(events.OptimizerStep, self._step)
-        watch.on(events.OptimizerStepped, lambda event: log.reveal(event.optimizer))
+        watch.on(events.OptimizerStepped, self._stepped)
         watch.on(events.Closing, self._closing)
 
     def _seen(self, values: Iterable[object]) -> tuple[Seen, ...]:
@@ -80,6 +80,13 @@ class Recorder:
             options = self._log.options(kind, settings)
             self._log.add(Statement(0, "step", f"torch.optim.{kind.__name__}", trained, options, writes=trained))
             self._log.hide(optimizer)
+
+    def _stepped(self, stepped: events.OptimizerStepped) -> None:
+        """The last sound weights are those that an overflow comes from."""
+        self._log.reveal(stepped.optimizer)
+        for each in parameters_of(stepped.optimizer) if self._log.is_on else ():
+            if each.grad is not None and (seen := self._log.tensors.known(each)):
+                seen.measure(each, only_if_finite=True)
 
     def _closing(self, _: events.Closing) -> None:
         if self._log.entries and torch.utils.data.get_worker_info() is None:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import functools
 import inspect
 import numbers
 import re
-import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +19,7 @@ from repros.reduce.program import Code, Ref
 
 _MOST_NUMBERS, _MOST_ITEMS = 8, 256  # in a list. More numbers would be the user's data
 _TELLING = re.compile(r"\w*(target|mask|weight|bias|query|key|value|mean|var)")
-_OPTION = re.compile(r"[\w ,>.:()-]{0,40}")  # such as "mean" or "bij,bjk->bik", and no path
+OPTION = re.compile(r"[\w ,>.:()-]{0,40}")  # such as "mean" or "bij,bjk->bik", and no path
 
 
 def plain(value: Any, ref_of: Callable[[Tensor], Ref]) -> Any:
@@ -31,7 +29,7 @@ def plain(value: Any, ref_of: Callable[[Tensor], Ref]) -> Any:
         return value
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
-    if type(value) is str and _OPTION.fullmatch(value):
+    if type(value) is str and OPTION.fullmatch(value):
         return value
     if isinstance(value, torch.device):
         return value.type
@@ -86,21 +84,3 @@ def form_and_name(function: Any) -> tuple[str, str]:
     if not whole.startswith("torch."):
         raise Unwritable
     return ("method", whole.rpartition(".")[2]) if whole.startswith("torch.Tensor.") else ("function", whole)
-
-
-@functools.cache
-def source_of(function: type) -> str:
-    """Of an `autograd.Function`, without its comments, docstrings and annotations."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, TypeError, SyntaxError):
-        raise Unwritable from None
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) and node.body[1:]:
-            del node.body[0]
-        vars(node).update(dict.fromkeys({"annotation", "returns"} & vars(node).keys() - _kept(node)))
-    return ast.unparse(tree).replace(":\n\n", ":\n")
-
-
-def _kept(node: ast.AST) -> set[str]:
-    return {"annotation"} if isinstance(node, ast.AnnAssign) else set()

@@ -30,11 +30,14 @@ class Seen(Ref):
     def update(self, **changes: Any) -> None:
         self.facts = replace(self.facts, **changes)
 
-    def measure(self, tensor: Tensor) -> None:
+    def measure(self, tensor: Tensor, only_if_finite: bool = False) -> None:
         is_narrow = tensor.is_floating_point() and tensor.element_size() == 1
         if tensor.numel() and not (tensor.is_complex() or is_narrow):
             with unobserved():
-                self.ranges[1:] = [torch.stack(torch.aminmax(tensor.detach()))]
+                ends = torch.stack(torch.aminmax(tensor.detach()))
+                if only_if_finite and self.ranges:
+                    ends = ends.where(ends.isfinite().all(), self.ranges[-1])
+                self.ranges[1:] = [ends]
 
     def variable(self) -> Variable:
         try:

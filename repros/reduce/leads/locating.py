@@ -53,7 +53,7 @@ def marked(program: Program, *marks: tuple[Statement, str]) -> Program:
 
     def comment(statement: Statement, words: str) -> str:
         module = (statement.place or {}).get("module")
-        return f"{words}, in {one_line(module)}" if module and words != RAISES and statement.form != "ddp" else words
+        return f"{words}, in {one_line(module)}" if module and statement.form not in ("ddp", "backward") else words
 
     return program.changed(*(replace(each, mark=comment(each, words)) for each, words in marks if words))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 from repros.explainer.findings import Record
@@ -12,6 +12,8 @@ from repros.reduce.faults import FAILED_ASSERTION, Fault
 from repros.reduce.leads import locating
 from repros.reduce.program import CALLS, Program, Ref, Statement, atoms
 from repros.reduce.trials import Trials
+
+_IN_FORWARD = "its result is not finite"
 
 
 def _extremes(program: Program, refs: Iterable[Ref]) -> list[float]:
@@ -43,8 +45,10 @@ def _not_finite(program: Program, maker: int, mask: int | None) -> Iterator[Prog
     yield from (assertions.is_finite(program, each) for each in observed)
 
 
-def _fault(program: Program, maker: Statement, end: Statement | None = None, mask: Statement | None = None) -> Fault:
-    marks = [(maker, "its gradient is not finite" if end and not mask else "its result is not finite")]
+def _fault(
+    program: Program, maker: Statement, words: str, end: Statement | None = None, mask: Statement | None = None
+) -> Fault:
+    marks = [(maker, words)]
     marks += [(mask, "hides that from the loss, but not from the gradient")] if mask else []
     endings = partial(_not_finite, maker=maker.number, mask=mask.number if mask else None)
     seeds, fix = list(filter(None, [maker, mask, end])), partial(fixes.in_range, maker=maker.number)
@@ -53,7 +57,7 @@ def _fault(program: Program, maker: Statement, end: Statement | None = None, mas
 
 def _in_backward(program: Program, maker: Statement, end: Statement, ancestors: set[int]) -> Iterator[Fault]:
     if _gives_finite(program, maker):
-        yield _fault(program, maker, end)
+        yield _fault(program, maker, "its gradient is not finite", end)
         return
     spoilt, later = {*maker.results, *maker.writes}, (each for each in program if each.number > maker.number)
     for each in (each for each in later if each.number in ancestors and spoilt.intersection(each.inputs)):
@@ -61,9 +65,17 @@ def _in_backward(program: Program, maker: Statement, end: Statement, ancestors: 
             # The calls between the two are left out, so the mask is laid straight on the maker's result.
             result = (*maker.results, *maker.writes)[0]
             mask = each.with_atoms(lambda atom: result if isinstance(atom, Ref) and atom in spoilt else atom)  # noqa: B023
-            yield _fault(program, maker, end, mask)
+            yield _fault(program, maker, _IN_FORWARD, end, mask)
             return
         spoilt.update(each.results)
+
+
+def _reading_bad_data(program: Program, readers: Sequence[Statement]) -> Iterator[Fault]:
+    for each in sorted(readers, key=lambda each: each.number):
+        data = [ref for ref in each.inputs if ref not in program.definers]
+        if not all(map(math.isfinite, _extremes(program, data))) and not _gives_finite(program, each):
+            yield _fault(program, each, "reads data that is not finite")
+            return
 
 
 def non_finite(program: Program, finding: Record, trials: Trials) -> Iterator[Fault]:
@@ -71,13 +83,18 @@ def non_finite(program: Program, finding: Record, trials: Trials) -> Iterator[Fa
     place, backwards = locating.place_of(finding, "made"), list(locating.backwards(program))
     calls = [each for each in program.of_form(*CALLS) if (each.writes or not each.base) and not _is_a_mask(each)]
     makers = locating.at(calls, place)
+    if not (operator := (place or {}).get("op")):
+        yield from _reading_bad_data(program, makers)
+        return
+    if operator.endswith("Backward"):  # a Function's own, which the calls of its forward cannot stand in for
+        makers = [each for each in makers if each.definition]
     was_given_one = any(isinstance(each.get(end), str) for each in finding["inputs"] for end in ("min", "max"))
     for maker in [each for each in makers if locating.is_named(each, place)] or makers:
         given = _extremes(program, set(maker.inputs) - set(maker.writes))
         is_sound = not any(map(math.isnan, given)) and (was_given_one or all(map(math.isfinite, given)))
         is_finite = _gives_finite(program, maker)
-        if is_finite or "backward" in str((place or {}).get("op")).lower():
+        if "backward" in operator.lower() and (is_sound or not is_finite):
             for end, ancestors in [each for each in backwards if maker.number in each[1]][-1:]:
-                yield from _in_backward(program, maker, end, ancestors) if is_sound or not is_finite else ()
+                yield from _in_backward(program, maker, end, ancestors)
         if is_sound and not is_finite:
-            yield _fault(program, maker)
+            yield _fault(program, maker, _IN_FORWARD)
