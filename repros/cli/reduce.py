@@ -33,7 +33,7 @@ def _check_outputs(paths: Sequence[Path], inputs: Collection[Path]) -> None:
         raise WrongCall("-o, --report and --json name the same file. Give each its own.")
     for path in filter(Path.exists, paths):
         text = files.tail(path, files.MIB)
-        if text and SIGNATURE not in text and _OUR_FIELD not in text:
+        if path.name == "__init__.py" or (text and SIGNATURE not in text and _OUR_FIELD not in text):
             raise WrongCall(f"{path} exists, and may be one of the job's own files. Remove it, or choose another path.")
 
 

@@ -13,7 +13,6 @@ from repros.reduce.program import CALLS, Code, Program, Ref, Statement, atoms
 
 _WIDTH = 116
 _IMPORTS = {
-    r"\bmath\.": "import math",
     r"\btorch\b": "import torch",
     r"\bdist\.": "import torch.distributed as dist",
     r"\bF\.": "import torch.nn.functional as F",
@@ -219,7 +218,8 @@ def script(program: Program, about: Sequence[str] = ()) -> str:
     """`about` goes into its docstring."""
     body = "\n".join(_Writer(program).whole())
     has_fix = re.search(r"\bfixed\b", body)
-    head = [*(_docstring(about) if about else ()), *(["import sys", ""] if has_fix else ())]
+    head = _docstring(about) if about else []
+    head += [*["import math"] * bool(re.search(r"\bmath\.", body)), *["import sys"] * bool(has_fix), ""]
     head += [*(line for pattern, line in _IMPORTS.items() if re.search(pattern, f"torch {body}")), ""]
     head += ['fixed = sys.argv[1:] == ["fixed"]'] if has_fix else []
     head += (
@@ -228,4 +228,4 @@ def script(program: Program, about: Sequence[str] = ()) -> str:
         else []
     )
     text = re.sub(r"\n\n+", "\n\n", "\n".join([*head, body]))
-    return re.sub(rf"\n*({_GAP}\n*)+", "\n\n\n", text).replace(":\n\n", ":\n").rstrip() + "\n"
+    return re.sub(rf"\n*({_GAP}\n*)+", "\n\n\n", text).replace(":\n\n", ":\n").strip() + "\n"

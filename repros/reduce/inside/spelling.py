@@ -18,7 +18,7 @@ from repros.reduce.inside.tensors import Seen, Unwritable
 from repros.reduce.program import Code, Ref
 
 _MOST_NUMBERS, _MOST_ITEMS = 8, 256  # in a list. More numbers would be the user's data
-_TELLING = re.compile(r"\w*(target|mask|weight|bias|query|key|value|mean|var)")
+_TELLING = re.compile(r"\w*(target|mask|weight|bias|query|mean|var)")
 OPTION = re.compile(r"[\w ,>.:()-]{0,40}")  # such as "mean" or "bij,bjk->bik", and no path
 
 

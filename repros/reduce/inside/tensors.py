@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from repros.reduce.program import Ref, Variable
 from repros.watch.api import Span, is_readable, is_traced, key_of, unobserved
 
+_ORDERED = {torch.half, torch.bfloat16, torch.float, torch.double, torch.bool, torch.uint8}
+_ORDERED |= {torch.int8, torch.int16, torch.int32, torch.int64}  # the dtypes that have a minimum
 _MOST_VIEWS = 256  # of one storage
 
 
@@ -31,8 +33,7 @@ class Seen(Ref):
         self.facts = replace(self.facts, **changes)
 
     def measure(self, tensor: Tensor, only_if_finite: bool = False) -> None:
-        is_narrow = tensor.is_floating_point() and tensor.element_size() == 1
-        if tensor.numel() and not (tensor.is_complex() or is_narrow):
+        if tensor.numel() and tensor.dtype in _ORDERED:
             with unobserved():
                 ends = torch.stack(torch.aminmax(tensor.detach()))
                 if only_if_finite and self.ranges:

@@ -40,8 +40,9 @@ def at(statements: Sequence[Statement], place: Place | None) -> list[Statement]:
     def is_there(each: Statement) -> bool:
         """A Function's own lines are one statement."""
         callers = [_line(caller)[:2] for caller in (place or {}).get("callers", ())]
+        source = (place or {}).get("source", "").replace(" ", "")
         is_inside = each.definition and (
-            _line(each.place)[:2] in callers[:1] or (place or {}).get("source", "") in each.definition
+            _line(each.place)[:2] in callers or source in each.definition.replace(" ", "")
         )
         return bool(place and (is_inside or _line(each.place) == _line(place)))
 
