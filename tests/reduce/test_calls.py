@@ -27,6 +27,12 @@ def test_a_wrong_call(reduce, cli, arguments, says):
     assert {each: each.read_bytes() for each in cli.folder.rglob("*.py")} == before
 
 
+def test_an_empty_file_of_a_package_is_kept(reduce, cli):
+    (cli.folder / "project/__init__.py").touch()
+    done = reduce("-o", "project/__init__.py", "--", PYTHON, "project/train.py")
+    assert (done.returncode, (cli.folder / "project/__init__.py").read_text()) == (2, "")
+
+
 def test_a_file_that_the_job_makes_is_kept(reduce, cli):
     done = reduce("--report", "made.md", "--", "sh", "-c", "echo its own > made.md")
     assert (done.returncode, (cli.folder / "made.md").read_text()) == (2, "its own\n")

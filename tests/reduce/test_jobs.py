@@ -32,7 +32,8 @@ def assert_fit_to_post(done, kind, folder):
     assert len(done.script.splitlines()) == done.json["lines"] <= 40
     assert max(map(len, done.script.splitlines())) <= 120
     imports = [each for each in ast.walk(ast.parse(done.script)) if isinstance(each, ast.Import | ast.ImportFrom)]
-    assert {(getattr(each, "module", "") or each.names[0].name).split(".")[0] for each in imports} <= {"sys", "torch"}
+    packages = {(getattr(each, "module", "") or each.names[0].name).split(".")[0] for each in imports}
+    assert packages - sys.stdlib_module_names == {"torch"}
     assert str(folder) not in done.script
     assert ".py" not in done.script
 
@@ -89,6 +90,52 @@ def test_each_kind(reduce, cli, fault, kind, error, line):
     assert done.json["has_fix"] == (kind != "exception")
     assert bool(done.json["values"]) == ("come from" in done.script) == (fault in ("label", "overflow"))
     assert [each for each in ("0.731", "Private words") if each in done.script] == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "lines"),
+    [
+        (
+            "carried",
+            "graph-reused",
+            ["= nn.LSTM(", ".detach()", "# takes the old graph into the next step, in Net.rnn"],
+        ),
+        sweep(
+            "empty-row", "non-finite", ["= nn.MultiheadAttention(", 'float("-inf")', "is not finite, in Net.attention"]
+        ),
+        sweep("where", "non-finite", [".sqrt()  # its result is not finite", "# hides that from the loss"]),
+        sweep("bad-data", "non-finite", ['float("nan")', "# reads data that is not finite"]),
+        sweep("own-backward", "non-finite", ["LEAST = 0.0", "def root(x):", "# its gradient is not finite, in Net"]),
+        sweep("too-large", "exception", [", 700000, ", "# raises, in Net.words (Embedding)"]),
+        sweep("computed", "overwritten", [".data.div_(0.7)  # writes over it"]),
+        sweep("compiled", "overwritten", [".add_(1)  # writes over it"]),
+        sweep("item", "no-gradient", [".item(), requires_grad=True)  # cuts the gradient off"]),
+        sweep("list", "no-gradient", ["], requires_grad=True)  # cuts the gradient off"]),
+        sweep("slope", "no-gradient", ["create_graph=fixed)"]),
+    ],
+)
+def test_the_cause_is_kept(reduce, cli, fault, kind, lines):
+    done = reduce("--", PYTHON, "layers.py", fault)
+    assert_fit_to_post(done, kind, cli.folder)
+    assert [each for each in lines if each not in done.script] == [], done.script
+    assert done.json["has_fix"] == (kind != "exception")
+    assert [each for each in ("731", "private") if each in done.script] == []
+    assert bool(done.json["notes"]) == (fault == "compiled")
+
+
+@pytest.mark.sweep
+def test_any_operator_can_be_recorded(reduce, cli):
+    done = reduce("--kind", "exception", "--", PYTHON, "operators.py")
+    assert_fit_to_post(done, "exception", cli.folder)
+    assert done.json["calls"] > 2000
+
+
+@pytest.mark.sweep
+def test_a_difference_in_compiled_code(reduce, cli):
+    done = reduce("--torch", "2.13.0,2.11.0", "--", "python", "compiled.py")
+    assert_fit_to_post(done, "difference", cli.folder)
+    assert re.search(r'torch.compile\(block, backend="aot_eager"\)\(\w+\)  # its gradient differs', done.script)
+    assert "Product.apply(" in done.script
 
 
 @pytest.mark.sweep

@@ -138,3 +138,13 @@ def test_a_job_on_cuda_gets_a_script_for_cuda():
         'with torch.autocast("cuda", dtype=torch.float16):',
         "    weight[index]  # raises",
     ]
+
+
+@any_time
+@given(st.floats(-1e30, 1e30).filter(lambda each: abs(each) > 1e-6))
+def test_a_value_that_is_needed_stays_on_its_side_of_0(value):
+    call = Statement(0, "method", "log", (Ref(0),), mark="marked")
+    program = Program((call,), {Ref(0): Variable((2,), extremes=(value, value))})
+    for each in search.fillings(program):
+        for found in (each, *edits.simpler(each)):
+            assert all(fill * value > 0 for fill in found.variables[Ref(0)].fill)

@@ -41,9 +41,7 @@ def at(statements: Sequence[Statement], place: Place | None) -> list[Statement]:
         """A Function's own lines are one statement."""
         callers = [_line(caller)[:2] for caller in (place or {}).get("callers", ())]
         source = (place or {}).get("source", "").replace(" ", "")
-        is_inside = each.definition and (
-            _line(each.place)[:2] in callers or source in each.definition.replace(" ", "")
-        )
+        is_inside = each.definition and (_line(each.place)[:2] in callers or source in each.definition.replace(" ", ""))
         return bool(place and (is_inside or _line(each.place) == _line(place)))
 
     return sorted(filter(is_there, reversed(statements)), key=rank)
