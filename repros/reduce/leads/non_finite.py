@@ -70,10 +70,18 @@ def _in_backward(program: Program, maker: Statement, end: Statement, ancestors: 
         spoilt.update(each.results)
 
 
-def _reading_bad_data(program: Program, readers: Sequence[Statement]) -> Iterator[Fault]:
-    for each in sorted(readers, key=lambda each: each.number):
-        data = [ref for ref in each.inputs if ref not in program.definers]
-        if not all(map(math.isfinite, _extremes(program, data))) and not _gives_finite(program, each):
+def _reading_bad_data(program: Program, calls: Sequence[Statement], named: Sequence[Statement]) -> Iterator[Fault]:
+    """The first call to mix it with what trains. The finding's line may be where it was loaded.
+
+    Away from that line, an infinity may be a mask.
+    """
+    for each in calls:
+        untrained = (
+            ref for ref in each.inputs if not (ref in program.definers and program.variables[ref].requires_grad)
+        )
+        data = _extremes(program, untrained)
+        is_bad = any(map(math.isnan, data)) or (any(map(math.isinf, data)) and each in named)
+        if is_bad and locating.has_history(program, each) and not _gives_finite(program, each):
             yield _fault(program, each, "reads data that is not finite")
             return
 
@@ -84,7 +92,7 @@ def non_finite(program: Program, finding: Record, trials: Trials) -> Iterator[Fa
     calls = [each for each in program.of_form(*CALLS) if (each.writes or not each.base) and not _is_a_mask(each)]
     makers = locating.at(calls, place)
     if not (operator := (place or {}).get("op")):
-        yield from _reading_bad_data(program, makers)
+        yield from _reading_bad_data(program, calls, makers)
         return
     if operator.endswith("Backward"):  # a Function's own, which the calls of its forward cannot stand in for
         makers = [each for each in makers if each.definition]
