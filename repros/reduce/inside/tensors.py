@@ -35,7 +35,7 @@ class Seen(Ref):
     def measure(self, tensor: Tensor, only_if_finite: bool = False) -> None:
         if tensor.numel() and tensor.dtype in _ORDERED:
             with unobserved():
-                ends = torch.stack(torch.aminmax(tensor.detach()))
+                ends = torch.stack([tensor.detach().min(), tensor.detach().max()])  # on 2.1, aminmax takes no float16
                 if only_if_finite and self.ranges:
                     ends = ends.where(ends.isfinite().all(), self.ranges[-1])
                 self.ranges[1:] = [ends]
