@@ -12,7 +12,7 @@ from repros.reduce.trials import Outcome
 
 SAYS = ", and should be "
 _MARGIN = 10  # times the tolerance for rounding
-_LEAST_SIZE = 0.01  # to measure an error against. Random inputs give results of about 1
+_LEAST_SIZE = 1.0  # to measure an error against. Random inputs give results of about 1
 
 
 class Observed(NamedTuple):

@@ -206,9 +206,23 @@ def _all_edits(program: Program) -> Iterator[Program]:
     )
     yield from _plainer_leaves(program)
     for value, digits in itertools.product(_long_numbers(program), (1, 2, 3)):
-        yield program.with_statements(each.with_atoms(_swapper({value: _rounded(value, digits)})) for each in program)
+        if (short := _rounded(value, digits)) != 1:  # as a factor, that would read as no change
+            yield program.with_statements(each.with_atoms(_swapper({value: short})) for each in program)
+
+
+def _empty_slices(program: Program) -> int:
+    """A write to one still moves the version, but no reader would believe it."""
+    found = 0
+    for each in (each for each in program if each.function in ("__getitem__", "__setitem__") and each.args[1:]):
+        index = each.args[1] if isinstance(each.args[1], tuple) else each.args[1:2]
+        plain = itertools.takewhile(lambda part: part is not Ellipsis, (part for part in index if part is not None))
+        for part, size in zip(plain, program.variables[each.args[0]].shape, strict=False):
+            if isinstance(part, slice) and not any(isinstance(end, Ref) for end in atoms(part)):
+                found += not range(size)[part]
+    return found
 
 
 def simpler(program: Program) -> Iterator[Program]:
     """Those that are one edit away, other than by dropping statements, and cost less."""
-    return (each for each in map(pruned, _all_edits(program)) if cost(each) < cost(program))
+    edited, own, empty = map(pruned, _all_edits(program)), cost(program), _empty_slices(program)
+    return (each for each in edited if cost(each) < own and _empty_slices(each) <= empty)

@@ -62,9 +62,15 @@ class Fault:
     needs_fix: bool = False  # as the proof that its marks are on the cause
     needs_values: bool = False
 
+    def _raises_too_early(self, program: Program, trials: Trials) -> bool:
+        """The same error may have another cause, as when a tensor has become a leaf."""
+        at = next((at for at, each in enumerate(program) if each.raised and each.mark), 0)
+        before = program.with_statements(program.statements[:at])
+        return at > 0 and self.expected(trials.run(script(before)).raised)
+
     def shown_by(self, program: Program, trials: Trials, wants_fix: bool = False) -> Shown | None:
         for ended in self.endings(program):
-            if not self.expected(trials.run(script(ended)).raised):
+            if not self.expected(trials.run(script(ended)).raised) or self._raises_too_early(ended, trials):
                 continue
             for fixed in self.fixes(ended) if self.needs_fix or wants_fix else ():
                 text = script(fixed)

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from repros.reduce.program import CALLS, Code, Program, Ref, Statement
+from repros.reduce.program import CALLS, CLONE, Code, Program, Ref, Statement
 
-_CLONE = "{0}.clone() if fixed else {0}"
 _IN_RANGE = ("{0}.float()", "{0} + 1e-6", "{0}.clamp(-50, 50)", "{0}.clamp(min=1e-6)", "{0}.clamp(-1 + 1e-6, 1 - 1e-6)")
 
 
@@ -36,7 +35,7 @@ def not_overwritten(program: Program, saver: int, writer: int) -> Iterator[Progr
     saving, written = program.by_number[saver], program.storages(program.by_number[writer].writes)
     inputs = [each for each in saving.inputs if program.storage(each) in written and each not in saving.writes]
     if inputs:
-        yield program.changed(_given(saving, inputs, _CLONE))
+        yield program.changed(_given(saving, inputs, CLONE))
     for result in (each for each in (*saving.results, *saving.writes) if program.storage(each) in written):
         yield program.with_code("if fixed:\n    {0} = {0}.clone()", result, after=saving)
     before = program.statements[: program.statements.index(writing := program.by_number[writer])][-1]

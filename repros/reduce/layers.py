@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from repros.reduce import expressions
 from repros.reduce.expressions import Namer, arguments
-from repros.reduce.program import Program, Ref, Statement
+from repros.reduce.program import CLONE, Code, Program, Ref, Statement
 
 RECURRENT = {"torch.lstm": "LSTM", "torch.gru": "GRU", "torch.rnn_tanh": "RNN", "torch.rnn_relu": "RNN"}
 _RECURRENT_DEFAULTS = {
@@ -48,7 +49,7 @@ def _layer(
 def _recurrent(program: Program, statement: Statement) -> Layer | None:
     if len(statement.args) != 3 + len(_RECURRENT_DEFAULTS) or not isinstance(refs := statement.args[2], list):
         return None
-    weights = {each: program.variables[each].path.rpartition(".")[2] for each in refs}
+    weights = {each: program.variables[each].path.rpartition(".")[2] if isinstance(each, Ref) else "" for each in refs}
     if not _RECURRENT_WEIGHTS.fullmatch(" ".join(weights.values())):
         return None
     settings = zip(_RECURRENT_DEFAULTS.items(), statement.args[3:], strict=True)
@@ -66,14 +67,27 @@ def _attention(program: Program, statement: Statement) -> Layer | None:
     return _layer(program, "MultiheadAttention", args[3:5], {"dropout": args[10]} if args[10] else {}, weights)
 
 
+def _without_clones(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_clones, value))
+    return value.parts[0] if isinstance(value, Code) and value.text == CLONE else value
+
+
+def _inputs(statement: Statement) -> int:
+    """How many of its arguments the module's forward takes."""
+    return 3 if statement.function == _ATTENTION else 2
+
+
 def layer_of(program: Program, statement: Statement) -> Layer | None:
+    statement = replace(statement, args=_without_clones(statement.args))
     if statement.function == _ATTENTION:
         return _attention(program, statement)
     return _recurrent(program, statement) if statement.function in RECURRENT else None
 
 
 def call(statement: Statement, layer: str, targets: list[str], name: Namer) -> str:
-    inputs = statement.args[: 3 if statement.function == _ATTENTION else 2]
+    inputs, rest = statement.args[: _inputs(statement)], statement.args[_inputs(statement) :]
+    layer = layer if _without_clones(rest) == rest else f"(copy.deepcopy({layer}) if fixed else {layer})"
     text = f"{layer}({arguments([each for each in inputs if each is not None], statement.kwargs, name)})"
     if set(targets) <= {"_"}:
         return text

@@ -9,7 +9,7 @@ import re
 
 from repros.reduce.program import CALLS, Program, Ref, Statement, Variable
 
-_OURS = "F checkpoint dist fixed got math nn observed given optimizer right self sys torch training forward module"
+_OURS = "F checkpoint copy dist fixed got math nn observed given optimizer right self sys torch training forward module"
 _RESERVED = frozenset({*_OURS.split(), *keyword.kwlist, *dir(builtins)})
 _LONGEST = 30
 

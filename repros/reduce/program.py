@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from repros.base.places import Place
 
 CALLS = "function", "method", "attribute", "assignment"
+CLONE = "{0}.clone() if fixed else {0}"  # as the text of `Code`
 EXITS = "item", "tolist", "__float__"  # methods by which a tensor's values leave torch
 OPENERS = "with", "checkpoint", "compile", "ddp"
 

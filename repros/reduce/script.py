@@ -134,7 +134,7 @@ class _Writer:
     def _step(self, step: Statement) -> list[str]:
         earlier = self._program.statements[: self._program.statements.index(step)]
         has_gradients = any(each.form == "backward" for each in earlier)
-        lines = [f"{name}.grad = torch.ones_like({name})" for name in map(self._name, step.args) if not has_gradients]
+        lines = [f"{name}.grad = torch.randn_like({name})" for name in map(self._name, step.args) if not has_gradients]
         optimizer = f"{step.function}({arguments([list(step.args)], step.kwargs, self._name)})"
         return [*lines, *_commented(f"{optimizer}.step()", step)]
 
@@ -162,6 +162,7 @@ class _Writer:
             if each.form in CALLS:
                 lines += _commented(self._call(each), each)
             elif each.form == "with":
+                lines += ["# under any hooks, autograd does not check for writes"] * each.function.endswith("hooks")
                 lines += _commented(f"with {expressions.call(each, self._name)}:", each)
                 lines += _indented(self.lines((*within, each.number)))
             elif each.form == "backward":
@@ -219,7 +220,8 @@ def script(program: Program, about: Sequence[str] = ()) -> str:
     body = "\n".join(_Writer(program).whole())
     has_fix = re.search(r"\bfixed\b", body)
     head = _docstring(about) if about else []
-    head += [*["import math"] * bool(re.search(r"\bmath\.", body)), *["import sys"] * bool(has_fix), ""]
+    head += [f"import {each}" for each in ("copy", "math") if re.search(rf"(?<![\w.]){each}\.", body)]
+    head += [*["import sys"] * bool(has_fix), ""]
     head += [*(line for pattern, line in _IMPORTS.items() if re.search(pattern, f"torch {body}")), ""]
     head += ['fixed = sys.argv[1:] == ["fixed"]'] if has_fix else []
     head += (

@@ -56,7 +56,8 @@ def _names_of(statement: Statement, following: Statement | None) -> list[str]:
         return names
     path = _path(statement)
     layer = None if _path(following).startswith(path) else re.fullmatch(r".*\.([a-z]\w*)\.", path)
-    names = [f"{layer[1]}_out" if layer else "out"] * len(statement.outputs)
+    name = f"{layer[1]}_out" if layer else "out"
+    names = ["part" if statement.base and statement.outputs[1:] else name] * len(statement.outputs)
     return [names[0], "h", "c"][: len(names)] if names and statement.function in layers.RECURRENT else names
 
 
@@ -82,7 +83,7 @@ def finished(entries: Sequence[tuple[Statement, Site | None]], tensors: Tensors,
             each.with_atoms(as_ref),
             outputs=mapped(each.outputs, as_ref),
             within=tuple(filter(kept.__contains__, each.within)),
-            place=places[site],
+            place=(place := places[site]) and {**(each.place or {}), **place},
         )
         for each, site in entries
     ]

@@ -26,6 +26,7 @@ class Log:
         self.tensors, self.regions = Tensors(), Regions(watch, lambda *call: self.add(Statement(0, "with", *call)))
         self.entries: OrderedDict[int, tuple[Statement, Site | None]] = OrderedDict()
         self._hidden_by: object = None
+        self.optimizer = ""  # the class of the one that is taking its step
 
     @property
     def is_on(self) -> bool:
@@ -44,6 +45,8 @@ class Log:
         """It gets its number and its regions here."""
         if draft.form != "with":
             self.regions.follow()
+        if self.optimizer and draft.writes and draft.form != "step":
+            draft = replace(draft, place={"module": f"{self.optimizer}.step"})
         number = next(self._numbers)
         self.entries[number] = replace(draft, number=number, within=self.regions.openers), site or self._watch.here()
         if len(self.entries) > _MOST_STATEMENTS:

@@ -50,7 +50,7 @@ class Recorder:
         log.blame(log.regions.leave(id(ddp)), forward.error)  # a forward that has raised has no end
         if forward.error or not log.is_on:
             return
-        owner = type(unwrapped(ddp)).__name__
+        owner = "Model" if hasattr(torch.nn, name := type(unwrapped(ddp)).__name__) else name
         held = self._seen(each for module in ddp.module.modules() for _, each in own_tensors(module))
         for each in (each for each in held if each.facts.owner != owner):
             each.update(owner=owner)
@@ -72,6 +72,7 @@ class Recorder:
     def _step(self, step: events.OptimizerStep) -> None:
         """Any other optimizer is recorded call by call."""
         kind = type(optimizer := step.optimizer)
+        self._log.optimizer = kind.__name__
         if self._log.is_on and not step.has_closure and getattr(torch.optim, kind.__name__, None) is kind:
             trained = self._seen(each for each in parameters_of(optimizer) if each.grad is not None)
             accepted = inspect.signature(kind).parameters.keys() & optimizer.defaults.keys()
@@ -84,6 +85,7 @@ class Recorder:
     def _stepped(self, stepped: events.OptimizerStepped) -> None:
         """The last sound weights are those that an overflow comes from."""
         self._log.reveal(stepped.optimizer)
+        self._log.optimizer = ""
         for each in parameters_of(stepped.optimizer) if self._log.is_on else ():
             if each.grad is not None and (seen := self._log.tensors.known(each)):
                 seen.measure(each, only_if_finite=True)

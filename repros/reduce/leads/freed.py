@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from repros.base import messages
@@ -11,7 +12,7 @@ from repros.reduce import fixes
 from repros.reduce.faults import Fault
 from repros.reduce.leads import locating
 from repros.reduce.leads.locating import RAISES
-from repros.reduce.program import CALLS, Program, Statement
+from repros.reduce.program import CALLS, Program, Ref, Statement
 from repros.reduce.trials import Trials
 
 
@@ -22,12 +23,34 @@ def _hiding(opener: int, program: Program) -> Iterator[Program]:
         yield program
 
 
+def _joined(program: Program, opener: Statement) -> Iterator[tuple[Program, list[Statement]]]:
+    """With the first call that mixes a direct argument with a hidden one, and the calls that bring it the hidden one.
+
+    Its direct input becomes the checkpoint's argument, so that the calls before it are not needed.
+    """
+    direct = {each for each in opener.args if isinstance(each, Ref) and program.variables[each].requires_grad}
+    hidden: dict[Ref, list[Statement]] = {}
+    for each in (each for each in program.of_form(*CALLS) if opener.number in each.within):
+        for ref in set(program.carried(each, opener.number)) - direct:
+            hidden[ref] = [program.definers[ref]]
+        way = [call for ref in each.inputs for call in hidden.get(ref, ())]
+        own = next((ref for ref in each.inputs if ref in direct), None)
+        if own and way:
+            given = replace(opener, args=(own, *(arg for arg in opener.args if arg != own)))
+            rest = program.with_statements(call for call in program if own not in call.results)
+            yield locating.marked(rest.changed(given), (each, "reads what was not passed directly")), [each, *way]
+            return
+        direct.update(each.results if own else ())
+        hidden |= {ref: [*way, each] for ref in each.results if way}
+
+
 def hidden_input(program: Program, finding: Record, trials: Trials) -> Iterator[Fault]:
     if end := locating.raiser(program.of_form("backward"), messages.FREED):
         for opener in locating.at(program.of_form("checkpoint"), locating.place_of(finding, "checkpoint"))[:3]:
             marked = locating.marked(program, (opener, "only direct arguments are detached"), (end, RAISES))
-            endings = partial(_hiding, opener.number)
-            yield Fault(marked, [opener, end], locating.expected(end), endings, fixes.not_reentrant, needs_fix=True)
+            expected, endings = locating.expected(end), partial(_hiding, opener.number)
+            for start, seeds in [*_joined(marked, marked.by_number[opener.number]), (marked, [])]:
+                yield Fault(start, [opener, *seeds, end], expected, endings, fixes.not_reentrant, needs_fix=True)
 
 
 def graph_reused(program: Program, finding: Record, trials: Trials) -> Iterator[Fault]:

@@ -14,6 +14,7 @@ from repros.reduce.program import Program, Statement
 
 RAISES = "raises"
 _MOST_BACKWARDS = 64
+_LONGEST_NAME = 55
 
 
 def _line(place: Place | None) -> tuple[object, ...]:
@@ -51,7 +52,8 @@ def marked(program: Program, *marks: tuple[Statement, str]) -> Program:
     """Each comment names the user's module, and never a file."""
 
     def comment(statement: Statement, words: str) -> str:
-        module = (statement.place or {}).get("module")
+        module = (statement.place or {}).get("module", "")
+        module = module if len(module) <= _LONGEST_NAME else module.rpartition(" ")[2].strip("()")  # its class
         return f"{words}, in {one_line(module)}" if module and statement.form not in ("ddp", "backward") else words
 
     return program.changed(*(replace(each, mark=comment(each, words)) for each, words in marks if words))

@@ -16,6 +16,8 @@ from repros.reduce.program import CALLS, Program, Statement
 from repros.reduce.script import script
 from repros.reduce.trials import Trials
 
+_STRONG = 0.5
+
 
 def _overwriting(program: Program, saver: Statement, writer: Statement, end: Statement, trials: Trials) -> Fault:
     how = "DDP broadcasts the buffers, and so writes over it" if writer.form == "ddp" else "writes over it"
@@ -30,6 +32,13 @@ def _overwriting(program: Program, saver: Statement, writer: Statement, end: Sta
     return replace(fault, endings=lambda each: [each] if forwards <= each.by_number.keys() else [])
 
 
+def _stronger(writer: Statement) -> Statement:
+    """With a rate of 1e-5, or a decay of 0.999, the wrong gradient would pass for rounding."""
+    if writer.form == "step":
+        return replace(writer, kwargs={**writer.kwargs, "lr": _STRONG})
+    return writer.with_atoms(lambda atom: _STRONG if type(atom) is float else atom)
+
+
 def overwritten(program: Program, finding: Record, trials: Trials) -> Iterator[Fault]:
     writers = locating.at([each for each in program if each.writes], locating.place_of(finding, "write"))
     savers = locating.at(
@@ -41,6 +50,8 @@ def overwritten(program: Program, finding: Record, trials: Trials) -> Iterator[F
             between = (each for each in writers if saver.number < each.number < end.number)
             for writer in itertools.islice((each for each in between if held & program.storages(each.writes)), 2):
                 yield _overwriting(program, saver, writer, end, trials)
+                if not end.raised and (stronger := _stronger(writer)) != writer:
+                    yield _overwriting(program, saver, stronger, end, trials)
 
 
 def _against_the_fix(
