@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from repros.base.rounding import TOLERANCE, is_within
-from repros.reduce.program import Code, Program, Ref, Statement
+from repros.reduce.program import Code, Program, Ref, Statement, code_line
 from repros.reduce.trials import Outcome
 
 SAYS = ", and should be "
@@ -60,9 +60,9 @@ def is_not_zero(program: Program, what: Observed) -> Program:
 
 def probe(program: Program, observed: Sequence[Observed]) -> Program:
     """Its trial gives those values, and the leaves' as they were made."""
-    first = Statement(-1, "code", args=(Code("given = [each.clone() for each in {0}]", (program.leaves,)),))
+    first = code_line("given = [each.clone() for each in {0}]", program.leaves)
     listed = [Code(each.code, (each.ref,)) for each in observed]
-    return program.with_statements([first, *program]).with_code("observed = {0}", listed)
+    return program.with_one_more(first, program.statements[0], before=True).with_code("observed = {0}", listed)
 
 
 def _gap(one: float, other: float) -> float:

@@ -30,7 +30,9 @@ def _uncompiled(side: Side) -> Side:
 
 def _of_the_first(recorded: job.Recorded, kinds: Sequence[str], side: Side, deadline: float) -> Reduced:
     if not recorded.findings:
-        raise NoAnswer(f"The job showed no fault of the kinds {listed(kinds)}. {recorded.how_it_went}")
+        said = "The job's failure is not that of a recorded call, and it" if recorded.has_failed else "The job"
+        detected = listed([each for each in kinds if each != "exception"] or kinds)
+        raise NoAnswer(f"{said} showed no fault of the kinds {detected}. {recorded.how_it_went}")
     finding = recorded.findings[0]
     if not (recordings := sorted(recorded.recordings, key=lambda each: each.rank != finding["rank"])):
         raise NoAnswer(f"The job left no recording. {recorded.how_it_went}")

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
-from repros.reduce.program import CALLS, OPENERS, Program, Ref, Statement, atoms
+from repros.reduce.program import CALLS, OPENERS, Program, Ref, Statement, atoms, swapper
 
 _SMALL = 2  # a size. At 1, broadcasting and statistics no longer show
 _TINY = 1e-6
@@ -92,17 +91,12 @@ def _bypassed(program: Program, statement: Statement) -> Iterator[Program]:
     inputs = [each for each in statement.inputs if not program.variables[each].is_parameter] or statement.inputs
     for ref in inputs[:2] if statement.results else ():
         swaps = dict.fromkeys(statement.results, ref)
-        yield program.with_statements(each.with_atoms(_swapper(swaps)) for each in others)
-
-
-def _swapper(swaps: dict[Any, Any]) -> Callable[[Any], Any]:
-    kinds = set(map(type, swaps))  # True is no size
-    return lambda atom: swaps.get(atom, atom) if type(atom) in kinds else atom
+        yield program.with_statements(each.with_atoms(swapper(swaps)) for each in others)
 
 
 def as_a_clone(program: Program, ref: Ref) -> Program:
     """For a tensor that is written to, and so only has to be no leaf."""
-    definer, leaf = program.definers[ref], Ref(max(program.variables).number + 1)
+    definer, leaf = program.definers[ref], program.unused_ref
     clone = Statement(definer.number, "method", "clone", (leaf,), outputs=(ref,), within=definer.within)
     return program.changed(clone).with_variables({leaf: replace(program.variables[ref], name="x")})
 
@@ -142,7 +136,7 @@ def _fewer_arguments(program: Program, statement: Statement) -> Iterator[Stateme
 
 def resized(program: Program, sizes: dict[int, int], in_arguments: bool = True) -> Program:
     """Each size is replaced wherever it stands, so that shapes still fit each other."""
-    swap = _swapper(sizes)
+    swap = swapper(sizes)
     variables = {ref: replace(each, shape=tuple(map(swap, each.shape))) for ref, each in program.variables.items()}
     return Program(tuple(each.with_atoms(swap) if in_arguments else each for each in program), variables)
 
@@ -207,7 +201,7 @@ def _all_edits(program: Program) -> Iterator[Program]:
     yield from _plainer_leaves(program)
     for value, digits in itertools.product(_long_numbers(program), (1, 2, 3)):
         if (short := _rounded(value, digits)) != 1:  # as a factor, that would read as no change
-            yield program.with_statements(each.with_atoms(_swapper({value: short})) for each in program)
+            yield program.with_statements(each.with_atoms(swapper({value: short})) for each in program)
 
 
 def _empty_slices(program: Program) -> int:

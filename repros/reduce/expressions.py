@@ -72,6 +72,8 @@ def _special(statement: Statement, name: Namer, may_assign: bool) -> str | None:
 def call(statement: Statement, name: Namer, may_assign: bool = False) -> str:
     """`may_assign` is false for a name from outside a function, which `+=` would make local."""
     function, args = statement.function, statement.args
+    if not function:
+        return text_of(args[0], name)
     if statement.form == "attribute":
         return f"{_operand(args[0], name)}.{function}"
     if statement.form == "assignment":

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from repros.reduce.program import CALLS, CLONE, Code, Program, Ref, Statement
+from repros.reduce.program import CALLS, CLONE, Code, Program, Ref, Statement, code_line, swapper
 
+_CLONED = "if fixed:\n    {0} = {0}.clone()"
 _IN_RANGE = ("{0}.float()", "{0} + 1e-6", "{0}.clamp(-50, 50)", "{0}.clamp(min=1e-6)", "{0}.clamp(-1 + 1e-6, 1 - 1e-6)")
 
 
@@ -28,20 +29,30 @@ def _blocks(program: Program, function: str) -> list[Statement]:
     return [each for each in program.of_form("with") if each.function == function]
 
 
+def _cloned_before_its_checkpoint(program: Program, saving: Statement, ref: Ref) -> Iterator[Program]:
+    """A clone inside it would be made again, from what has been written."""
+    kept, variable = program.unused_ref, replace(program.variables[ref], name="kept", is_parameter=False)
+    clone = Statement(0, "function", "", (Code(CLONE, (ref,)),), outputs=(kept,))
+    reading = program.changed(saving.with_atoms(swapper({ref: kept}))).with_variables({kept: variable})
+    for opener in [each for each in program.of_form("checkpoint") if each.number in saving.within][:1]:
+        yield reading.with_one_more(clone, opener, before=True)
+
+
 def not_overwritten(program: Program, saver: int, writer: int) -> Iterator[Program]:
     """The call that saves its input gets a clone, or the write does if that call saves its result."""
-    if program.by_number[writer].form == "ddp":
+    saving, writing = program.by_number[saver], program.by_number[writer]
+    if writing.form == "ddp":
         yield from _with_option(program, program.of_form("ddp"), "broadcast_buffers", "not fixed")
-    saving, written = program.by_number[saver], program.storages(program.by_number[writer].writes)
+    written = program.storages(writing.writes)
     inputs = [each for each in saving.inputs if program.storage(each) in written and each not in saving.writes]
-    if inputs:
+    if inputs and saving.form in CALLS:
         yield program.changed(_given(saving, inputs, CLONE))
+        yield from _cloned_before_its_checkpoint(program, saving, inputs[0])
     for result in (each for each in (*saving.results, *saving.writes) if program.storage(each) in written):
-        yield program.with_code("if fixed:\n    {0} = {0}.clone()", result, after=saving)
-    before = program.statements[: program.statements.index(writing := program.by_number[writer])][-1]
+        yield program.with_code(_CLONED, result, after=saving)
     has_views = any(each.base and program.storage(each.base) in written for each in program)
-    if writing.form in CALLS and before.within == writing.within and not has_views:  # as if it were out of place
-        yield program.with_code("if fixed:\n    {0} = {0}.clone()", *writing.writes, after=before)
+    if writing.form in CALLS and written and not has_views:  # as if it were out of place
+        yield program.with_one_more(code_line(_CLONED, writing.writes[0]), writing, before=True)
 
 
 def not_reentrant(program: Program) -> Iterator[Program]:

@@ -103,6 +103,10 @@ class Statement:
         return replace(self, args=args, kwargs=kwargs, base=base, writes=writes)
 
 
+def code_line(text: str, *parts: Any) -> Statement:
+    return Statement(0, "code", args=(Code(text, parts),))
+
+
 def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     """With `change` applied to all that is no container."""
     if type(value) in (tuple, list):
@@ -110,6 +114,11 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, slice):
         return slice(*mapped((value.start, value.stop, value.step), change))
     return Code(value.text, mapped(value.parts, change)) if isinstance(value, Code) and value.parts else change(value)
+
+
+def swapper(swaps: dict[Any, Any]) -> Callable[[Any], Any]:
+    kinds = set(map(type, swaps))  # True is no size
+    return lambda atom: swaps.get(atom, atom) if type(atom) in kinds else atom
 
 
 def atoms(value: Any) -> list[Any]:
@@ -141,6 +150,10 @@ class Program:
     @property
     def marked(self) -> list[Statement]:
         return [each for each in self if each.mark]
+
+    @property
+    def unused_ref(self) -> Ref:
+        return Ref(max(self.variables).number + 1)
 
     def of_form(self, *forms: str) -> list[Statement]:
         return [each for each in self if each.form in forms]
@@ -193,12 +206,14 @@ class Program:
     def with_variables(self, changes: Mapping[Ref, Variable]) -> Program:
         return Program(self.statements, {**self.variables, **changes})
 
+    def with_one_more(self, new: Statement, neighbour: Statement | None = None, before: bool = False) -> Program:
+        """Next to `neighbour` and in its regions, or else as the last."""
+        at = self.statements.index(neighbour) + (not before) if neighbour else len(self.statements)
+        new = replace(new, number=min([0, *self.by_number]) - 1, within=neighbour.within if neighbour else ())
+        return self.with_statements([*self.statements[:at], new, *self.statements[at:]])
+
     def with_code(self, text: str, *parts: Any, after: Statement | None = None) -> Program:
-        """One more line, by default the last."""
-        at = self.statements.index(after) + 1 if after else len(self.statements)
-        number = min([0, *self.by_number]) - 1
-        line = Statement(number, "code", args=(Code(text, parts),), within=after.within if after else ())
-        return self.with_statements([*self.statements[:at], line, *self.statements[at:]])
+        return self.with_one_more(code_line(text, *parts), after)
 
 
 @dataclass(frozen=True)

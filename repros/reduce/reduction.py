@@ -111,7 +111,7 @@ class Reduction:
                 self.on_status(f"{count(len(program.statements), 'statement')} left")
                 yield fault, program
 
-    def _of(self, recording: Recording, faults: Sequence[Fault]) -> Reduced:
+    def _of(self, recording: Recording, faults: Sequence[Fault], has_ranks: bool) -> Reduced:
         found: list[tuple[Fault, Program]] = []
         notes = []
         try:
@@ -120,7 +120,8 @@ class Reduction:
             notes.append("The time ran out, so the script may not be the smallest. Raise --timeout.")
         if not found:
             tried = f"None of {count(len(self.trials), 'script')} that were made from the job's calls showed it"
-            raise NoAnswer(f"{tried} in time. Raise --timeout." if notes else f"{tried}. {_LIMITS}")
+            limits = "A script has one rank, and the fault may need two. " * has_ranks + _LIMITS
+            raise NoAnswer(f"{tried} in time. Raise --timeout." if notes else f"{tried}. {limits}")
         self.on_status("checking the script in a fresh process")
         for fault, program in found[: -_MOST_CHECKED - 1 : -1]:
             if isinstance(reduced := self._checked(fault, program, recording), Reduced):
@@ -132,6 +133,6 @@ class Reduction:
     def run(self, recordings: Sequence[Recording]) -> Reduced:
         for recording in recordings:
             if faults := self._faults(recording):
-                return self._of(recording, faults)
+                return self._of(recording, faults, any(each.rank for each in recordings))
         calls = count(sum(len(each.program.statements) for each in recordings), "call")
         raise NoAnswer(f"Its lines are not among the {calls} of torch's that were recorded. {_LIMITS}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from repros.base.markdown import block, code
-from repros.base.places import place_rows
+from repros.base.places import place_rows, row
 from repros.base.secrets import Secrets
 from repros.explainer.findings import Record, describe
 from repros.reduce.reduction import SIGNATURE, Reduced
@@ -17,8 +17,9 @@ _FOLDERS = re.compile(r"""(?<=File ")/[^"\n]*/|(?<![\w.)\]/])/(?:[^\s/"':]+/)+(?
 def explanation(finding: Record) -> str:
     if "advice" in finding:
         return describe(finding)
-    rows = (row for each in finding["places"] for row in place_rows(each["role"], each, 0))
-    return "\n".join([f"{finding['kind']}: {finding['headline']}", *rows])
+    rows = (line for each in finding["places"] for line in place_rows(each["role"], each, 0))
+    message = [row("message", finding["message"])] if "message" in finding else []
+    return "\n".join([f"{finding['kind']}: {finding['headline']}", *rows, *message])
 
 
 def _with_short_paths(value: object) -> object:

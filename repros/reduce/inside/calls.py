@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from repros.reduce.inside import definitions, spelling
-from repros.reduce.inside.log import Log
+from repros.reduce.inside.log import Log, is_in_a_worker
 from repros.reduce.inside.tensors import Seen, Unwritable, is_usable
 from repros.reduce.program import EXITS, Statement
 from repros.watch.api import Watch, events, tensors_in, version_of
@@ -28,18 +28,38 @@ def _version(tensor: Tensor) -> int | None:
 
 
 class Calls:
-    def __init__(self, watch: Watch, log: Log) -> None:
+    def __init__(self, watch: Watch, log: Log, on_error_in_a_worker: Callable[[int], object]) -> None:
+        self._on_error_in_a_worker = on_error_in_a_worker
         self._watch, self._log, self._tensors = watch, log, log.tensors
         watch.on(events.TorchCall, self._call)
         watch.on(events.FunctionCall, self._function)
 
+    def _draft(self, call: events.TorchCall) -> Statement:
+        form, name = (call.access, call.name) if call.access else spelling.form_and_name(call.function)
+        args, kwargs = self._log.plain(tuple(call.args)), self._log.options(call.function, call.kwargs)
+        spelling.name_after_parameters(call.function, args, kwargs)
+        return Statement(0, form, name, args, kwargs)
+
     def _call(self, call: events.TorchCall) -> None:
+        if call.name == "backward":  # it has events of its own
+            return
+        if self._log.is_on:
+            with contextlib.suppress(Unwritable):
+                self._await(call, self._draft(call))
+        elif self._log.optimizer or is_in_a_worker():
+            self._watch.after_call(call, partial(self._if_it_has_raised, call))
+
+    def _if_it_has_raised(self, call: events.TorchCall) -> None:
         with contextlib.suppress(Unwritable):
-            if self._log.is_on and call.name != "backward":  # it has events of its own
-                form, name = (call.access, call.name) if call.access else spelling.form_and_name(call.function)
-                args, kwargs = self._log.plain(tuple(call.args)), self._log.options(call.function, call.kwargs)
-                spelling.name_after_parameters(call.function, args, kwargs)
-                self._await(call, Statement(0, form, name, args, kwargs))
+            if call.error is not None and self._watch.can_use_tensors():
+                number = self._raised(self._draft(call), call.error)
+                if is_in_a_worker():
+                    self._on_error_in_a_worker(number)
+
+    def _raised(self, draft: Statement, error: BaseException) -> int:
+        would_write = draft.inputs[: bool(_WRITES.fullmatch(draft.function.rpartition(".")[2]))]
+        self._log.blame(number := self._log.add(replace(draft, writes=tuple(would_write))), error)
+        return number
 
     def _function(self, call: events.FunctionCall) -> None:
         """If its source cannot be had, the calls of its forward stand in for it."""
@@ -57,7 +77,7 @@ class Calls:
         self._log.reveal(call)
         name, inputs = draft.function.rpartition(".")[2], [each for each in draft.inputs if isinstance(each, Seen)]
         if call.error is not None:
-            self._log.blame(self._log.add(draft), call.error)
+            self._raised(draft, call.error)
         if call.error is not None or not inputs or _NO_VALUES.fullmatch(name):
             return
         written = [each for each, version in zip(given, versions, strict=True) if _version(each) != version]

@@ -14,10 +14,14 @@ import torch
 from repros.reduce.inside import spelling
 from repros.reduce.inside.regions import Regions
 from repros.reduce.inside.tensors import Tensors, Unwritable
-from repros.reduce.program import Raised, Statement
+from repros.reduce.program import CALLS, Raised, Statement
 from repros.watch.api import Site, Watch, in_backward
 
 _MOST_STATEMENTS = 30_000
+
+
+def is_in_a_worker() -> bool:
+    return torch.utils.data.get_worker_info() is not None
 
 
 class Log:
@@ -30,7 +34,7 @@ class Log:
 
     @property
     def is_on(self) -> bool:
-        is_busy = self._hidden_by is not None or in_backward() or torch.utils.data.get_worker_info() is not None
+        is_busy = self._hidden_by is not None or in_backward() or is_in_a_worker()
         return not is_busy and self._watch.can_use_tensors()
 
     def hide(self, call: object) -> None:
@@ -45,7 +49,7 @@ class Log:
         """It gets its number and its regions here."""
         if draft.form != "with":
             self.regions.follow()
-        if self.optimizer and draft.writes and draft.form != "step":
+        if self.optimizer and draft.form in CALLS:
             draft = replace(draft, place={"module": f"{self.optimizer}.step"})
         number = next(self._numbers)
         self.entries[number] = replace(draft, number=number, within=self.regions.openers), site or self._watch.here()

@@ -13,16 +13,16 @@ from torch import Tensor
 
 from repros.reduce.inside.calls import Calls
 from repros.reduce.inside.finishing import finished
-from repros.reduce.inside.log import Log
+from repros.reduce.inside.log import Log, is_in_a_worker
 from repros.reduce.inside.tensors import Seen, is_usable
 from repros.reduce.program import Statement, atoms
-from repros.watch.api import Watch, events, own_tensors, parameters_of, tensors_within, unwrapped
+from repros.watch.api import Site, Watch, events, own_tensors, parameters_of, tensors_within, unwrapped
 
 
 class Recorder:
     def __init__(self, folder: Path, watch: Watch) -> None:
         self._folder, self._log = folder, (log := Log(watch))
-        self._calls, self._has_compiled = Calls(watch, log), False
+        self._calls, self._has_compiled = Calls(watch, log, self._raised_in_a_worker), False
         self._backward: int | None = None
         watch.on(events.CompiledCall, lambda _: setattr(self, "_has_compiled", True))
         watch.on(events.CheckpointStart, self._checkpoint)
@@ -90,9 +90,16 @@ class Recorder:
             if each.grad is not None and (seen := self._log.tensors.known(each)):
                 seen.measure(each, only_if_finite=True)
 
+    def _raised_in_a_worker(self, number: int) -> None:
+        """A loader's worker ends without notice."""
+        self._write([self._log.entries[number]])
+
     def _closing(self, _: events.Closing) -> None:
-        if self._log.entries and torch.utils.data.get_worker_info() is None:
+        if self._log.entries and not is_in_a_worker():
             self._log.hide(self)
-            recording = finished(list(self._log.entries.values()), self._log.tensors, self._has_compiled)
-            (unfinished := self._folder / str(os.getpid())).write_bytes(pickle.dumps(recording, 4))
-            unfinished.rename(unfinished.with_suffix(".recording"))
+            self._write(list(self._log.entries.values()))
+
+    def _write(self, entries: list[tuple[Statement, Site | None]]) -> None:
+        recording = finished(entries, self._log.tensors, self._has_compiled)
+        (unfinished := self._folder / str(os.getpid())).write_bytes(pickle.dumps(recording, 4))
+        unfinished.rename(unfinished.with_suffix(".recording"))

@@ -75,3 +75,7 @@ def expected(end: Statement) -> Expected:
 
 def has_history(program: Program, statement: Statement) -> bool:
     return any(program.variables[each].requires_grad for each in (*statement.results, *statement.writes))
+
+
+def with_their_regions(program: Program, numbers: set[int]) -> set[int]:
+    return numbers.union(*(program.by_number[each].within for each in numbers))

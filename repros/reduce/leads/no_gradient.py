@@ -14,7 +14,7 @@ from repros.reduce.assertions import Observed
 from repros.reduce.faults import Fault
 from repros.reduce.leads import locating
 from repros.reduce.leads.locating import RAISES
-from repros.reduce.program import CALLS, Code, Program, Ref, Statement, Variable
+from repros.reduce.program import CALLS, Code, Program, Statement, Variable
 from repros.reduce.trials import Trials
 
 _FLAT = "round", "sign", "floor", "ceil", "trunc"
@@ -57,7 +57,7 @@ def _cutting(program: Program, cut: Statement, end: Statement) -> Fault:
 
 def _round_trip(program: Program, cut: Statement, end: Statement) -> Fault:
     """The way of the values back into torch was not recorded, so the loss is made straight from them."""
-    source, loss = cut.inputs[0], Ref(max(program.variables).number + 1)
+    source, loss = cut.inputs[0], program.unused_ref
     values, options = Code(_LEAVING[cut.function], (source,)), {} if end.raised else {"requires_grad": True}
     cut = Statement(cut.number, "function", "torch.tensor", (values,), options, (loss,), place=cut.place)
     end, made = replace(end, args=(loss,)), Variable(program.variables[source].shape, name="loss")
@@ -69,8 +69,8 @@ def no_gradient(program: Program, finding: Record, trials: Trials) -> Iterator[F
         yield from _unreduced(program, finding, refusal)
     cuts, backwards = _cuts(program, finding), list(locating.backwards(program))
     for end, ancestors in backwards:
-        inside = {number for each in ancestors for number in program.by_number[each].within}
-        for cut in [each for each in cuts if each.number in ancestors or each.number in inside][:4]:
+        reached = locating.with_their_regions(program, ancestors)
+        for cut in [each for each in cuts if each.number in reached][:4]:
             yield _cutting(program, cut, end)
     for end, _ in backwards[:1]:
         for cut in [each for each in cuts if each.function in _LEAVING and each.number < end.number][:1]:

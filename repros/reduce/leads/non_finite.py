@@ -10,7 +10,7 @@ from repros.explainer.findings import Record
 from repros.reduce import assertions, fixes
 from repros.reduce.faults import FAILED_ASSERTION, Fault
 from repros.reduce.leads import locating
-from repros.reduce.program import CALLS, Program, Ref, Statement, atoms
+from repros.reduce.program import CALLS, Program, Ref, Statement, atoms, swapper
 from repros.reduce.trials import Trials
 
 _IN_FORWARD = "its result is not finite"
@@ -64,7 +64,7 @@ def _in_backward(program: Program, maker: Statement, end: Statement, ancestors: 
         if each.form in CALLS and locating.has_history(program, each) and _gives_finite(program, each):
             # The calls between the two are left out, so the mask is laid straight on the maker's result.
             result = (*maker.results, *maker.writes)[0]
-            mask = each.with_atoms(lambda atom: result if isinstance(atom, Ref) and atom in spoilt else atom)  # noqa: B023
+            mask = each.with_atoms(swapper(dict.fromkeys(spoilt, result)))
             yield _fault(program, maker, _IN_FORWARD, end, mask)
             return
         spoilt.update(each.results)

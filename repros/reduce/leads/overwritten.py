@@ -25,9 +25,12 @@ def _overwriting(program: Program, saver: Statement, writer: Statement, end: Sta
         program, (saver, "saves a tensor for backward"), (writer, how), (end, RAISES * bool(end.raised))
     )
     fix = partial(fixes.not_overwritten, saver=saver.number, writer=writer.number)
-    fault = Fault(marked, [saver, writer, end], locating.expected(end), fixes=fix, needs_fix=True)
+    readers = [each for each in program if saver.number in each.within and set(each.inputs) & set(saver.inputs)]
+    fault = Fault(marked, [saver, *readers[:1], writer, end], locating.expected(end), fixes=fix, needs_fix=True)
     if not end.raised:
-        return replace(fault, endings=partial(_against_the_fix, fix, trials), fixes=lambda ended: [ended])
+        are_indices = not all(program.variables[each].is_float for each in writer.writes)  # which would all be 0
+        endings = partial(_against_the_fix, fix, trials)
+        return replace(fault, endings=endings, fixes=lambda ended: [ended], needs_values=are_indices)
     forwards = {each for each in saver.within if program.by_number[each].form == writer.form == "ddp"}
     return replace(fault, endings=lambda each: [each] if forwards <= each.by_number.keys() else [])
 
@@ -39,13 +42,21 @@ def _stronger(writer: Statement) -> Statement:
     return writer.with_atoms(lambda atom: _STRONG if type(atom) is float else atom)
 
 
+def _with_its_statistics(statement: Statement) -> Statement:
+    """BatchNorm writes them without moving their versions."""
+    is_training = statement.function.endswith(".batch_norm") and statement.kwargs.get("training")
+    return replace(statement, writes=tuple(filter(None, statement.args[1:3]))) if is_training else statement
+
+
 def overwritten(program: Program, finding: Record, trials: Trials) -> Iterator[Fault]:
-    writers = locating.at([each for each in program if each.writes], locating.place_of(finding, "write"))
-    savers = locating.at(
-        [each for each in program.of_form(*CALLS) if each.writes or not each.base], locating.place_of(finding, "saved")
+    writers = locating.at(
+        [each for each in map(_with_its_statistics, program) if each.writes], locating.place_of(finding, "write")
     )
+    calls = [each for each in program.of_form(*CALLS, "checkpoint") if each.writes or not each.base]
+    savers = locating.at(calls, locating.place_of(finding, "saved"))
     for end, ancestors in locating.backwards(program):
-        for saver in (each for each in savers if each.number in ancestors and (end.raised or finding["silent"])):
+        reached = locating.with_their_regions(program, ancestors)
+        for saver in (each for each in savers if each.number in reached and (end.raised or finding["silent"])):
             held = program.storages([*saver.inputs, *saver.results])
             between = (each for each in writers if saver.number < each.number < end.number)
             for writer in itertools.islice((each for each in between if held & program.storages(each.writes)), 2):
