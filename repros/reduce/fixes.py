@@ -31,7 +31,10 @@ def _blocks(program: Program, function: str) -> list[Statement]:
 
 def _cloned_before_its_checkpoint(program: Program, saving: Statement, ref: Ref) -> Iterator[Program]:
     """A clone inside it would be made again, from what has been written."""
-    kept, variable = program.unused_ref, replace(program.variables[ref], name="kept", is_parameter=False)
+    kept, variable = (
+        program.unused_ref,
+        replace(program.variables[ref], name="kept", is_parameter=True),
+    )  # so never passed
     clone = Statement(0, "function", "", (Code(CLONE, (ref,)),), outputs=(kept,))
     reading = program.changed(saving.with_atoms(swapper({ref: kept}))).with_variables({kept: variable})
     for opener in [each for each in program.of_form("checkpoint") if each.number in saving.within][:1]:

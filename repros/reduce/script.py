@@ -92,7 +92,11 @@ class _Writer:
     def _checkpoint(self, opener: Statement) -> list[str]:
         """A reentrant one gets its own arguments, since what it is not given directly may be the fault."""
         given = [ref for ref in self._free(opener) if not self._program.variables[ref].is_parameter]
-        direct, tucked = given, []
+        # Any other gets all but what is written to, since that would raise unless the job passed it too.
+        later = (each for each in self._program if each.number > opener.number and opener.number not in each.within)
+        written = self._program.storages(ref for each in later for ref in each.writes)
+        direct = [each for each in given if each in opener.args or self._program.storage(each) not in written]
+        tucked = []
         if opener.kwargs["use_reentrant"] is not False:
             direct = [each for each in opener.inputs if each in opener.args and each not in self._owned]
             tucked = [each for each in given if each in atoms(opener.args) and each not in direct]

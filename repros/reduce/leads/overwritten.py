@@ -48,12 +48,22 @@ def _with_its_statistics(statement: Statement) -> Statement:
     return replace(statement, writes=tuple(filter(None, statement.args[1:3]))) if is_training else statement
 
 
+def _with_its_inputs(program: Program, saver: Statement) -> Statement:
+    """A non-reentrant checkpoint's arguments are not recorded, so all that it reads from outside are taken as such."""
+    if saver.form != "checkpoint" or saver.args:
+        return saver
+    body = [each for each in program if saver.number in each.within]
+    made = {ref for each in body for ref in each.results}
+    read = dict.fromkeys(ref for each in body for ref in each.inputs if not program.variables[ref].is_parameter)
+    return replace(saver, args=tuple(each for each in read if each not in made))
+
+
 def overwritten(program: Program, finding: Record, trials: Trials) -> Iterator[Fault]:
     writers = locating.at(
         [each for each in map(_with_its_statistics, program) if each.writes], locating.place_of(finding, "write")
     )
     calls = [each for each in program.of_form(*CALLS, "checkpoint") if each.writes or not each.base]
-    savers = locating.at(calls, locating.place_of(finding, "saved"))
+    savers = [_with_its_inputs(program, each) for each in locating.at(calls, locating.place_of(finding, "saved"))]
     for end, ancestors in locating.backwards(program):
         reached = locating.with_their_regions(program, ancestors)
         for saver in (each for each in savers if each.number in reached and (end.raised or finding["silent"])):

@@ -39,9 +39,13 @@ class Net(nn.Module):
         x, state = self.rnn(self.words(ids), self.state)
         if FAULT == "segment":
             x = checkpoint(lambda y: y.relu_() * 2, x + 1, use_reentrant=True)
-        if FAULT == "residual":
+        if FAULT in ("residual", "reentrant-residual"):
             x = x + 1
-            x += checkpoint(torch.tanh, x, use_reentrant=True)
+            x += checkpoint(torch.tanh, x, use_reentrant=FAULT != "residual")
+        if FAULT == "scale":
+            scale = torch.rand(12)
+            x = checkpoint(lambda y: y * scale, x, use_reentrant=False)
+            scale.mul_(2)
         if FAULT == "closure":
             x = checkpoint(lambda y: y.tanh().tanh().tanh() * state[0][0, :, None], x, use_reentrant=True)
         if FAULT == "statistics":
