@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from repros.reduce import edits
@@ -71,21 +71,23 @@ def _fills(variable: Variable) -> list[tuple[float, ...]]:
     return [*(ends[at : at + 1] for at in range(4)), ends[:2], ends[2:], (0,) * has_zero]
 
 
+def _choices(leaves: Mapping[Ref, Variable]) -> Iterator[dict[Ref, int]]:
+    """Which leaves to fill, each with its place in `_fills`. Weights seldom need values."""
+    data = [ref for ref, each in leaves.items() if not each.is_parameter]
+    few = data if len(data) <= _MOST_FILLED_ALONE else []
+    yield {}
+    for at in range(len(_fills(Variable(())))):
+        yield from (dict.fromkeys(group, at) for group in (*([ref] for ref in few), data, leaves))
+    for least_or_greatest in itertools.product((0, 1), repeat=len(few)):
+        yield dict(zip(few, least_or_greatest, strict=True))
+
+
 def fillings(program: Program) -> Iterator[Program]:
-    """With values that a fault may need, and that the job had. Weights seldom need any."""
+    """With values that a fault may need, and that the job had."""
     leaves = {ref: program.variables[ref] for ref in program.leaves}
     fills = {ref: _fills(each) for ref, each in leaves.items()}
-    data = [ref for ref, each in leaves.items() if not each.is_parameter]
-    is_few = len(data) <= _MOST_FILLED_ALONE
-    choices: list[dict[Ref, int]] = [{}]
-    for at in range(len(_fills(Variable(())))):
-        choices += [dict.fromkeys(each, at) for each in (*([ref] for ref in data if is_few), data, leaves)]
-    choices += [
-        dict(zip(data, each, strict=True)) for each in itertools.product((0, 1), repeat=len(data) * is_few) if each
-    ]
-    for each in dict.fromkeys(
-        tuple((ref, fills[ref][at]) for ref, at in own.items() if fills[ref][at]) for own in choices
-    ):
+    chosen = (tuple((ref, fills[ref][at]) for ref, at in each.items() if fills[ref][at]) for each in _choices(leaves))
+    for each in dict.fromkeys(chosen):
         yield program.with_variables({ref: replace(leaves[ref], fill=fill) for ref, fill in each})
 
 

@@ -104,6 +104,7 @@ def test_each_kind(reduce, cli, fault, kind, error, line):
             "empty-row", "non-finite", ["= nn.MultiheadAttention(", 'float("-inf")', "is not finite, in Net.attention"]
         ),
         sweep("where", "non-finite", [".sqrt()  # its result is not finite", "# hides that from the loss"]),
+        sweep("no-rows", "non-finite", ["(0, ", ".mean()  # its result is not finite"]),
         sweep("bad-data", "non-finite", ['float("nan")', "# reads data that is not finite"]),
         sweep("own-backward", "non-finite", ["LEAST = 0.0", "def root(x):", "# its gradient is not finite, in Net"]),
         sweep("too-large", "exception", [", 700000, ", "# raises, in Net.words (Embedding)"]),
@@ -130,7 +131,7 @@ def test_the_cause_is_kept(reduce, cli, fault, kind, lines):
     done = reduce("--", PYTHON, "layers.py", fault)
     assert_fit_to_post(done, kind, cli.folder)
     assert [each for each in lines if each not in done.script] == [], done.script
-    assert done.json["has_fix"] == (kind != "exception")
+    assert done.json["has_fix"] == (kind != "exception" and fault != "no-rows")
     assert [each for each in ("731", "private") if each in done.script] == []
     assert bool(done.json["notes"]) == (fault == "compiled")
 

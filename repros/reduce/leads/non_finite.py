@@ -17,7 +17,8 @@ _IN_FORWARD = "its result is not finite"
 
 
 def _extremes(program: Program, refs: Iterable[Ref]) -> list[float]:
-    floats = (program.variables[each] for each in refs if program.variables[each].is_float)
+    """One that could not be measured counts as NaN."""
+    floats = (each for each in map(program.variables.__getitem__, refs) if each.is_float and each.elements)
     return [end for each in floats for end in each.extremes or [math.nan]]
 
 

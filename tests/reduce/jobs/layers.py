@@ -82,6 +82,8 @@ for step in range(4):
     if FAULT == "where":
         roots = scores.sqrt() * 2
         scores = torch.where(scores > 0, roots, 0)
+    if FAULT == "no-rows":
+        scores = scores[ids > 99]
     if FAULT == "compiled":
         scores = torch.compile(spoilt, backend="aot_eager")(scores)
     if FAULT == "slope":
