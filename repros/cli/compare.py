@@ -36,7 +36,7 @@ def _labels(commands: Sequence[Command]) -> list[str]:
     return [f"the {each} {'command' if len(commands) == 2 else 'run'}" for each in ("first", "second")]
 
 
-def sides_here(commands: Sequence[Command], how: Options, folder: Path, show: Status) -> list[Side]:
+def _sides_here(commands: Sequence[Command], how: Options, folder: Path, show: Status) -> list[Side]:
     from repros.cli.launch import command_for
     from repros.compare.sides import Side
     from repros.releases.environments import device
@@ -51,7 +51,7 @@ def sides_here(commands: Sequence[Command], how: Options, folder: Path, show: St
     ]
 
 
-def sides_on(
+def _sides_on(
     torch: str, commands: Sequence[Command], how: Options, folder: Path, show: Status, stack: contextlib.ExitStack
 ) -> list[Side]:
     from repros.base.versions import OLDEST_TORCH_TO_EXPLAIN
@@ -71,6 +71,18 @@ def sides_on(
     labels = list(map(str, releases)) if releases[0] != releases[-1] else _labels(commands)
     built = [stack.enter_context(environments.open(each, then=releases[-1])) for each in releases]
     return [side_in(built[at], labels[at], commands[at], folder, show) for at in (0, -1)]
+
+
+def sides(
+    torch: str | None,
+    commands: Sequence[Command],
+    how: Options,
+    folder: Path,
+    show: Status,
+    stack: contextlib.ExitStack,
+) -> list[Side]:
+    """On the releases that `torch` names, or else in this environment."""
+    return _sides_on(torch, commands, how, folder, show, stack) if torch else _sides_here(commands, how, folder, show)
 
 
 def compare(
@@ -108,11 +120,7 @@ def compare(
     with status() as show, contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="repros-compare-")))
         try:
-            first, second = (
-                sides_on(torch, commands, how, folder, show, stack)
-                if torch
-                else sides_here(commands, how, folder, show)
-            )
+            first, second = sides(torch, commands, how, folder, show, stack)
         except NoAnswer as error:
             result = comparison.failed(error, [])
         else:

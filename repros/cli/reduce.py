@@ -14,7 +14,7 @@ from repros.base import files
 from repros.base.errors import NoAnswer, WrongCall
 from repros.base.text import count
 from repros.cli import options
-from repros.cli.compare import sides_here, sides_on
+from repros.cli.compare import sides
 
 if TYPE_CHECKING:
     from repros.explainer.findings import Record
@@ -88,11 +88,7 @@ def reduce(
     with status() as show, contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="repros-reduce-")))
         try:
-            first, second = (
-                sides_on(torch, [command], how, folder, show, stack)
-                if torch
-                else sides_here([command], how, folder, show)
-            )
+            first, second = sides(torch, [command], how, folder, show, stack)
             if first.python == second.python:
                 reduced = commands.of_a_finding(first, [kind] if kind else list(BY_KIND), steps, seen.append)
             elif kind:

@@ -124,7 +124,7 @@ def _fewer_arguments(program: Program, statement: Statement) -> Iterator[Stateme
         yield replace(statement, kwargs={name: value for name, value in kwargs.items() if name not in gone})
     if statement.form in CALLS and not (statement.mark and statement.form == "method"):  # the user will look for it
         yield from (replace(statement, args=args[:length]) for length in range(1, len(args)))
-    in_use = {ref for each in program if statement.number in each.within for ref in each.inputs}
+    in_use = {ref for each in program.body(statement.number) for ref in each.inputs}
     for at, value in enumerate(args):
         before, after = args[:at], args[at + 1 :]
         if statement.form not in CALLS:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from repros.reduce.program import CALLS, CLONE, Code, Program, Ref, Statement, code_line, swapper
 
@@ -14,10 +13,8 @@ _IN_RANGE = ("{0}.float()", "{0} + 1e-6", "{0}.clamp(-50, 50)", "{0}.clamp(min=1
 
 
 def _given(statement: Statement, refs: list[Ref], text: str) -> Statement:
-    def changed(atom: Any) -> Any:
-        return Code(text, (atom,)) if isinstance(atom, Ref) and atom in refs else atom
-
-    return replace(statement.with_atoms(changed), base=statement.base, writes=statement.writes)
+    changed = statement.with_atoms(swapper({each: Code(text, (each,)) for each in refs}))
+    return replace(changed, base=statement.base, writes=statement.writes)
 
 
 def _with_option(program: Program, statements: list[Statement], name: str, text: str) -> Iterator[Program]:
@@ -31,10 +28,8 @@ def _blocks(program: Program, function: str) -> list[Statement]:
 
 def _cloned_before_its_checkpoint(program: Program, saving: Statement, ref: Ref) -> Iterator[Program]:
     """A clone inside it would be made again, from what has been written."""
-    kept, variable = (
-        program.unused_ref,
-        replace(program.variables[ref], name="kept", is_parameter=True),
-    )  # so never passed
+    kept = program.unused_ref
+    variable = replace(program.variables[ref], name="kept", is_parameter=True)  # so the checkpoint is not passed it
     clone = Statement(0, "function", "", (Code(CLONE, (ref,)),), outputs=(kept,))
     reading = program.changed(saving.with_atoms(swapper({ref: kept}))).with_variables({kept: variable})
     for opener in [each for each in program.of_form("checkpoint") if each.number in saving.within][:1]:

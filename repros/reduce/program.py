@@ -158,6 +158,9 @@ class Program:
     def of_form(self, *forms: str) -> list[Statement]:
         return [each for each in self if each.form in forms]
 
+    def body(self, opener: int) -> list[Statement]:
+        return [each for each in self if opener in each.within]
+
     def storage(self, ref: Ref) -> Ref:
         """The first tensor in its memory."""
         while (definer := self.definers.get(ref)) and definer.base:

@@ -67,12 +67,9 @@ class _Writer:
     def _listed(self, values: Iterable[object]) -> str:
         return arguments(list(values), {}, self._name)
 
-    def _body(self, opener: Statement) -> list[Statement]:
-        return [each for each in self._program if opener.number in each.within]
-
     def _free(self, opener: Statement) -> list[Ref]:
         """What a region reads, and neither makes nor finds in a model."""
-        body = self._body(opener)
+        body = self._program.body(opener.number)
         own = {ref for each in body for ref in each.results}.union(self._owned, self._weights)
         return list(dict.fromkeys(ref for each in body for ref in each.inputs if ref not in own))
 
@@ -81,7 +78,7 @@ class _Writer:
     ) -> tuple[list[str], str]:
         """Its definition, and the start of the line that calls it."""
         read = {ref for each in self._program if opener.number not in each.within for ref in each.inputs}
-        results = self._listed(ref for each in self._body(opener) for ref in each.results if ref in read)
+        results = self._listed(ref for each in self._program.body(opener.number) for ref in each.results if ref in read)
         lines = [*first, *self.lines((*opener.within, opener.number))]
         if results and lines[-1].startswith(f"{results} = "):
             lines[-1] = f"return {lines[-1].removeprefix(f'{results} = ')}"
@@ -89,20 +86,21 @@ class _Writer:
             lines.append(f"return {results}".strip())
         return [f"def {name}({parameters}):", *_indented(lines)], f"{results} = " * bool(results)
 
+    def _passed(self, opener: Statement) -> tuple[list[Ref], list[Ref]]:
+        """What a checkpoint gets directly, and in a tuple. Either may be the fault."""
+        variables = self._program.variables
+        given = [ref for ref in self._free(opener) if not variables[ref].is_parameter]
+        if opener.kwargs["use_reentrant"] is False:  # a write to an argument raises, so only the job's own may be one
+            later = (each for each in self._program if each.number > opener.number and opener.number not in each.within)
+            written = self._program.storages(ref for each in later for ref in each.writes)
+            return [each for each in given if each in opener.args or self._program.storage(each) not in written], []
+        direct = [each for each in opener.inputs if each in opener.args and each not in self._owned]
+        tucked = [each for each in given if each in atoms(opener.args) and each not in direct]
+        constant = [ref for ref in given if ref not in direct + tucked and not variables[ref].requires_grad]
+        return direct + constant, tucked
+
     def _checkpoint(self, opener: Statement) -> list[str]:
-        """A reentrant one gets its own arguments, since what it is not given directly may be the fault."""
-        given = [ref for ref in self._free(opener) if not self._program.variables[ref].is_parameter]
-        # Any other gets all but what is written to, since that would raise unless the job passed it too.
-        later = (each for each in self._program if each.number > opener.number and opener.number not in each.within)
-        written = self._program.storages(ref for each in later for ref in each.writes)
-        direct = [each for each in given if each in opener.args or self._program.storage(each) not in written]
-        tucked = []
-        if opener.kwargs["use_reentrant"] is not False:
-            direct = [each for each in opener.inputs if each in opener.args and each not in self._owned]
-            tucked = [each for each in given if each in atoms(opener.args) and each not in direct]
-            direct += [
-                ref for ref in given if ref not in direct + tucked and not self._program.variables[ref].requires_grad
-            ]
+        direct, tucked = self._passed(opener)
         name, extra = self._names.new("block"), [self._names.new("extra")] if tucked else []
         first = [f"{text_of(tuple(tucked), self._name)} = {each}" for each in extra]
         definition, start = self._function(opener, name, ", ".join([*map(self._name, direct), *extra]), first)
@@ -118,7 +116,11 @@ class _Writer:
     def _ddp(self, opener: Statement) -> list[str]:
         """A call of which nothing is left but DDP's own part repeats the first."""
         model, methods = self._models[opener.function], self._methods[opener.function]
-        whole = [each for each in self._program.of_form("ddp") if each.function == opener.function and self._body(each)]
+        whole = [
+            each
+            for each in self._program.of_form("ddp")
+            if each.function == opener.function and self._program.body(each.number)
+        ]
         like = opener if opener in whole or not whole else whole[0]
         given, start = list(map(self._name, self._free(like))), ""
         name = f"part{whole.index(like) + 1}" if len(whole) > 1 else "forward"

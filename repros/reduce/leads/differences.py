@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -55,7 +56,7 @@ def in_compiled_code(program: Program, finding: Record, trials: Trials, old: Tri
             observed = [*(Observed(each, False) for each in end.args), *assertions.trained(program, [end])]
             yield from _against(old, trials, program.with_statements([opener, *inside, end]), observed)
 
-    for end, ancestors in list(locating.backwards(program))[:1]:
+    for end, ancestors in itertools.islice(locating.backwards(program), 1):
         calls = [each for each in program.of_form(*CALLS) if each.number in ancestors]
         blocks = {each.number for each in program.of_form("with")}
         step = edits.without(program, program.by_number.keys() - ancestors - blocks)

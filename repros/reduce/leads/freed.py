@@ -18,7 +18,7 @@ from repros.reduce.trials import Trials
 
 def _hiding(opener: int, program: Program) -> Iterator[Program]:
     """It must still have a hidden input, and a call that is marked as reading that must still do so."""
-    read = {ref for each in program if opener in each.within for ref in each.inputs}
+    read = {ref for each in program.body(opener) for ref in each.inputs}
     hidden = [program.definers.get(each) for each in read if each not in program.by_number[opener].args]
     outside = {each.number for each in hidden if each and opener not in each.within}
     readers = [each for each in program.marked if opener in each.within]
@@ -66,7 +66,7 @@ def graph_reused(program: Program, finding: Record, trials: Trials) -> Iterator[
             continue
         shared = [each for each in program.of_form(*CALLS) if each.number in ancestors and each.number in again]
         shared = [each for each in shared if not each.base and locating.has_history(program, each)]
-        carrier = _carrier(program, first, end)
+        carrier = _carrier(program, first, end, again)
         for made in [*locating.at(shared, locating.place_of(finding, "made"))[:2], *shared[:-3:-1]]:
             marks = [(made, "both passes go through this"), (first, "frees the graph"), (end, RAISES)]
             fix = partial(fixes.retained, backward=first.number)
@@ -85,9 +85,8 @@ def _linked(links: Sequence[tuple[int, int]], program: Program) -> Iterator[Prog
         yield program
 
 
-def _carrier(program: Program, first: Statement, end: Statement) -> Statement | None:
+def _carrier(program: Program, first: Statement, end: Statement, again: set[int]) -> Statement | None:
     """In a loop whose steps each have something of their own to train, to retain the graph is the wrong fix."""
-    again = program.ancestors(end)
     later = [each for each in program.of_form(*CALLS) if each.number > first.number and each.number in again]
     leaves = (ref for each in later for ref in each.inputs if ref not in program.definers)
     if first.place != end.place or not any(program.variables[each].requires_grad for each in leaves):

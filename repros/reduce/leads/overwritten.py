@@ -25,7 +25,7 @@ def _overwriting(program: Program, saver: Statement, writer: Statement, end: Sta
         program, (saver, "saves a tensor for backward"), (writer, how), (end, RAISES * bool(end.raised))
     )
     fix = partial(fixes.not_overwritten, saver=saver.number, writer=writer.number)
-    readers = [each for each in program if saver.number in each.within and set(each.inputs) & set(saver.inputs)]
+    readers = [each for each in program.body(saver.number) if set(each.inputs) & set(saver.inputs)]
     fault = Fault(marked, [saver, *readers[:1], writer, end], locating.expected(end), fixes=fix, needs_fix=True)
     if not end.raised:
         are_indices = not all(program.variables[each].is_float for each in writer.writes)  # which would all be 0
@@ -52,7 +52,7 @@ def _with_its_inputs(program: Program, saver: Statement) -> Statement:
     """A non-reentrant checkpoint's arguments are not recorded, so all that it reads from outside are taken as such."""
     if saver.form != "checkpoint" or saver.args:
         return saver
-    body = [each for each in program if saver.number in each.within]
+    body = program.body(saver.number)
     made = {ref for each in body for ref in each.results}
     read = dict.fromkeys(ref for each in body for ref in each.inputs if not program.variables[ref].is_parameter)
     return replace(saver, args=tuple(each for each in read if each not in made))
