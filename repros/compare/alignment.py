@@ -58,12 +58,15 @@ class Pair:
         return self.is_same or is_within(gap, max(one.size, other.size), tolerance, self.floor * with_floor)
 
     @property
-    def is_rounding(self) -> bool:
-        """Beyond doubt. Half precision anywhere in a run may have left its mark on all but the update."""
+    def tolerance(self) -> float:
+        """Half precision anywhere in a run may have left its mark on all but the update."""
         own = self.first.sketch.precision, self.second.sketch.precision
-        if self.first.kind == "weights" or not any(own):
-            return self.is_within(sketches.tolerance(*own))
-        return self.is_within(sketches.tolerance(*own, self.runs.precision), with_floor=self.runs.is_half)
+        return sketches.tolerance(*own, self.runs.precision if any(own) and self.first.kind != "weights" else None)
+
+    @property
+    def is_rounding(self) -> bool:
+        """Beyond doubt."""
+        return self.is_within(self.tolerance, with_floor=self.runs.is_half)
 
     @property
     def slot(self) -> Slot | None:

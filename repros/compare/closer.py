@@ -21,6 +21,7 @@ MOST_ROOM = 20_000 * files.MIB
 # No rounding makes one operator's result so wrong from the same inputs, nor any result in float32 as wrong as `GROSS`.
 CERTAIN, GROSS = 0.05, 0.25
 _FLOAT32_NUDGE = 4e-6  # many times its rounding, so that it moves over a ReLU's bend whatever rounding has moved
+_DIRECTIONS = -1, 1
 _MARGIN = 3  # times a nudge's effect
 
 
@@ -33,6 +34,11 @@ def _is_certain(pair: Pair, origin: Origin) -> bool:
     return is_update or (not any(each.is_opaque for each in origin.entries) and (origin.error or 0) >= CERTAIN)
 
 
+def _may_have_tipped(pair: Pair) -> bool:
+    """Only where the follower could not take the leader's values on the way."""
+    return pair.first.kind == "gradient" and any(each.is_opaque for each in origin_of(pair).entries)
+
+
 def _key(pair: Pair) -> object:
     first = pair.first
     return pair.runs.first.name, first.kind, first.name, first.slot, first.sketch.elements
@@ -41,7 +47,7 @@ def _key(pair: Pair) -> object:
 class CloserLook:
     """It runs from the step ahead of `start`, whose end loads the data, through the step of `end`."""
 
-    def __init__(self, first: Side, second: Side, recorded: Alignment, start: Pair, end: int) -> None:
+    def __init__(self, first: Side, second: Side, recorded: Alignment, start: Pair, end: int, is_one_job: bool) -> None:
         self._first, self._labels, self._steps = first, [first.label, second.label], min(end + 1, first.steps)
         self._windows = {
             each.first.name: range(max(start.step - each.earlier - 1, SETUP), end - each.earlier + 1)
@@ -57,7 +63,7 @@ class CloserLook:
             if (name := each.first.name) in self._paths
         }
         self.aligned = Alignment(self.leader, second.run("looking closer", Plan(looks), self._steps))
-        self._nudges = [-1, 1]
+        self._is_one_job, self._nudges = is_one_job, list(_DIRECTIONS)
         self._nudged: dict[object, float] = defaultdict(float)  # the largest error of each result in any step
         self.rounding = 0.0  # the largest error so far that was put down to it
         self.began: Difference | None = None
@@ -66,6 +72,11 @@ class CloserLook:
 
     def close(self) -> None:
         sides.discard(self.leader)
+
+    @property
+    def has_nudged(self) -> bool:
+        """What that has measured is rounding only if the first side repeats itself."""
+        return len(self._nudges) < len(_DIRECTIONS)
 
     def _nudge(self) -> None:
         """Once in each direction, so that whatever lies at a bend gets to its other side."""
@@ -91,10 +102,14 @@ class CloserLook:
         """Among one rank's results."""
         doubtful = [each for each in pairs if not each.is_rounding]
         large = [each for each in doubtful if not each.is_within(CERTAIN, with_floor=True)]
-        if not (large and _is_certain(large[0], origin_of(large[0]))):
-            doubtful = self._unexplained(doubtful)
-        else:  # a small error that came first may be the cause, unless it is that of a gradient that should be zero
+        sizable = [each for each in doubtful if not each.is_within(each.tolerance, with_floor=True)]
+        if self._is_one_job and sizable and not _may_have_tipped(sizable[0]):
+            doubtful = sizable  # a nudged run would stray as far, and pass that off as rounding
+        elif large and _is_certain(large[0], origin_of(large[0])):
+            # A small error that came first may be the cause, unless it is that of a gradient that should be zero.
             doubtful = [each for each in doubtful if each in large or not each.is_within(CERTAIN / 50, with_floor=True)]
+        else:
+            doubtful = self._unexplained(doubtful)
         if not doubtful:
             return None
         rounding = max(self.rounding, self._nudged[_key(doubtful[0])])

@@ -15,7 +15,7 @@ from repros.compare.closer import CERTAIN, CloserLook
 from repros.compare.describing import describe
 from repros.compare.origin import Origin
 from repros.compare.recording import SETUP, Process
-from repros.compare.result import Difference, Result
+from repros.compare.result import Result
 from repros.compare.sides import Side
 
 _HOW_TO_REPEAT = (
@@ -49,36 +49,32 @@ def _is_beyond_the_look(doubtful: Pair, look: CloserLook) -> bool:
     return look.began is None or (is_forward and doubtful.error > CERTAIN)
 
 
-def _compare(first: Side, second: Side, notes: list[str]) -> tuple[Result, Sequence[Process]]:
-    """Also gives one more run of the first side, if there was one."""
+def _compare(first: Side, second: Side, notes: list[str], is_one_job: bool) -> tuple[Result, CloserLook | None]:
     labels, recorded = [first.label, second.label], Alignment(first.recorded, second.recorded)
     recorded.check(labels)
     notes += _notes(recorded)
     result = Result("same", labels, recorded.steps)
     if (start := recorded.first(lambda pair: not pair.is_same)) is None:
-        return result, ()
+        return result, None
     doubtful = recorded.first(lambda pair: not pair.is_rounding)
     # Most differences are where they first show. If that was rounding, every later step needs the look too.
     for end in dict.fromkeys(
         [doubtful.first.step + doubtful.runs.earlier, recorded.steps] if doubtful else [start.step]
     ):
-        with contextlib.closing(CloserLook(first, second, recorded, start, max(end, 0))) as look:
+        with contextlib.closing(CloserLook(first, second, recorded, start, max(end, 0), is_one_job)) as look:
             difference = look.difference()
         if doubtful and not difference and look.ran_out_at is None and _is_beyond_the_look(doubtful, look):
             difference = describe(Origin(doubtful.first, doubtful.second), [doubtful], labels, 0.0)
         if difference:
-            return replace(result, status="differs", difference=difference), look.leader
+            return replace(result, status="differs", difference=difference), look
         if look.ran_out_at is not None:
             break
     if doubtful and look.ran_out_at is not None:
         _note_lack_of_room(result, look.ran_out_at, doubtful, first, notes)
-    if pair := look.tipped:
-        what = f"the {pair.first.kind} of {pair.slot.name}" if pair.slot else f"the {pair.first.kind}"
-        notes.append(f"In step {pair.step}, the error in {what} was {pair.error:.1e}. {_TIPPED}")
     began = look.began or describe(Origin(start.first, start.second), [start], labels, start.error)
     return replace(
         result, status="rounding", began=began, rounding=look.rounding or start.error, drift=_drift(recorded)
-    ), ()
+    ), look
 
 
 def _note_lack_of_room(result: Result, step: int, doubtful: Pair, side: Side, notes: list[str]) -> None:
@@ -91,35 +87,50 @@ def _note_lack_of_room(result: Result, step: int, doubtful: Pair, side: Side, no
     result.steps = step
 
 
-def _own_difference(side: Side, again: Sequence[Process], step: int) -> Difference | None:
-    """The side against itself, if `again` is far enough from its recording, up to that step, to call for that."""
-    if Alignment(side.recorded, again).first(lambda pair: pair.step <= step and not pair.is_rounding) is None:
+def _tipped_note(pair: Pair) -> str:
+    what = f"the {pair.first.kind} of {pair.slot.name}" if pair.slot else f"the {pair.first.kind}"
+    return f"In step {pair.step}, the error in {what} was {pair.error:.1e}. {_TIPPED}"
+
+
+def _strays(side: Side, again: Sequence[Process], step: int) -> bool:
+    """Whether that run parts from the side's recording, up to that step."""
+    return bool(Alignment(side.recorded, again).first(lambda pair: pair.step <= step and not pair.is_rounding))
+
+
+def _unsteady(result: Result, side: Side, step: int) -> Result | None:
+    """What to say instead, if the side parts from itself by that step."""
+    if not _strays(side, again := side.run("checking that it repeats"), step):
         return None
     other = replace(side, label=f"{side.label} again")
     vars(other)["recorded"] = again
-    difference = _compare(side, other, [])[0].difference
-    return difference if difference and difference.step <= step else None
-
-
-def _blameless(result: Result, side: Side, own: Difference) -> Result:
+    own = _compare(side, other, [], is_one_job=True)[0].difference
+    if not own or own.step > step:
+        return None
     error = f"{side.label} does not repeat itself, so neither side is blamed. Two runs of it part {own.when}."
-    return replace(result, status="error", difference=own, repeats=False, error=error)
+    return Result("error", result.sides, result.steps, own, repeats=False, error=error)
+
+
+def _blameless(result: Result, look: CloserLook, first: Side, second: Side) -> Result | None:
+    """If the result rests on a side that does not repeat itself."""
+    step = result.difference.step if result.difference else None
+    until = result.steps if look.has_nudged else step
+    # The leader saves a run if it agrees. It proves nothing if not, as a closer look turns off some fused paths.
+    if until is not None and _strays(first, look.leader, until) and (instead := _unsteady(result, first, until)):
+        return instead
+    # This run also replaces any file that the second side wrote while it followed the first.
+    return None if step is None else _unsteady(result, second, step)
 
 
 def _compare_with_care(first: Side, second: Side, notes: list[str], is_one_job: bool) -> Result:
-    result, first_again = _compare(first, second, notes)
+    result, look = _compare(first, second, notes, is_one_job)
+    if look and not is_one_job and (instead := _blameless(result, look, first, second)):
+        return instead
     if not (difference := result.difference):
         check_lengths([first.recorded, second.recorded], result.sides)
+        notes += [_tipped_note(look.tipped)] if look and look.tipped else []
         return replace(result, repeats=is_one_job or None)
-    if is_one_job:
-        return replace(result, repeats=False)
-    if own := _own_difference(first, first_again, difference.step):
-        return _blameless(result, first, own)
-    # This run also replaces any file that the second side wrote while it followed the first.
-    if own := _own_difference(second, second.run("checking that it repeats"), difference.step):
-        return _blameless(result, second, own)
-    notes += [_IN_COMPILED] if difference.is_in_compiled_code else []
-    return replace(result, repeats=True)
+    notes += [_IN_COMPILED] if difference.is_in_compiled_code and not is_one_job else []
+    return replace(result, repeats=not is_one_job)
 
 
 def failed(error: NoAnswer, labels: list[str]) -> Result:

@@ -23,20 +23,61 @@ def test_a_seed_that_is_set_ahead_of_importing_torch_is_kept(compare, cli):
     assert (done.json["difference"]["phase"], done.json["difference"]["places"][0]["line"]) == ("data", 5), done.stdout
 
 
-@pytest.mark.sweep
-def test_a_job_that_does_not_repeat_itself(compare):
-    done = compare("--steps", "2", "--", PYTHON, "job.py", "unsteady")
-    assert (done.returncode, done.json["status"], done.json["repeats"]) == (1, "differs", False)
+@pytest.mark.parametrize(
+    "words",
+    [pytest.param("unsteady faintly", marks=pytest.mark.slow), pytest.param("unsteady", marks=pytest.mark.sweep)],
+)
+def test_a_job_that_does_not_repeat_itself(compare, words):
+    done = compare("--steps", "2", "--", PYTHON, "job.py", *words.split())
+    assert (done.returncode, done.json["status"], done.json["repeats"]) == (1, "differs", False), done.stdout
     assert "does not repeat itself" in done.stdout
     assert done.json["difference"]["places"][0]["source"].endswith("# unsteady")
 
 
-@pytest.mark.slow
-def test_no_side_is_blamed_for_that(versus):
-    done = versus("", "unsteady", "--steps", "2")
-    assert (done.returncode, done.json["status"], done.json["repeats"]) == (3, "error", False)
-    assert done.json["error"].startswith("the second command does not repeat itself")
+@pytest.mark.parametrize(
+    ("both", "words", "side"),
+    [
+        pytest.param("", "unsteady", "second", marks=pytest.mark.slow),
+        pytest.param("", "unsteady faintly", "second", marks=pytest.mark.sweep),
+        pytest.param("unsteady faintly", "foreach", "first", marks=pytest.mark.sweep),
+        pytest.param("unsteady faintly", "rate", "first", marks=pytest.mark.sweep),
+    ],
+)
+def test_no_side_is_blamed_or_cleared_for_that(versus, both, words, side):
+    done = versus(both, words, "--steps", "2")
+    assert (done.returncode, done.json["status"], done.json["repeats"]) == (3, "error", False), done.stdout
+    assert done.json["error"].startswith(f"the {side} command does not repeat itself")
     assert done.json["difference"]["places"][0]["source"].endswith("# unsteady")
+
+
+@pytest.mark.sweep
+def test_a_job_whose_rounding_differs_in_each_run_repeats_itself(compare, versus):
+    done = compare("--steps", "6", "--", PYTHON, "job.py", "atomics")
+    assert (done.returncode, done.json["status"], done.json["repeats"]) == (0, "rounding", True), done.stdout
+    done = versus("atomics", "by-hand", "--steps", "6")
+    assert (done.returncode, done.json["status"]) == (0, "rounding"), done.stdout
+    done = versus("atomics", "late", "--steps", "14")
+    assert (done.returncode, done.json["repeats"], done.json["difference"]["step"]) == (1, True, 12), done.stdout
+
+
+FUSED = """import sys, torch
+model = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+x, padding = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [2]])
+for factor in (1, 1, float(sys.argv[1])):
+    (model.train()(x, src_key_padding_mask=padding)[..., 0].sum() * factor).backward()
+    optimizer.step()
+    with torch.no_grad():
+        model.eval()(x, src_key_padding_mask=padding)
+"""
+
+
+@pytest.mark.sweep
+def test_a_fused_path_that_a_closer_look_turns_off_is_not_held_against_the_job(compare, cli):
+    cli.write("fused.py", FUSED)
+    done = compare("--", "python", "fused.py", "1", "--vs", "python", "fused.py", "2")
+    assert (done.json["status"], done.json["repeats"]) == ("differs", True), done.stdout
+    assert (done.json["difference"]["step"], done.json["difference"]["places"][0]["line"]) == (2, 6)
 
 
 @pytest.mark.slow

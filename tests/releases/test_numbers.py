@@ -65,7 +65,7 @@ def test_a_change_that_was_undone_is_left_to_the_matrix(scales, repros, cli):
 
 @pytest.mark.sweep
 def test_no_release_is_blamed_for_a_job_that_does_not_repeat(scales, repros):
-    scales(*["1 + __import__('os').getpid() % 97"] * 2)
+    scales(*["1 + torch.tensor(list(__import__('os').urandom(4))) / 256"] * 2)
     done = repros("bisect", "--", "python", "train.py")
     assert (done.returncode, done.json["status"], done.json["first_new"]) == (3, "ambiguous", None)
     assert "does not repeat itself" in done.json["summary"]
