@@ -35,6 +35,15 @@ def accumulate(run, parts=1):
         run.step(optimizer)
 
 
+def once(run, steps=True):
+    model = run.prepare(nn.Linear(4, 2))
+    for _ in run.steps(1):
+        for batch in run.batches(5, 4):
+            run.backward(model(batch).square().mean())
+        if steps:
+            run.step()
+
+
 CASE = Case(
     "comparing",
     "",
@@ -63,6 +72,7 @@ CASE = Case(
             [PLAIN],
             [Fails(WrongValues(partial(train, how="no warm-up")))],
         ),
+        fix("steps", "", once, [PLAIN], reference=partial(once, steps=False)),
         fix("adam", "", partial(accumulate, parts=2), [BF16], reference=accumulate),
     ],
 )

@@ -60,8 +60,7 @@ def script(trial: Trial) -> str:
     assembly = Assembly(trial, source, roots, own, sides, signatures)
     code, calls = [block.text for block in own.blocks], [text_of(each) for each in trainings]
     updates = compares and may_fail_past_the_gradients(trial)
-    reference_steps = any(".step(" in block.text for block in reached.get("reference", ()))
-    plan = Plan(trial.setup, _without_comments([*code, *calls]), compares, updates, reference_steps)
+    plan = Plan(trial.setup, _without_comments([*code, *calls]), compares, updates)
     try:
         plain = unthreaded(code, [f"{each}(run)" for each in calls])
         return _rewritten(assembly, plain, replace(plan, code=_without_comments([*plain, *calls])))

@@ -69,14 +69,15 @@ class Check:
         weights = f"{{name: {self._copy('p.data')} for {_PARAMETERS}}}"
         return [f"run.initial.update({weights} | run.initial)"] * self.plan.measures_updates
 
-    def _states(self) -> tuple[str, list[str]]:
-        """A line that finds each parameter's state, and the dicts to keep. An update by hand has none."""
+    def _states(self) -> tuple[list[str], list[str]]:
+        """Lines that find each parameter's state, and the dicts to keep. An update by hand has none."""
         each = "o in run.optimizers" + ' if not hasattr(o, "optim")' * self.plan.mentions("ZeroRedundancy")
-        tensors = "key, value in held.get(p, {}).items() if torch.is_tensor(value)"
-        keys = "{key for key in held[p] if held[p][key] is not None}"
-        return f'held = {{p: o.state.get(p, {{}}) for {each} for group in o.param_groups for p in group["params"]}}', [
-            f'{{f"{{name}} state": {keys} for {_PARAMETERS} if p in held}}',
-            f'{{f"{{name}} {{key}}": {self._copy("value")} for {_PARAMETERS} for {tensors}}}',
+        return [
+            f'held = {{p: o.state.get(p, {{}}) for {each} for group in o.param_groups for p in group["params"]}}',
+            f"held = {{name: held[p] for {_PARAMETERS} if p in held}}",
+        ], [
+            '{f"{n} state": {k for k, v in held[n].items() if v is not None} for n in held}',
+            f'{{f"{{n}} {{k}}": {self._copy("v")} for n in held for k, v in held[n].items() if torch.is_tensor(v)}}',
         ]
 
     def record(self) -> list[str]:
@@ -90,7 +91,7 @@ class Check:
             parts.append(f"{{name: {self._copy('value.data')} for name, value in {tensors}}}")
         if self.has_state:
             held, states = self._states()
-            lines, parts = [held], parts + states
+            lines, parts = held, parts + states
         if plan.uses("note"):
             notes = "(name, _), value in run.notes.items()" if plan.keeps_run else "name, value in run.notes.items()"
             if not plan.is_one_process:
@@ -124,8 +125,6 @@ class Check:
             tests.append('(n in run.seen or " " not in n)')
         if self._follows and not self.plan.compares_updates:
             tests = ['(".grad" in n or n in run.right and f"{n}.grad" not in run.right)']
-        if self.plan.measures_updates and not self.plan.reference_steps:
-            tests.append('(run.updates or f"{n}.grad" not in run.right)')
         return f"n in run.right | run.seen if {' and '.join(tests) if tests[1:] else tests[0][1:-1]}"
 
     def _allowances(self, tolerance: float) -> list[str]:
@@ -153,9 +152,10 @@ class Check:
         limit = f'{tolerance} * max(run.size, run.floor * (".grad" in run.name))'
         if self.plan.measures_updates:
             is_weight = 'f"{run.name}.grad" in run.right and (w := run.start.get(run.name, run.b)).shape == run.b.shape'
+            update = f"run.b.dist(w) + run.size * torch.finfo(run.b.dtype).eps / {tolerance}"
             lines += [
                 f"if {is_weight}:  # measure a weight by its update",
-                f"    run.size = run.b.dist(w) + run.size * torch.finfo(run.b.dtype).eps / {tolerance}",
+                f"    run.size = {update} if run.updates else torch.inf",
             ]
         elif self.plan.compares_updates:
             limit = f'({tolerance:.0e} if ".grad" in run.name else {_ROUNDING}) * max(run.size, run.floor)'
@@ -173,9 +173,9 @@ class Check:
         targets, histories = "run.seen, run.right", "run.actual, run.expected"
         if self.plan.measures_updates:
             targets, histories = f"{targets}, run.start", f"{histories}, [run.initial, *run.actual[:-1]]"
-            if not self.plan.reference_steps:
-                pairs = "old, new in zip([run.initial, *run.actual], run.expected) for n in run.initial if n in new"
-                lines = [f"run.updates = any(not new[n].equal(old[n]) for {pairs})"]
+            # As in the verdict, weights are compared only if the reference ever takes a step.
+            pairs = "old, new in zip([run.initial, *run.actual], run.expected) for n in run.initial if n in new"
+            lines = [f"run.updates = any(not new[n].equal(old[n]) for {pairs})"]
         return [*lines, f"for run.number, ({targets}) in enumerate(zip({histories}, strict=True)):", *indented(step)]
 
     @property

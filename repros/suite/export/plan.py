@@ -26,7 +26,6 @@ class Plan:
     code: str  # of the case, as far as the script needs it, without comments
     compares: bool  # the gradients of each step, with the reference's
     compares_updates: bool
-    reference_steps: bool  # its code calls some `step`
     keeps_run: bool = False  # the case's code stays as it is, and gets a real Run
     # Only for a built-in case, whose tests show that they change no outcome: weights must be equal, the optimizer's
     # state is not compared, micro-batches have other numbers, and a checkpoint has no random state.
