@@ -466,6 +466,11 @@ def test_a_loud_fault_is_named_and_still_raises(program, explained):
     assert_marked(findings, silent=False)
 
 
+def test_the_input_of_a_checkpoint_is_not_put_down_to_the_node_that_asked_for_it(explained):
+    (finding,), _ = explained(input_of_a_non_reentrant_checkpoint)
+    assert [each["op"] for each in finding["places"] if each["role"] == "saved"] == ["read again by the recomputation"]
+
+
 @names([method, out_argument, disjoint_slice_with_a_shared_counter, foreach_optimizer, custom_function])
 def test_the_error_reads_as_pytorchs_own(program, explained):
     with pytest.raises(RuntimeError) as native:

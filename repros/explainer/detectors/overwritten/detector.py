@@ -205,7 +205,7 @@ class Detector:
     def _report_stale(self, read: events.Read, entries: list[Entry]) -> None:
         self._stale_reads += 1
         blamed = (each.storage.versions.blame(each) if isinstance(each.storage, Storage) else None for each in entries)
-        write, reader = next(filter(None, blamed), None), current_node_name()
+        write, reader = next(filter(None, blamed), None), _RECOMPUTED if read.nested else current_node_name()
         span = entries[0].where() if entries else None
         seen = self._circumstances(entries[0], write) if entries else Circumstances()
         wording.report(Reporter(self._watch), read.saved.site, span, write, reader, seen, silent=False)
