@@ -50,6 +50,7 @@ from repros.watch.memory import (
     share_a_counter,
     sparse_values,
     unobserved,
+    version_if_any,
     version_of,
     whole_of,
     without_history,
@@ -101,6 +102,6 @@ __all__ = [
     "own_parameters", "own_tensors", "owner_of", "parameters_in", "parameters_of", "parts_in", "parts_of", "path_of",
     "place", "places_of", "position_of_thread", "rate_lines", "rate_of", "reference_to", "replicated_by",
     "seeding_line", "share_a_counter", "share_groups", "sparse_values", "tensors_in", "tensors_within", "torch_since",
-    "unobserved", "unregistered", "unwrapped", "values", "version_of", "was_made_since", "whole_of", "without_history",
-    "wrapping_of", "writer",
+    "unobserved", "unregistered", "unwrapped", "values", "version_if_any", "version_of", "was_made_since", "whole_of",
+    "without_history", "wrapping_of", "writer",
 ]  # fmt: skip

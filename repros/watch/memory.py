@@ -23,6 +23,11 @@ base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 address_of: Callable[[Tensor | torch.UntypedStorage], int] = attrgetter("_cdata")  # of the C++ object
 
 
+def version_if_any(tensor: Tensor) -> int | None:
+    """A tensor that was made in inference mode has none."""
+    return None if tensor.is_inference() else version_of(tensor)
+
+
 class _PerThread(threading.local):
     def __init__(self) -> None:
         self.open: list[unobserved] = []

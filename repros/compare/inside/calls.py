@@ -25,7 +25,7 @@ from repros.watch.api import (
     parameters_in,
     tensors_in,
     tensors_within,
-    version_of,
+    version_if_any,
 )
 
 _NO_VALUES = frozenset(
@@ -87,10 +87,6 @@ def _has_no_tensor(value: object) -> bool:
     return not isinstance(value, slice) or not tensors_in([value.start, value.stop, value.step])
 
 
-def _version(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else version_of(tensor)
-
-
 def _is_collective(function: object) -> bool:
     """Its tensors may be on their way when it returns."""
     module = str(getattr(function, "__module__", ""))
@@ -127,13 +123,13 @@ class Calls:
         arguments = in_words(call.args, call.kwargs)
         made = Made(name, self._journal.here(name), inputs, arguments, bool(self._watch.checkpoints))
         self.first_after.setdefault(call.first_node - 1, made)
-        self._watch.after_call(call, partial(self._returned, call, made, given, list(map(_version, given))))
+        self._watch.after_call(call, partial(self._returned, call, made, given, list(map(version_if_any, given))))
 
     def _returned(self, call: events.TorchCall, made: Made, given: list[Tensor], versions: list[int | None]) -> None:
         if call.error:
             return
         self.by_node |= dict.fromkeys(range(call.first_node, next_node_number()), made)
-        written = [each for each, version in zip(given, versions, strict=True) if _version(each) != version]
+        written = [each for each, version in zip(given, versions, strict=True) if version_if_any(each) != version]
         if re.fullmatch("(batch|instance)_norm", made.name):  # their running statistics have no version
             written += [each for each in given[1:] if not isinstance(each, torch.nn.Parameter)]
         elif given and versions[0] is None and (made.name.endswith("_") or re.match("__(setitem|i[asmt])", call.name)):

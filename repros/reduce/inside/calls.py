@@ -16,15 +16,11 @@ from repros.reduce.inside import definitions, spelling
 from repros.reduce.inside.log import Log, is_in_a_worker
 from repros.reduce.inside.tensors import Seen, Unwritable, is_usable
 from repros.reduce.program import EXITS, Statement
-from repros.watch.api import Watch, events, tensors_in, version_of
+from repros.watch.api import Watch, events, tensors_in, version_if_any
 
 _Call = events.TorchCall | events.FunctionCall
 _WRITES = re.compile(r"[a-z_]*[a-z]_|__(setitem|i(add|sub|mul|truediv|div|pow|and|or))__|all_reduce|broadcast")
 _NO_VALUES = re.compile(r"new_(zeros|ones|full|empty|tensor)|\w+_like|register_\w+|__(deepcopy|reduce_ex)__")
-
-
-def _version(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else version_of(tensor)
 
 
 class Calls:
@@ -71,7 +67,7 @@ class Calls:
 
     def _await(self, call: _Call, draft: Statement) -> None:
         given = tensors_in([*call.args, *call.kwargs.values()])
-        self._watch.after_call(call, partial(self._returned, call, draft, given, list(map(_version, given))))
+        self._watch.after_call(call, partial(self._returned, call, draft, given, list(map(version_if_any, given))))
 
     def _returned(self, call: _Call, draft: Statement, given: list[Tensor], versions: list[int | None]) -> None:
         self._log.reveal(call)
@@ -80,7 +76,7 @@ class Calls:
             self._raised(draft, call.error)
         if call.error is not None or not inputs or _NO_VALUES.fullmatch(name):
             return
-        written = [each for each, version in zip(given, versions, strict=True) if _version(each) != version]
+        written = [each for each, version in zip(given, versions, strict=True) if version_if_any(each) != version]
         written = written or given[: draft.form == "assignment" or bool(_WRITES.fullmatch(name))]
         if written and self._only_sets_up(draft, inputs, written):
             return

@@ -28,6 +28,7 @@ from repros.watch.api import (
     parts_of,
     sparse_values,
     unobserved,
+    version_if_any,
     version_of,
     without_history,
     writer,
@@ -162,7 +163,7 @@ class Ledger:
                 storage.last_by_line[written.line] = written
                 bumped = target if (written.line, written.op) in self._bumping and not target.is_inference() else None
                 self._copied[1].update(storage.take_snapshot(written, written.order, bumped))
-        version = None if target.is_inference() or not storage.has_kept else version_of(target)
+        version = version_if_any(target) if storage.has_kept else None
         copied = can_copy and not operator.rebinds
         self._watch.after_write(write, partial(self._after, storage, written, operator, target, version, copied))
 
