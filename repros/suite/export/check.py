@@ -174,8 +174,8 @@ class Check:
         if self.plan.measures_updates:
             targets, histories = f"{targets}, run.start", f"{histories}, [run.initial, *run.actual[:-1]]"
             # As in the verdict, weights are compared only if the reference ever takes a step.
-            pairs = "old, new in zip([run.initial, *run.actual], run.expected) for n in run.initial if n in new"
-            lines = [f"run.updates = any(not new[n].equal(old[n]) for {pairs})"]
+            pairs = "w, new in zip([run.initial, *run.actual], run.expected) for n in run.initial if n in new"
+            lines = [f"run.updates = any(not new[n].equal(w[n]) for {pairs})"]
         return [*lines, f"for run.number, ({targets}) in enumerate(zip({histories}, strict=True)):", *indented(step)]
 
     @property
