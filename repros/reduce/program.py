@@ -161,6 +161,12 @@ class Program:
     def body(self, opener: int) -> list[Statement]:
         return [each for each in self if opener in each.within]
 
+    def read_from_outside(self, opener: int) -> list[Ref]:
+        """What a region reads and does not make, in the order of first use."""
+        body = self.body(opener)
+        made = {ref for each in body for ref in each.results}
+        return list(dict.fromkeys(ref for each in body for ref in each.inputs if ref not in made))
+
     def storage(self, ref: Ref) -> Ref:
         """The first tensor in its memory."""
         while (definer := self.definers.get(ref)) and definer.base:

@@ -69,9 +69,8 @@ class _Writer:
 
     def _free(self, opener: Statement) -> list[Ref]:
         """What a region reads, and neither makes nor finds in a model."""
-        body = self._program.body(opener.number)
-        own = {ref for each in body for ref in each.results}.union(self._owned, self._weights)
-        return list(dict.fromkeys(ref for each in body for ref in each.inputs if ref not in own))
+        read = self._program.read_from_outside(opener.number)
+        return [each for each in read if each not in self._owned and each not in self._weights]
 
     def _function(
         self, opener: Statement, name: str, parameters: str, first: Sequence[str] = ()

@@ -52,10 +52,8 @@ def _with_its_inputs(program: Program, saver: Statement) -> Statement:
     """A non-reentrant checkpoint's arguments are not recorded, so all that it reads from outside are taken as such."""
     if saver.form != "checkpoint" or saver.args:
         return saver
-    body = program.body(saver.number)
-    made = {ref for each in body for ref in each.results}
-    read = dict.fromkeys(ref for each in body for ref in each.inputs if not program.variables[ref].is_parameter)
-    return replace(saver, args=tuple(each for each in read if each not in made))
+    read = program.read_from_outside(saver.number)
+    return replace(saver, args=tuple(each for each in read if not program.variables[each].is_parameter))
 
 
 def overwritten(program: Program, finding: Record, trials: Trials) -> Iterator[Fault]:
