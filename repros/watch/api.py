@@ -85,6 +85,7 @@ from repros.watch.subscription import Watch
 from repros.watch.values import Flag
 from repros.watch.weak import Ref, WeakMap, WeakSet, WeakValues
 from repros.watch.weights import Take, Weight, Weights
+from repros.watch.workers import is_in_a_worker
 from repros.watch.writers import clipping_limit, is_in_a_built_in_node, writer
 
 __all__ = [
@@ -95,12 +96,12 @@ __all__ = [
     "base_of", "borrows_memory", "buffers_by_key", "changes_to", "clipping_limit", "current_node_name",
     "ddp_models_with", "definition", "entry_into", "events", "first_uses", "flow_mark", "function_of", "global_state",
     "group_of", "groups", "has_dispatch_mode", "has_joined", "has_optimizer_state", "held_by", "history_of", "hook_of",
-    "in_backward", "in_function_forward", "is_custom_function", "is_freed", "is_in_a_built_in_node", "is_readable",
-    "is_reentrant_checkpoint", "is_traced", "is_wrapper", "key_of", "layers_of", "leaf_of", "leaves_from",
-    "line_of_thread", "line_that_added", "line_that_builds", "local_part", "mode_effect", "model_trees", "module_mark",
-    "named_parameters", "named_tensors", "names_of", "next_node_number", "nodes_from", "number_of", "overwrite",
-    "own_parameters", "own_tensors", "owner_of", "parameters_in", "parameters_of", "parts_in", "parts_of", "path_of",
-    "place", "places_of", "position_of_thread", "rate_lines", "rate_of", "reference_to", "replicated_by",
+    "in_backward", "in_function_forward", "is_custom_function", "is_freed", "is_in_a_built_in_node", "is_in_a_worker",
+    "is_readable", "is_reentrant_checkpoint", "is_traced", "is_wrapper", "key_of", "layers_of", "leaf_of",
+    "leaves_from", "line_of_thread", "line_that_added", "line_that_builds", "local_part", "mode_effect", "model_trees",
+    "module_mark", "named_parameters", "named_tensors", "names_of", "next_node_number", "nodes_from", "number_of",
+    "overwrite", "own_parameters", "own_tensors", "owner_of", "parameters_in", "parameters_of", "parts_in", "parts_of",
+    "path_of", "place", "places_of", "position_of_thread", "rate_lines", "rate_of", "reference_to", "replicated_by",
     "seeding_line", "share_a_counter", "share_groups", "sparse_values", "tensors_in", "tensors_within", "torch_since",
     "unobserved", "unregistered", "unwrapped", "values", "version_if_any", "version_of", "was_made_since", "whole_of",
     "without_history", "wrapping_of", "writer",

@@ -29,6 +29,10 @@ _NO_BATCH = "torch._utils", "torch.utils.data._utils"  # the modules of what say
 epochs: WeakValues[int, Epoch] = WeakValues()  # the latest of each loader, by the loader's id
 
 
+def is_in_a_worker() -> bool:
+    return torch.utils.data.get_worker_info() is not None
+
+
 def digest(batch: Any, depth: int = 4) -> int:
     """The same for equal batches, in any process. What cannot be read counts for nothing."""
     kind = type(batch)

@@ -14,7 +14,7 @@ from torch import Tensor
 from repros.base.places import Place
 from repros.compare.inside.leading import Follower, Leader
 from repros.compare.recording import SETUP, STEPS, Entry, Plan, Step, process_name
-from repros.watch.api import Site, Watch, place
+from repros.watch.api import Site, Watch, is_in_a_worker, place
 
 _MOST_CALLS = 50_000  # entries in a step
 
@@ -36,7 +36,7 @@ class Journal:
 
     @property
     def can_record(self) -> bool:
-        return torch.utils.data.get_worker_info() is None and self._watch.can_use_tensors()
+        return not is_in_a_worker() and self._watch.can_use_tensors()
 
     @property
     def is_close(self) -> bool:

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from repros.reduce.inside import definitions, spelling
-from repros.reduce.inside.log import Log, is_in_a_worker
+from repros.reduce.inside.log import Log
 from repros.reduce.inside.tensors import Seen, Unwritable, is_usable
 from repros.reduce.program import EXITS, Statement
-from repros.watch.api import Watch, events, tensors_in, version_if_any
+from repros.watch.api import Watch, events, is_in_a_worker, tensors_in, version_if_any
 
 _Call = events.TorchCall | events.FunctionCall
 _WRITES = re.compile(r"[a-z_]*[a-z]_|__(setitem|i(add|sub|mul|truediv|div|pow|and|or))__|all_reduce|broadcast")

@@ -9,19 +9,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from repros.reduce.inside import spelling
 from repros.reduce.inside.regions import Regions
 from repros.reduce.inside.tensors import Tensors, Unwritable
 from repros.reduce.program import CALLS, Raised, Statement
-from repros.watch.api import Site, Watch, in_backward
+from repros.watch.api import Site, Watch, in_backward, is_in_a_worker
 
 _MOST_STATEMENTS = 30_000
-
-
-def is_in_a_worker() -> bool:
-    return torch.utils.data.get_worker_info() is not None
 
 
 class Log:

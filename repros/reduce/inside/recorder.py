@@ -13,10 +13,10 @@ from torch import Tensor
 
 from repros.reduce.inside.calls import Calls
 from repros.reduce.inside.finishing import finished
-from repros.reduce.inside.log import Log, is_in_a_worker
+from repros.reduce.inside.log import Log
 from repros.reduce.inside.tensors import Seen, is_usable
 from repros.reduce.program import Statement, atoms
-from repros.watch.api import Site, Watch, events, own_tensors, parameters_of, tensors_within, unwrapped
+from repros.watch.api import Site, Watch, events, is_in_a_worker, own_tensors, parameters_of, tensors_within, unwrapped
 
 
 class Recorder:
