@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import time
 
 import pytest
@@ -232,6 +233,21 @@ def test_the_first_step_and_the_cause(program, role, step):
     finding = assert_told(on_ranks(program), "ranks-differ", role)
     assert (finding["step"], finding["ranks"]) == (step, [0, 1])
     assert ".layers." in finding["parameters"][0]
+
+
+def freed_before_the_other_rank_steps(rank):
+    net = Adapted()
+    adapters = DistributedDataParallel(nn.ModuleList([net.layers[1]]))
+    time.sleep(rank)
+    train(adapters, lambda _, own=net: own())
+    del net, adapters
+    gc.collect()
+    dist.barrier()
+
+
+def test_parameters_keep_their_names_once_the_model_is_freed():
+    finding = assert_told(on_ranks(freed_before_the_other_rank_steps), "ranks-differ")
+    assert finding["parameters"] == ["Adapted.layers.1.weight", "Adapted.layers.1.bias"]
 
 
 def test_a_rank_that_never_steps():

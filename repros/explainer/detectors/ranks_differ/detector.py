@@ -15,7 +15,7 @@ from repros.base.text import listed
 from repros.explainer.detectors.ranks_differ import checksums, wording
 from repros.explainer.detectors.ranks_differ.judge import Judge
 from repros.explainer.detectors.ranks_differ.passes import Passes
-from repros.explainer.detectors.ranks_differ.replica import Cause, Layout, Look, Replica
+from repros.explainer.detectors.ranks_differ.replica import Cause, Look, Replica
 from repros.explainer.detectors.ranks_differ.traffic import Traffic
 from repros.explainer.detectors.ranks_differ.twins import Twins
 from repros.explainer.reporter import Reporter
@@ -163,7 +163,7 @@ class Detector:
         if group.issued is None:
             self._watch.note(wording.UNCOUNTED)
         elif readable:
-            layout, wrapping = Layout.of(readable), replica.wrapping
+            layout, wrapping = replica.layout_of(readable), replica.wrapping
             with self._lock:
                 step = replica.begin(group.issued, self._traffic.totals, Reporter(self._watch), backward, layout)
             replica.hook, replica.has_joined = replica.hook or hook_of(ddp), has_joined(ddp)

@@ -11,7 +11,7 @@ from repros.explainer.detectors.ranks_differ.comparison import Comparison, Drift
 from repros.explainer.detectors.ranks_differ.replica import Cause, Replica
 from repros.explainer.detectors.ranks_differ.traffic import Totals
 from repros.explainer.detectors.ranks_differ.wording import CAUSES, UNLIKE, UNWATCHED, RanksDiffer
-from repros.watch.api import Site, Watch, names_of, place
+from repros.watch.api import Site, Watch, place
 
 _PATIENCE = 100  # steps apart before a warning, so that a long job does not hear of it only at its end
 
@@ -93,7 +93,8 @@ class Judge:
     def _description(self, comparison: Comparison, drift: Drift) -> tuple[str, RanksDiffer]:
         if drift not in self._described or drift.length <= 1:
             why, site = self._cause(drift)
-            words, step, parameters = CAUSES[why], drift.first, self._names(drift)
+            words, step = CAUSES[why], drift.first
+            parameters = step.layout.paths_of(drift.parameters)
             when = "already before" if drift.was_there_before else "after"
             at = [(words.role, site), ("backward", step.backward), ("wrapped", self.replica.built)]
             self._described[drift] = (
@@ -111,12 +112,6 @@ class Judge:
                 ),
             )
         return self._described[drift]
-
-    def _names(self, drift: Drift) -> list[str]:
-        if self.replica.ddp() is not None:
-            return names_of(drift.parameters)
-        named = zip(drift.first.layout.ids, drift.first.layout.names, strict=True)
-        return [f"{self.replica.kind}.{name}" for key, name in named if key in drift.parameters]
 
     def _cause(self, drift: Drift) -> Cause:
         replica, step = self.replica, drift.first

@@ -11,7 +11,7 @@ from torch import Tensor
 from repros.explainer.detectors.ranks_differ import checksums
 from repros.explainer.detectors.ranks_differ.traffic import Totals
 from repros.explainer.reporter import Reporter
-from repros.watch.api import Change, Site, replicated_by, wrapping_of
+from repros.watch.api import Change, Site, named_parameters, replicated_by, wrapping_of
 
 # Which steps are posted. Ranks that share no collective drift apart in time, so the latest may not be enough.
 _FIRST, _LAST, _EVERY = 4, 4, 64
@@ -27,15 +27,13 @@ class Layout(NamedTuple):
     """Of the parameters that are compared, in order."""
 
     ids: list[int]
-    names: list[str]
+    names: list[str]  # in the module that DDP wraps
+    paths: list[str]  # in the whole model, as findings give them
     sizes: list[int]
     frozen: set[int]
 
-    @classmethod
-    def of(cls, parameters: dict[str, Tensor]) -> Layout:
-        own = parameters.values()
-        frozen = {id(each) for each in own if not each.requires_grad}
-        return cls(list(map(id, own)), list(parameters), [each.numel() for each in own], frozen)
+    def paths_of(self, ids: set[int]) -> list[str]:
+        return [path for key, path in zip(self.ids, self.paths, strict=True) if key in ids]
 
     def size_of(self, ids: set[int]) -> int:
         return sum(size for key, size in zip(self.ids, self.sizes, strict=True) if key in ids)
@@ -93,12 +91,22 @@ class Replica:
     def parameters(self) -> dict[str, Tensor]:
         return {} if (ddp := self.ddp()) is None else replicated_by(ddp)
 
+    def layout_of(self, parameters: dict[str, Tensor]) -> Layout:
+        own, last = parameters.values(), self.steps[-1].layout if self.steps else None
+        ids, names = list(map(id, own)), list(parameters)
+        paths = last.paths if last and (last.ids, last.names) == (ids, names) else self._paths(parameters)
+        frozen = {id(each) for each in own if not each.requires_grad}
+        layout = Layout(ids, names, paths, [each.numel() for each in own], frozen)
+        return last if last and layout == last else layout  # to keep one copy
+
+    def _paths(self, parameters: dict[str, Tensor]) -> list[str]:
+        known = {key: each.name for key, each in named_parameters().items()}
+        return [known.get(id(each), f"{self.kind}.{name}") for name, each in parameters.items()]
+
     def begin(self, issued: int, traffic: Totals, reporter: Reporter, backward: Site | None, layout: Layout) -> Step:
         self._since, self._issued = self._since + 1 if issued == self._issued else 0, issued
         if self.steps and 2 * (traffic.sent - self.steps[-1].looks["before"].traffic.sent) >= sum(layout.sizes):
             self._averaged = [*self._averaged[-1:], self._count]
-        if self.steps and layout == self.steps[-1].layout:
-            layout = self.steps[-1].layout  # to keep one copy
         step = Step(f"{issued}.{self._since}", self._count, reporter, backward, layout, {"before": Look(traffic)})
         self.steps = [each for each in self.steps if self._count - each.number < _KEPT or self._is_posted(each)]
         self.steps.append(step)
