@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -148,6 +148,12 @@ def unregistered(since: int = -1) -> dict[int, str]:
 def names_of(ids: Collection[int | None]) -> list[str]:
     """Of parameters, in the model's order. One that is in no module has none."""
     return [each.name for key, each in named_parameters().items() if key in ids] if ids else []
+
+
+def full_names(kind: str, names: Mapping[int, str]) -> dict[int, str]:
+    """From parameters' names in a module of that class, by their ids. One that is in no known module keeps that."""
+    known = named_parameters()
+    return {key: known[key].name if key in known else f"{kind}.{name}" for key, name in names.items()}
 
 
 def buffers_by_key(since: int = -1) -> dict[int, tuple[nn.Module, str]]:

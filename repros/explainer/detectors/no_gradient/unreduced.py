@@ -17,6 +17,7 @@ from repros.watch.api import (
     Watch,
     changes_to,
     events,
+    full_names,
     named_parameters,
     place,
     wrapping_of,
@@ -62,17 +63,17 @@ class Unreduced:
         wrapping, indices = wrapping_of(event.ddp), _INDICES.search(message)
         positions = set(map(int, indices[1].split() if indices else ()))
         idle = {key for at, key in enumerate(wrapping.reduced) if at in positions}
-        reporter, known = self._reporter or Reporter(self._watch), named_parameters()
+        reporter = self._reporter or Reporter(self._watch)
+        paths = full_names(type(event.ddp.module).__name__, wrapping.names)
         changed: dict[tuple[str, object], tuple[Change, list[str]]] = {}
         for key, change in changes_to(event.ddp).items():
             if key in idle and change.how in _CHANGES:
                 idle.remove(key)
-                name = known[key].name if key in known else f"{type(event.ddp.module).__name__}.{wrapping.names[key]}"
-                changed.setdefault((change.how, change.site and change.site[:2]), (change, []))[1].append(name)
+                changed.setdefault((change.how, change.site and change.site[:2]), (change, []))[1].append(paths[key])
         for change, names in changed.values():
             reporter.report(_of_change(change, names, self._watch.here()))
         if (idle or not changed) and not self._tell_cuts(idle):
-            unused = [each for key, each in known.items() if key in idle]
+            unused = [each for key, each in named_parameters().items() if key in idle]
             uses = [each for each in self._flow.uses(idle) if each.context and each.context.in_ddp]
             reporter.report(_of_unused(unused, uses[-1] if uses else None, self._watch.here()))
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from repros.explainer.detectors.ranks_differ import checksums
 from repros.explainer.detectors.ranks_differ.traffic import Totals
 from repros.explainer.reporter import Reporter
-from repros.watch.api import Change, Site, named_parameters, replicated_by, wrapping_of
+from repros.watch.api import Change, Site, full_names, replicated_by, wrapping_of
 
 # Which steps are posted. Ranks that share no collective drift apart in time, so the latest may not be enough.
 _FIRST, _LAST, _EVERY = 4, 4, 64
@@ -100,8 +100,7 @@ class Replica:
         return last if last and layout == last else layout  # to keep one copy
 
     def _paths(self, parameters: dict[str, Tensor]) -> list[str]:
-        known = {key: each.name for key, each in named_parameters().items()}
-        return [known.get(id(each), f"{self.kind}.{name}") for name, each in parameters.items()]
+        return list(full_names(self.kind, {id(each): name for name, each in parameters.items()}).values())
 
     def begin(self, issued: int, traffic: Totals, reporter: Reporter, backward: Site | None, layout: Layout) -> Step:
         self._since, self._issued = self._since + 1 if issued == self._issued else 0, issued
