@@ -18,9 +18,9 @@ from repros.reduce.trials import Trials
 
 def _hiding(opener: int, program: Program) -> Iterator[Program]:
     """It must still have a hidden input, and a call that is marked as reading that must still do so."""
-    read = {ref for each in program.body(opener) for ref in each.inputs}
+    read = program.read_from_outside(opener)
     hidden = [program.definers.get(each) for each in read if each not in program.by_number[opener].args]
-    outside = {each.number for each in hidden if each and opener not in each.within}
+    outside = {each.number for each in hidden if each}
     readers = [each for each in program.marked if opener in each.within]
     to_the_loss = program.ancestors(*program.of_form("backward"))
     if outside and all(each.number in to_the_loss and outside & program.ancestors(each) for each in readers):
